@@ -45,7 +45,59 @@ pub enum Operand<B: Backend> {
     Packed(IntTensor<B>, Rows, Packing),
 }
 
-/// Tokens that the delta rule takes together in a prompt.
+/// The weights of a SwiGLU block, or of a layer of them.
+#[derive(ExtensionType)]
+#[extension_type(fusion: cfg(feature = "gpu"))]
+pub struct Block<B: Backend> {
+    #[extension_type]
+    pub gate: Operand<B>,
+    #[extension_type]
+    pub up: Operand<B>,
+    #[extension_type]
+    pub down: Operand<B>,
+}
+
+/// A layer's shared expert.
+#[derive(ExtensionType)]
+#[extension_type(fusion: cfg(feature = "gpu"))]
+pub enum Shared<B: Backend> {
+    Absent,
+    Plain(#[extension_type] Block<B>),
+    Gated(#[extension_type] Block<B>, #[extension_type] Operand<B>),
+}
+
+impl<B: Backend> Shared<B> {
+    /// The expert and its gate.
+    pub fn into_parts(self) -> (Option<Block<B>>, Option<Operand<B>>) {
+        match self {
+            Self::Absent => (None, None),
+            Self::Plain(block) => (Some(block), None),
+            Self::Gated(block, gate) => (Some(block), Some(gate)),
+        }
+    }
+}
+
+/// The norms of query and key heads: their F32 gains, and epsilon.
+#[derive(ExtensionType)]
+#[extension_type(fusion: cfg(feature = "gpu"))]
+pub enum HeadNorms<B: Backend> {
+    Neither,
+    Both(FloatTensor<B>, FloatTensor<B>, f32),
+}
+
+/// The results of multiplying `x` by weights of these widths.
+#[cfg(feature = "gpu")]
+fn products<const N: usize>(x: &TensorSpec, outs: &[usize; N]) -> [TensorSpec; N] {
+    outs.map(|out| TensorSpec::new(Shape::new([x.shape[0], out]), x.dtype))
+}
+
+/// Ids and route weights.
+#[cfg(feature = "gpu")]
+fn routes(tokens: usize, router: &Router) -> [TensorSpec; 2] {
+    [DType::I32, DType::F32].map(|dtype| TensorSpec::new(Shape::new([tokens, router.top_k]), dtype))
+}
+
+/// Tokens that the delta rule and attention take together in a prompt.
 pub const DELTA_CHUNK: usize = 16;
 
 /// The counts of a pass. A *run* is the tokens of one sequence, and a *chunk* up to [`DELTA_CHUNK`] of a run's.
@@ -137,15 +189,40 @@ pub trait MoeOps: Backend {
     fn linear(x: FloatTensor<Self>, #[extension_type] weight: Operand<Self>, out: usize, ops: Ops)
     -> FloatTensor<Self>;
 
-    #[fusion(dtype = x, shape = Shape::new([x[0], *out]))]
-    fn mlp(
+    // Several dense layers on one input. The macro takes no lists.
+
+    #[fusion(meta = |x, _, _, outs, _| <(_, _)>::from(products(x, outs)))]
+    fn linear_pair(
         x: FloatTensor<Self>,
-        #[extension_type] gate: Operand<Self>,
-        #[extension_type] up: Operand<Self>,
-        #[extension_type] down: Operand<Self>,
-        out: usize,
+        #[extension_type] a: Operand<Self>,
+        #[extension_type] b: Operand<Self>,
+        outs: [usize; 2],
         ops: Ops,
-    ) -> FloatTensor<Self>;
+    ) -> (FloatTensor<Self>, FloatTensor<Self>);
+
+    #[fusion(meta = |x, _, _, _, outs, _| <(_, _, _)>::from(products(x, outs)))]
+    fn linear_triple(
+        x: FloatTensor<Self>,
+        #[extension_type] a: Operand<Self>,
+        #[extension_type] b: Operand<Self>,
+        #[extension_type] c: Operand<Self>,
+        outs: [usize; 3],
+        ops: Ops,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
+
+    #[fusion(meta = |x, _, _, _, _, outs, _| <(_, _, _, _)>::from(products(x, outs)))]
+    fn linear_quartet(
+        x: FloatTensor<Self>,
+        #[extension_type] a: Operand<Self>,
+        #[extension_type] b: Operand<Self>,
+        #[extension_type] c: Operand<Self>,
+        #[extension_type] d: Operand<Self>,
+        outs: [usize; 4],
+        ops: Ops,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
+
+    #[fusion(dtype = x, shape = Shape::new([x[0], *out]))]
+    fn mlp(x: FloatTensor<Self>, #[extension_type] block: Block<Self>, out: usize, ops: Ops) -> FloatTensor<Self>;
 
     #[fusion(dtype = x, shape = Shape::new([ids[0], ids[1], *out]))]
     fn grouped_gemm(
@@ -160,15 +237,31 @@ pub trait MoeOps: Backend {
     #[fusion(dtype = x, shape = Shape::new([x[0], *out]))]
     fn experts(
         x: FloatTensor<Self>,
-        #[extension_type] gate: Operand<Self>,
-        #[extension_type] up: Operand<Self>,
-        #[extension_type] down: Operand<Self>,
+        #[extension_type] block: Block<Self>,
         ids: IntTensor<Self>,
         route_weights: FloatTensor<Self>,
         out: usize,
         on_input: bool,
         ops: Ops,
     ) -> FloatTensor<Self>;
+
+    /// Returns the result, ids and route weights.
+    #[fusion(meta = |x, _, _, _, router, out, _| {
+        let ([result], [ids, weights]) = (products(x, &[*out]), routes(x.shape[0], router));
+        (result, ids, weights)
+    })]
+    fn sparse_block(
+        x: FloatTensor<Self>,
+        #[extension_type] scorer: Operand<Self>,
+        #[extension_type] experts: Block<Self>,
+        #[extension_type] shared: Shared<Self>,
+        router: Router,
+        out: usize,
+        ops: Ops,
+    ) -> (FloatTensor<Self>, IntTensor<Self>, FloatTensor<Self>);
+
+    #[fusion(dtype = DType::I32, shape = Shape::new([logits[0]]))]
+    fn argmax(logits: FloatTensor<Self>) -> IntTensor<Self>;
 
     /// `ids` are I32 or I64.
     #[fusion(dtype = *value_dtype, shape = Shape::new([ids[0], *out]))]
@@ -180,15 +273,20 @@ pub trait MoeOps: Backend {
     ) -> FloatTensor<Self>;
 
     /// Returns ids and route weights.
-    #[fusion(meta = |logits, router| {
-        let shape = Shape::new([logits.shape[0], router.top_k]);
-        (TensorSpec::new(shape.clone(), DType::I32), TensorSpec::new(shape, DType::F32))
-    })]
+    #[fusion(meta = |logits, router| <(_, _)>::from(routes(logits.shape[0], router)))]
     fn route(logits: FloatTensor<Self>, router: Router) -> (IntTensor<Self>, FloatTensor<Self>);
 
     /// `gain` is F32.
     #[fusion(dtype = x, shape = x)]
     fn rms_norm(x: FloatTensor<Self>, gain: FloatTensor<Self>, epsilon: f32) -> FloatTensor<Self>;
+
+    #[fusion(dtype = x, shape = x)]
+    fn gated_rms_norm(
+        x: FloatTensor<Self>,
+        gate: FloatTensor<Self>,
+        gain: FloatTensor<Self>,
+        epsilon: f32,
+    ) -> FloatTensor<Self>;
 
     /// Returns the sum and its norm.
     #[fusion(meta = |x, _, _, _, _| (x.clone(), x.clone()))]
@@ -208,11 +306,12 @@ pub trait MoeOps: Backend {
 
     // The next four return their result and their cache, which is flat and is written in its own buffer.
 
-    #[fusion(meta = |q, _, _, cache, _, _, _| (q.clone(), cache.clone()))]
+    #[fusion(meta = |q, _, _, _, cache, _, _, _| (q.clone(), cache.clone()))]
     fn attention(
         q: FloatTensor<Self>,
         k: FloatTensor<Self>,
         v: FloatTensor<Self>,
+        #[extension_type] norms: HeadNorms<Self>,
         cache: FloatTensor<Self>,
         places: IntTensor<Self>,
         turns: FloatTensor<Self>,

@@ -66,6 +66,7 @@ pub use ops::ids::Ids;
 pub use ops::places::{Place, Places};
 pub use ops::recurrent::KeySharing;
 pub use ops::router::{Router, Routes};
+pub use ops::sparse::SparseBlock;
 pub use packed::{IntegerRow, Packed};
 pub use policy::{Implementation, Op, Ops, Policy, Schedule};
 pub use weight::{Encoding, Integers, Layout, Weight};

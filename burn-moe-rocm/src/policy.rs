@@ -65,7 +65,7 @@ pub enum Op {
     Router(usize),
     /// [`Ops::grouped_gemm`] and [`Ops::experts`], over this many experts.
     GroupedGemm(usize),
-    /// [`Ops::rms_norm`] and [`Ops::add_rms_norm`].
+    /// [`Ops::rms_norm`] and its variants.
     RmsNorm,
     /// [`Ops::attention`], with heads of this width.
     Attention(usize),
@@ -77,6 +77,8 @@ pub enum Op {
     CausalConv,
     /// [`Ops::delta_rule`], with keys and values of these widths.
     DeltaRule(usize, usize),
+    /// [`Ops::argmax`].
+    Argmax,
     /// [`Ids::overwrite`](crate::Ids::overwrite), and the copying of a [`Cache`](crate::Cache).
     Copy,
     /// The making of [`Places`](crate::Places), which has no kernel.
@@ -96,6 +98,7 @@ impl fmt::Display for Op {
             Self::SplitHeads => "head split",
             Self::CausalConv => "causal convolution",
             Self::DeltaRule(..) => "delta rule",
+            Self::Argmax => "argmax",
             Self::Copy => "copy",
             Self::Places => "places",
         })

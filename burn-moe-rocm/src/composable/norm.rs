@@ -1,6 +1,6 @@
 use burn::tensor::Tensor;
 
-use super::widen;
+use super::{sigmoid, widen};
 
 pub fn rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
     let (dtype, x) = (x.dtype(), widen(x));
@@ -18,4 +18,9 @@ pub fn add_rms_norm(
     let dtype = x.dtype();
     let sum = (widen(x) + widen(branch) * branch_scale).cast(dtype);
     (sum.clone(), rms_norm(sum, gain, epsilon))
+}
+
+pub fn gated_rms_norm(x: Tensor<2>, gate: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
+    let dtype = x.dtype();
+    (widen(rms_norm(x, gain, epsilon)) * widen(gate.clone()) * sigmoid(gate)).cast(dtype)
 }

@@ -21,27 +21,60 @@ use burn::tensor::{DType, TensorData};
 use burn_flex::{Flex, FlexTensor};
 use rayon::prelude::*;
 
-use crate::extension::{Attend, Delta, MoeOps, Operand, PassShape, Region};
+use crate::extension::{Attend, Block, Delta, HeadNorms, MoeOps, Operand, PassShape, Region, Shared};
 use crate::{Ops, Router};
 use gemm::Routing;
 use stack::Stack;
 use tensor::{floats, integers, store, store_at};
 
+fn linears<const N: usize>(x: &FlexTensor, weights: [Operand<Flex>; N], _: Ops) -> [FlexTensor; N] {
+    let (tokens, dtype, values) = (x.shape()[0], x.dtype(), floats(x));
+    weights.map(|weight| {
+        let weight = Stack::new(weight, dtype);
+        store(gemm::project(&values, &weight, &Routing::dense(tokens), None), [tokens, weight.rows.count], dtype)
+    })
+}
+
 impl MoeOps for Flex {
-    fn linear(x: FlexTensor, weight: Operand<Self>, out: usize, _: Ops) -> FlexTensor {
-        let (tokens, dtype) = (x.shape()[0], x.dtype());
-        let values = gemm::project(&floats(&x), &Stack::new(weight, dtype), &Routing::dense(tokens), None);
-        store(values, [tokens, out], dtype)
+    fn linear(x: FlexTensor, weight: Operand<Self>, _: usize, ops: Ops) -> FlexTensor {
+        let [result] = linears(&x, [weight], ops);
+        result
     }
 
-    fn mlp(
+    fn linear_pair(
         x: FlexTensor,
-        gate: Operand<Self>,
-        up: Operand<Self>,
-        down: Operand<Self>,
-        out: usize,
-        _: Ops,
-    ) -> FlexTensor {
+        a: Operand<Self>,
+        b: Operand<Self>,
+        _: [usize; 2],
+        ops: Ops,
+    ) -> (FlexTensor, FlexTensor) {
+        linears(&x, [a, b], ops).into()
+    }
+
+    fn linear_triple(
+        x: FlexTensor,
+        a: Operand<Self>,
+        b: Operand<Self>,
+        c: Operand<Self>,
+        _: [usize; 3],
+        ops: Ops,
+    ) -> (FlexTensor, FlexTensor, FlexTensor) {
+        linears(&x, [a, b, c], ops).into()
+    }
+
+    fn linear_quartet(
+        x: FlexTensor,
+        a: Operand<Self>,
+        b: Operand<Self>,
+        c: Operand<Self>,
+        d: Operand<Self>,
+        _: [usize; 4],
+        ops: Ops,
+    ) -> (FlexTensor, FlexTensor, FlexTensor, FlexTensor) {
+        linears(&x, [a, b, c, d], ops).into()
+    }
+
+    fn mlp(x: FlexTensor, Block { gate, up, down }: Block<Self>, out: usize, _: Ops) -> FlexTensor {
         let (tokens, dtype) = (x.shape()[0], x.dtype());
         let [gate, up, down] = [gate, up, down].map(|weight| Stack::new(weight, dtype));
         let routing = Routing::dense(tokens);
@@ -58,9 +91,7 @@ impl MoeOps for Flex {
 
     fn experts(
         x: FlexTensor,
-        gate: Operand<Self>,
-        up: Operand<Self>,
-        down: Operand<Self>,
+        Block { gate, up, down }: Block<Self>,
         ids: FlexTensor,
         route_weights: FlexTensor,
         out: usize,
@@ -73,6 +104,34 @@ impl MoeOps for Flex {
         let inner = gemm::swiglu(&floats(&x), &gate, &up, &routing, on_input.then_some(&weights));
         let results = gemm::project(&inner, &down, &routing, (!on_input).then_some(&weights));
         store(gemm::combine(&results, top_k, out), [tokens, out], dtype)
+    }
+
+    fn sparse_block(
+        x: FlexTensor,
+        scorer: Operand<Self>,
+        experts: Block<Self>,
+        shared: Shared<Self>,
+        router: Router,
+        out: usize,
+        ops: Ops,
+    ) -> (FlexTensor, FlexTensor, FlexTensor) {
+        let [logits] = linears(&x, [scorer], ops);
+        let (ids, weights) = Self::route(logits, router);
+        let routed = Self::experts(x.clone(), experts, ids.clone(), weights.clone(), out, false, ops);
+        let (Some(block), gate) = shared.into_parts() else { return (routed, ids, weights) };
+        let mut sum = floats(&Self::mlp(x.clone(), block, out, ops)).into_owned();
+        if let Some(gate) = gate {
+            for (row, logit) in sum.chunks_mut(out).zip(floats(&Self::linear(x.clone(), gate, 1, ops)).iter()) {
+                simd::scale(row, 1.0 / (1.0 + (-logit).exp()), x.dtype());
+            }
+        }
+        simd::add_scaled(&mut sum, &floats(&routed), 1.0);
+        (store(sum, routed.shape(), x.dtype()), ids, weights)
+    }
+
+    fn argmax(logits: FlexTensor) -> FlexTensor {
+        let [rows, width] = logits.shape().dims();
+        FlexTensor::from_data(TensorData::new(rows::argmax(&floats(&logits), width), [rows]))
     }
 
     fn embedding(ids: FlexTensor, table: Operand<Self>, out: usize, value_dtype: DType) -> FlexTensor {
@@ -95,6 +154,13 @@ impl MoeOps for Flex {
 
     fn rms_norm(x: FlexTensor, gain: FlexTensor, epsilon: f32) -> FlexTensor {
         store(rows::rms_norm(&floats(&x), &floats(&gain), epsilon), x.shape(), x.dtype())
+    }
+
+    fn gated_rms_norm(x: FlexTensor, gate: FlexTensor, gain: FlexTensor, epsilon: f32) -> FlexTensor {
+        let mut gated = floats(&gate).into_owned();
+        simd::silu(&mut gated);
+        simd::scale_by(&mut gated, 1.0, &floats(&Self::rms_norm(x, gain, epsilon)));
+        store(gated, gate.shape(), gate.dtype())
     }
 
     fn add_rms_norm(
@@ -123,11 +189,18 @@ impl MoeOps for Flex {
         q: FlexTensor,
         k: FlexTensor,
         v: FlexTensor,
+        norms: HeadNorms<Self>,
         mut cache: FlexTensor,
         places: FlexTensor,
         turns: FlexTensor,
         call: Attend,
     ) -> (FlexTensor, FlexTensor) {
+        let [q, k] = match norms {
+            HeadNorms::Both(query, key, epsilon) => {
+                [Self::rms_norm(q, query, epsilon), Self::rms_norm(k, key, epsilon)]
+            }
+            HeadNorms::Neither => [q, k],
+        };
         (attention::Pass::new(call, places, &floats(&turns)).grouped([q, k, v], &mut cache), cache)
     }
 

@@ -1,4 +1,4 @@
-//! Ops that treat each row alone: the router and the norm.
+//! Ops that treat each row alone: the router, the norm and argmax.
 
 use rayon::prelude::*;
 
@@ -11,6 +11,16 @@ const ROWS_PER_THREAD: usize = 32;
 /// The first of the largest.
 fn best(ranks: &[f32]) -> usize {
     (1..ranks.len()).fold(0, |best, next| if ranks[next] > ranks[best] { next } else { best })
+}
+
+pub fn argmax(logits: &[f32], width: usize) -> Vec<i32> {
+    let of_row = |row: &[f32]| {
+        // NaN counts as infinity.
+        let largest = simd::reduce(row, f32::NEG_INFINITY, |most, x| most.max(x.min(f32::INFINITY)), f32::max);
+        let place = row.iter().position(|&x| x == largest).filter(|_| largest.is_finite());
+        place.map_or(-1, |place| place as i32)
+    };
+    logits.par_chunks(width).map(of_row).collect()
 }
 
 /// Returns ids and route weights.

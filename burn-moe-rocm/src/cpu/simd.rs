@@ -142,7 +142,7 @@ pub fn sum_of_squares(x: &[f32]) -> f32 {
 }
 
 /// Folds `x` in 16 independent lanes, which the compiler keeps in vectors, then joins the lanes.
-fn reduce(x: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+pub fn reduce(x: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
     let (whole, rest) = x.as_chunks::<16>();
     let lanes = whole.iter().fold([start; 16], |lanes, x| std::array::from_fn(|lane| fold(lanes[lane], x[lane])));
     lanes.into_iter().fold(rest.iter().copied().fold(start, &fold), join)

@@ -6,12 +6,13 @@
 //! the layout, so sums run in the same order for every plain encoding. A *piece* is the `span` chunks of a row
 //! that a thread takes together: one, or whole units of a packed weight.
 
+use burn::tensor::DType;
 use cubecl::prelude::*;
+use half::{bf16, f16};
 
-use super::launch::{CHUNK, Chunk};
+use super::launch::{CHUNK, Chunk, Words};
 use super::stored::{Access, View};
-use super::sums::dot;
-use super::unpack::{self, Origin, UNIT_CHUNKS};
+use super::unpack::{self, Origin, UNIT_CHUNKS, digits};
 
 /// One chunk of the row whose first element is at `start`.
 #[cube]
@@ -54,9 +55,22 @@ pub struct Portion {
 }
 
 impl Portion {
-    /// The words that one row's piece takes, if it is packed.
+    /// The words that one row's piece takes, if it is read as words.
     fn words(&self) -> usize {
-        self.view.packing().map_or(0, |packing| self.span / UNIT_CHUNKS * unpack::registers(&packing))
+        match self.view.access {
+            Access::Packed(reader) => self.units() * unpack::registers(&reader.packing),
+            Access::InWords(dtype) => self.span * CHUNK * dtype.size() / 4,
+            _ => 0,
+        }
+    }
+
+    fn units(&self) -> usize {
+        self.span / UNIT_CHUNKS
+    }
+
+    /// Its stored dtype, if it is plain and read as words.
+    fn plain_words(&self) -> Option<DType> {
+        if let Access::InWords(dtype) = self.view.access { Some(dtype) } else { None }
     }
 }
 
@@ -81,6 +95,16 @@ impl<W: Float> Fetched<W> {
 
     pub fn load<N: Size>(&mut self, values: &[Vector<W, N>], spot: &Spot) {
         let portion = comptime!(self.portion);
+        self.load_low::<N>(values, spot);
+        #[unroll]
+        for row in 0..portion.rows {
+            self.load_tail::<W, N>(values, tail(spot, row, portion.view), spot, row);
+        }
+    }
+
+    /// All but the tails of packed rows.
+    pub fn load_low<N: Size>(&mut self, values: &[Vector<W, N>], spot: &Spot) {
+        let portion = comptime!(self.portion);
         if comptime!(portion.words() == 0) {
             #[unroll]
             for i in 0..portion.span {
@@ -88,12 +112,34 @@ impl<W: Float> Fetched<W> {
                 fetch::<W, N>(values, spot.expert, spot.row, chunk, &mut self.chunks, at, portion.rows, portion.view);
             }
         } else {
-            let (packing, units) = (comptime!(portion.view.packing().unwrap()), comptime!(portion.span / UNIT_CHUNKS));
+            let words = comptime!(portion.words());
             #[unroll]
-            for r in 0..portion.rows {
-                let (origin, at) = (origin(spot, r, portion), comptime!(r * portion.words()));
-                unpack::load::<W, N>(values, origin.start, origin.unit, &mut self.words, at, units, packing);
+            for row in 0..portion.rows {
+                let (start, at) = (row_start(spot.expert, spot.row + row, portion.view), comptime!(row * words));
+                if comptime!(portion.plain_words().is_some()) {
+                    let first = start / comptime!(4 / portion.plain_words().unwrap().size()) + spot.piece * words;
+                    unpack::load_words::<W, N>(values, first, &mut self.words, at, words);
+                } else {
+                    let (units, packing) = (comptime!(portion.units()), comptime!(portion.view.packing().unwrap()));
+                    unpack::load_low::<W, N>(values, start, spot.piece * units, &mut self.words, at, units, packing);
+                }
             }
+        }
+    }
+
+    /// The rest of one row, if it is packed, from a tail that starts at the word `tail`.
+    pub fn load_tail<T: Float, M: Size>(
+        &mut self,
+        tails: &[Vector<T, M>],
+        tail: usize,
+        spot: &Spot,
+        #[comptime] row: usize,
+    ) {
+        let portion = comptime!(self.portion);
+        if comptime!(portion.view.packing().is_some()) {
+            let (units, packing) = (comptime!(portion.units()), comptime!(portion.view.packing().unwrap()));
+            let at = comptime!(row * portion.words());
+            unpack::load_tail::<T, M>(tails, tail, spot.piece * units, &mut self.words, at, units, packing);
         }
     }
 
@@ -104,88 +150,68 @@ impl<W: Float> Fetched<W> {
         spot: &Spot,
         #[comptime] row: usize,
     ) -> Array<Chunk<F>> {
+        self.decode_with::<F, N, W, N>(values, values, tail(spot, row, comptime!(self.portion.view)), spot, row)
+    }
+
+    /// The same, for a row whose tail is elsewhere.
+    pub fn decode_with<F: Float, N: Size, T: Float, M: Size>(
+        &self,
+        values: &[Vector<W, N>],
+        tails: &[Vector<T, M>],
+        tail: usize,
+        spot: &Spot,
+        #[comptime] row: usize,
+    ) -> Array<Chunk<F>> {
         let portion = comptime!(self.portion);
+        let (at, units) = (comptime!(row * portion.words()), comptime!(portion.units()));
         let mut out = Array::<Chunk<F>>::new(portion.span);
-        if comptime!(portion.words() == 0) {
+        if comptime!(portion.view.packing().is_some()) {
+            let origin = Origin { expert: spot.expert, tail, unit: spot.piece * units };
+            let reader = comptime!(portion.view.reader().unwrap());
+            unpack::decode::<F, W, N, T, M>(values, tails, &origin, &self.words, &mut out, at, units, reader);
+        } else {
             #[unroll]
             for i in 0..portion.span {
-                out[i] = convert::<W, F>(self.chunks[comptime!(i * portion.rows + row)]);
+                let first = comptime!(at + i * portion.words() / portion.span);
+                out[i] = match comptime!(portion.plain_words()) {
+                    None => convert::<W, F>(self.chunks[comptime!(i * portion.rows + row)]),
+                    Some(DType::BF16) => convert::<bf16, F>(join::<bf16, Const<4>>(&self.words, first)),
+                    Some(DType::F16) => convert::<f16, F>(join::<f16, Const<4>>(&self.words, first)),
+                    Some(_) => convert::<f32, F>(join::<f32, Const<8>>(&self.words, first)),
+                };
             }
-        } else {
-            let (reader, units) = (comptime!(portion.view.reader().unwrap()), comptime!(portion.span / UNIT_CHUNKS));
-            let (origin, at) = (origin(spot, row, portion), comptime!(row * portion.words()));
-            unpack::decode::<F, W, N>(values, &origin, &self.words, &mut out, at, units, reader);
         }
         out
     }
 
-    /// `sum` plus the dot product of one row's piece with `inputs`.
-    pub fn dot<F: Float, N: Size>(
-        &self,
-        values: &[Vector<W, N>],
-        spot: &Spot,
-        inputs: &Inputs,
-        sum: f32,
-        #[comptime] row: usize,
-        #[comptime] relaxed: bool,
-    ) -> f32 {
+    /// `sum` plus the dot product of one packed row's piece with staged [`digits`].
+    pub fn dot_digits(&self, inputs: &Array<Words>, spot: &Spot, sum: f32, #[comptime] row: usize) -> f32 {
         let portion = comptime!(self.portion);
-        let mut total = sum;
-        if comptime!(relaxed && portion.view.packing().is_some_and(|packing| !packing.is_shuffled())) {
-            let (reader, units) = (comptime!(portion.view.reader().unwrap()), comptime!(portion.span / UNIT_CHUNKS));
-            let (unit, at) = (spot.piece * units, comptime!(row * portion.words()));
-            total = unpack::relaxed_dot(&self.words, unit, &inputs.chunks, &inputs.totals, sum, at, units, reader);
-        } else {
-            let decoded = self.decode::<F, N>(values, spot, row);
-            #[unroll]
-            for i in 0..portion.span {
-                total = dot(inputs.chunks[i], Chunk::<f32>::cast_from(decoded[i]), total);
-            }
-        }
-        total
+        let (at, units) = (comptime!(row * portion.words()), comptime!(portion.units()));
+        digits::dot(&self.words, spot.piece * units, inputs, sum, at, units, comptime!(portion.view.reader().unwrap()))
     }
 }
 
-/// A piece of activations, widened once for all the rows that it meets.
-#[derive(CubeType)]
-pub struct Inputs {
-    chunks: Array<Chunk<f32>>,
-    /// The sum of each pair of chunks. Kernels that do not read them do not compute them.
-    totals: Array<f32>,
+/// The chunk that the `N` words from `words[at]` on hold.
+#[cube]
+pub fn join<E: Float, N: Size>(words: &Array<u32>, #[comptime] at: usize) -> Chunk<E> {
+    let mut joined = Vector::<u32, N>::empty();
+    #[unroll]
+    for i in 0..N::value() {
+        joined.insert(i, words[at + i]);
+    }
+    Chunk::<E>::reinterpret(joined)
+}
+
+/// The first element of a row. Rows past the end repeat the last.
+#[cube]
+pub fn row_start(expert: usize, row: usize, #[comptime] view: View) -> usize {
+    expert * view.expert_stride + view.start + min(row, view.rows - 1) * view.row_stride
 }
 
 #[cube]
-impl Inputs {
-    /// From `stored[first..]`.
-    pub fn new<F: Float>(stored: &Array<Chunk<F>>, #[comptime] first: usize, #[comptime] span: usize) -> Inputs {
-        let mut chunks = Array::<Chunk<f32>>::new(span);
-        let mut totals = Array::<f32>::new(comptime!(span.div_ceil(2)));
-        #[unroll]
-        for i in 0..span {
-            chunks[i] = Chunk::<f32>::cast_from(stored[comptime!(first + i)]);
-        }
-        #[unroll]
-        for i in 0..comptime!(span / 2) {
-            let pair = chunks[comptime!(2 * i)] + chunks[comptime!(2 * i + 1)];
-            let mut total = pair.extract(0usize);
-            #[unroll]
-            for j in 1..CHUNK {
-                total += pair.extract(j);
-            }
-            totals[i] = total;
-        }
-        Inputs { chunks, totals }
-    }
-}
-
-#[cube]
-fn origin(spot: &Spot, #[comptime] row: usize, #[comptime] portion: Portion) -> Origin {
-    let view = comptime!(portion.view);
-    Origin {
-        expert: spot.expert,
-        start: spot.expert * view.expert_stride + view.start + min(spot.row + row, view.rows - 1) * view.row_stride,
-        unit: spot.piece * comptime!(portion.span / UNIT_CHUNKS),
-    }
+fn tail(spot: &Spot, #[comptime] row: usize, #[comptime] view: View) -> usize {
+    row_start(spot.expert, spot.row + row, view) + comptime!(view.packing().map_or(0, |packing| packing.tail()))
 }
 
 /// The same chunk of `count` plain rows from `row` on, into `out[at..]`.
@@ -200,8 +226,8 @@ fn fetch<W: Float, N: Size>(
     #[comptime] count: usize,
     #[comptime] view: View,
 ) {
-    let matrix = expert * view.expert_stride + view.start;
     if comptime!(view.access == Access::AcrossRows) {
+        let matrix = expert * view.expert_stride + view.start;
         let mut columns = Array::<Vector<W, N>>::new(CHUNK);
         #[unroll]
         for i in 0..CHUNK {
@@ -222,8 +248,7 @@ fn fetch<W: Float, N: Size>(
     } else {
         #[unroll]
         for r in 0..count {
-            out[at + r] =
-                fetch_row::<W, N>(values, matrix + min(row + r, view.rows - 1) * view.row_stride, chunk, view);
+            out[at + r] = fetch_row::<W, N>(values, row_start(expert, row + r, view), chunk, view);
         }
     }
 }

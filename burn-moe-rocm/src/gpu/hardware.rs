@@ -6,8 +6,8 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::amd::{AMDArchitecture, GfxArch};
 
 use super::cores::Cores;
+use super::intrinsics::Dialect;
 use super::launch::{CHUNK, element};
-use super::permute::Dialect;
 use crate::Op;
 
 /// The sort keeps a counter for each expert in shared memory, and the router a logit in a register.
@@ -53,9 +53,15 @@ pub struct Hardware {
     pub cores: Cores,
     /// Whether it has NVIDIA's asynchronous copies to shared memory.
     pub copies: bool,
+    pub dialect: Dialect,
 }
 
 impl Hardware {
+    /// Whether it has matrix cores, and shared memory for two workgroups of the largest tile with three stages each.
+    pub fn is_roomy(&self) -> bool {
+        self.cores != Cores::Plain && self.shared_bytes >= 160 << 10
+    }
+
     /// The device of `activations`.
     pub fn of(activations: &CubeTensor) -> Self {
         let properties = activations.client.properties();
@@ -65,15 +71,15 @@ impl Hardware {
         let has = |shape| {
             matmul.mma.iter().any(|mma| (mma.a_type, mma.cd_type, [mma.m, mma.n, mma.k]) == (input, sum, shape))
         };
-        // CubeCL advertises no MFMA, so it is known by the target's name, which ends the fingerprint.
-        let target = properties.identity.fingerprint.strip_prefix("hip-kernel_").map(GfxArch::parse);
-        let cdna = target.is_some_and(|gfx| matches!(gfx.family(), AMDArchitecture::GFX90A | AMDArchitecture::GFX94));
+        // CubeCL advertises no MFMA, so it is known by the target's name.
+        let family = amd_family(activations);
+        let cdna = matches!(family, Some(AMDArchitecture::GFX90A | AMDArchitecture::GFX94));
         let cores = if activations.dtype == DType::F32 {
             Cores::Plain
         } else if has([16, 8, 16]) && matmul.ldmatrix.contains(&input) {
             Cores::Mma
         } else if has([16, 16, 16]) {
-            Cores::Wmma
+            Cores::Wmma(if family == Some(AMDArchitecture::GFX12) { 2 } else { 1 })
         } else if cdna && cfg!(feature = "rocm") {
             Cores::Mfma
         } else {
@@ -86,16 +92,24 @@ impl Hardware {
             max_units: hardware.max_units_per_cube as usize,
             cores,
             copies: cores == Cores::Mma && properties.features.copy_async,
+            dialect: dialect(activations),
         }
     }
 }
 
-/// How the device of `tensor` permutes bytes.
+/// The target's name ends the fingerprint.
+fn amd_family(tensor: &CubeTensor) -> Option<AMDArchitecture> {
+    let target = tensor.client.properties().identity.fingerprint.strip_prefix("hip-kernel_");
+    target.map(|name| GfxArch::parse(name).family())
+}
+
 pub fn dialect(tensor: &CubeTensor) -> Dialect {
     match tensor.device {
+        // RDNA 1 has no integer dot product.
+        CubeDevice::Hip(_) if amd_family(tensor) == Some(AMDArchitecture::GFX101) => Dialect::Portable,
         CubeDevice::Hip(_) if cfg!(feature = "rocm") => Dialect::Amd,
         // Only NVRTC offers asynchronous copies.
         CubeDevice::Cuda(_) if tensor.client.properties().features.copy_async => Dialect::Ptx,
-        _ => Dialect::Shifts,
+        _ => Dialect::Portable,
     }
 }

@@ -9,6 +9,8 @@ use cubecl::prelude::*;
 /// Values that kernels load and store together: 128 bits of a half-precision type.
 pub const CHUNK: usize = 8;
 pub type Chunk<E> = Vector<E, Const<8>>;
+/// 128 bits of anything. Kernels declare every buffer as floats, and use only the bits of these.
+pub type Words = Vector<f32, Const<4>>;
 
 /// Threads in a workgroup of an element-wise kernel.
 pub const UNITS: usize = 256;

@@ -8,6 +8,7 @@
 
 #![allow(clippy::too_many_arguments, reason = "a kernel's buffers and dtypes are separate arguments")]
 
+mod argmax;
 mod attention;
 mod conv;
 mod copy;
@@ -17,13 +18,16 @@ mod delta;
 mod embedding;
 mod gemm;
 mod hardware;
+mod intrinsics;
 mod launch;
+mod layers;
+mod lowering;
 mod norm;
 pub mod open;
-mod permute;
 mod places;
 mod router;
 mod split;
+mod staging;
 mod stored;
 mod sums;
 mod unpack;
@@ -34,57 +38,90 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::ops::reshape;
 use burn_cubecl::tensor::CubeTensor;
 
-use crate::extension::{Attend, Delta, MoeOps, Operand, PassShape, Region};
+use crate::extension::{Attend, Block, Delta, HeadNorms, MoeOps, Operand, PassShape, Region, Shared};
 use crate::{Ops, Router};
 use attention::Past;
-use gemm::{Epilogue, Routing};
+use gemm::Routing;
 pub use hardware::supports;
 use stored::Stored;
 
 impl MoeOps for CubeBackend {
     fn linear(x: CubeTensor, weight: Operand<Self>, _: usize, ops: Ops) -> CubeTensor {
-        Routing::dense(&x, ops).multiply(x, &[Stored::weight(weight)], Epilogue::Plain, None)
+        layers::plain(&Routing::dense(&x, ops), &x, weight, ops).launch()
     }
 
-    fn mlp(
+    fn linear_pair(
         x: CubeTensor,
-        gate: Operand<Self>,
-        up: Operand<Self>,
-        down: Operand<Self>,
-        _: usize,
+        a: Operand<Self>,
+        b: Operand<Self>,
+        _: [usize; 2],
         ops: Ops,
-    ) -> CubeTensor {
-        let routing = Routing::dense(&x, ops);
-        let inner = routing.multiply(x, &[Stored::weight(gate), Stored::weight(up)], Epilogue::SwiGlu, None);
-        routing.multiply(inner, &[Stored::weight(down)], Epilogue::Plain, None)
+    ) -> (CubeTensor, CubeTensor) {
+        layers::linears(x, [a, b], ops).into()
+    }
+
+    fn linear_triple(
+        x: CubeTensor,
+        a: Operand<Self>,
+        b: Operand<Self>,
+        c: Operand<Self>,
+        _: [usize; 3],
+        ops: Ops,
+    ) -> (CubeTensor, CubeTensor, CubeTensor) {
+        layers::linears(x, [a, b, c], ops).into()
+    }
+
+    fn linear_quartet(
+        x: CubeTensor,
+        a: Operand<Self>,
+        b: Operand<Self>,
+        c: Operand<Self>,
+        d: Operand<Self>,
+        _: [usize; 4],
+        ops: Ops,
+    ) -> (CubeTensor, CubeTensor, CubeTensor, CubeTensor) {
+        layers::linears(x, [a, b, c, d], ops).into()
+    }
+
+    fn mlp(x: CubeTensor, block: Block<Self>, _: usize, ops: Ops) -> CubeTensor {
+        layers::mlp(x, block, ops)
     }
 
     fn grouped_gemm(x: CubeTensor, weight: Operand<Self>, ids: CubeTensor, out: usize, ops: Ops) -> CubeTensor {
-        let ([tokens, top_k], weight) = (ids.shape().dims(), Stored::weight(weight));
-        let rows = Routing::routed(&x, ids, weight.experts, ops).multiply(x, &[weight], Epilogue::Plain, None);
-        reshape(rows, [tokens, top_k, out].into())
+        let [tokens, top_k] = ids.shape().dims();
+        reshape(layers::plain(&Routing::routed(&x, ids, ops), &x, weight, ops).launch(), [tokens, top_k, out].into())
     }
 
     fn experts(
         x: CubeTensor,
-        gate: Operand<Self>,
-        up: Operand<Self>,
-        down: Operand<Self>,
+        experts: Block<Self>,
         ids: CubeTensor,
         route_weights: CubeTensor,
         _: usize,
         on_input: bool,
         ops: Ops,
     ) -> CubeTensor {
-        let (gate_up, down) = ([Stored::weight(gate), Stored::weight(up)], Stored::weight(down));
-        let (first, second) = if on_input { (Some(route_weights), None) } else { (None, Some(route_weights)) };
-        let routing = Routing::routed(&x, ids, down.experts, ops);
-        let inner = routing.multiply(x, &gate_up, Epilogue::SwiGlu, first);
-        routing.multiply(inner, &[down], Epilogue::Combine, second)
+        layers::experts(x, experts, [ids, route_weights], on_input, ops)
+    }
+
+    fn sparse_block(
+        x: CubeTensor,
+        scorer: Operand<Self>,
+        experts: Block<Self>,
+        shared: Shared<Self>,
+        router: Router,
+        _: usize,
+        ops: Ops,
+    ) -> (CubeTensor, CubeTensor, CubeTensor) {
+        layers::sparse_block(x, scorer, experts, shared, router, ops)
+    }
+
+    fn argmax(logits: CubeTensor) -> CubeTensor {
+        argmax::launch(logits)
     }
 
     fn embedding(ids: CubeTensor, table: Operand<Self>, _: usize, value_dtype: DType) -> CubeTensor {
-        embedding::launch(&Stored::weight(table), ids, value_dtype)
+        embedding::launch(&Stored::weight(table, false), ids, value_dtype)
     }
 
     fn route(logits: CubeTensor, router: Router) -> (CubeTensor, CubeTensor) {
@@ -92,7 +129,11 @@ impl MoeOps for CubeBackend {
     }
 
     fn rms_norm(x: CubeTensor, gain: CubeTensor, epsilon: f32) -> CubeTensor {
-        norm::launch(x, None, gain, epsilon).1
+        norm::launch(x, None, None, gain, epsilon).1
+    }
+
+    fn gated_rms_norm(x: CubeTensor, gate: CubeTensor, gain: CubeTensor, epsilon: f32) -> CubeTensor {
+        norm::launch(x, None, Some(gate), gain, epsilon).1
     }
 
     fn add_rms_norm(
@@ -102,7 +143,7 @@ impl MoeOps for CubeBackend {
         branch_scale: f32,
         epsilon: f32,
     ) -> (CubeTensor, CubeTensor) {
-        norm::launch(x, Some((branch, branch_scale)), gain, epsilon)
+        norm::launch(x, Some((branch, branch_scale)), None, gain, epsilon)
     }
 
     fn split_heads(x: CubeTensor, widths: [usize; 2]) -> (CubeTensor, CubeTensor) {
@@ -113,12 +154,13 @@ impl MoeOps for CubeBackend {
         q: CubeTensor,
         k: CubeTensor,
         v: CubeTensor,
+        norms: HeadNorms<Self>,
         cache: CubeTensor,
         places: CubeTensor,
         turns: CubeTensor,
         call: Attend,
     ) -> (CubeTensor, CubeTensor) {
-        Past { cache, places, turns, call }.grouped([q, k, v])
+        Past { cache, places, turns, call }.grouped([q, k, v], norms)
     }
 
     fn latent_attention(

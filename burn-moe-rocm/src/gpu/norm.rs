@@ -20,10 +20,11 @@ struct Plan {
     rows: usize,
 }
 
-/// Returns `x` plus the scaled branch, if there is one, and the norm of that.
+/// Returns `x` plus the scaled branch, if there is one, and the norm of that, times the SiLU of any gate.
 pub fn launch(
     x: CubeTensor,
     branch: Option<(CubeTensor, f32)>,
+    gate: Option<CubeTensor>,
     gain: CubeTensor,
     epsilon: f32,
 ) -> (CubeTensor, CubeTensor) {
@@ -44,6 +45,7 @@ pub fn launch(
             vector_width(width),
             buffer(&x),
             branch.as_ref().map(buffer).into(),
+            gate.map(into_contiguous).as_ref().map(buffer).into(),
             buffer(&gain),
             sum.as_ref().map(buffer).into(),
             buffer(&out),
@@ -61,6 +63,7 @@ pub fn launch(
 fn rms_norm<F: Float, N: Size>(
     x: &[Vector<F, N>],
     branch: ComptimeOption<&[Vector<F, N>]>,
+    gate: ComptimeOption<&[Vector<F, N>]>,
     gain: &[Vector<f32, N>],
     mut sum: ComptimeOption<&mut [Vector<F, N>]>,
     out: &mut [Vector<F, N>],
@@ -79,12 +82,17 @@ fn rms_norm<F: Float, N: Size>(
 
     let mut values = Array::<Vector<F, N>>::new(steps);
     let mut gains = Array::<Vector<f32, N>>::new(steps);
+    let mut gates = Array::<Vector<F, N>>::new(steps);
     let mut squares = 0.0f32;
     #[unroll]
     for step in 0..steps {
         let index = min(first + step * stride, plan.vectors - 1);
         gains[step] = gain[index];
         values[step] = x[start + index];
+        #[comptime]
+        if let ComptimeOption::Some(gate) = &gate {
+            gates[step] = gate[start + index];
+        }
         #[comptime]
         if let ComptimeOption::Some(branch) = &branch {
             let added = Vector::<f32, N>::cast_from(branch[start + index]) * Vector::<f32, N>::new(branch_scale);
@@ -113,8 +121,13 @@ fn rms_norm<F: Float, N: Size>(
     for step in 0..steps {
         let index = first + step * stride;
         if row < rows && index < plan.vectors {
-            out[start + index] =
+            let mut normed =
                 Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(values[step]) * factor * gains[step]);
+            if comptime!(gate.is_some()) {
+                let (wide, gate) = (Vector::<f32, N>::cast_from(normed), Vector::<f32, N>::cast_from(gates[step]));
+                normed = Vector::<F, N>::cast_from(wide * gate / (Vector::<f32, N>::new(1.0) + (-gate).exp()));
+            }
+            out[start + index] = normed;
             #[comptime]
             if let ComptimeOption::Some(sum) = &mut sum {
                 sum[start + index] = values[step];

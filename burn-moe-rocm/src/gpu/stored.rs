@@ -17,6 +17,8 @@ use crate::packed::Packing;
 pub enum Access {
     /// `[out, in]` with aligned rows: one load is one chunk.
     AlongDepth,
+    /// The same, declared as words of this dtype, so that one kernel can take weights of several.
+    InWords(DType),
     /// `[in, out]` with aligned rows: eight loads, each across the rows fetched, are transposed in registers.
     AcrossRows,
     /// Anything else, one value at a time.
@@ -49,7 +51,7 @@ impl View {
             Access::AlongDepth => CHUNK,
             Access::AcrossRows => rows,
             Access::Single => 1,
-            Access::Packed(_) => 4,
+            Access::InWords(_) | Access::Packed(_) => 4,
         }
     }
 
@@ -73,7 +75,16 @@ impl View {
 
     /// The dtype that a kernel declares `tensor` as.
     pub fn declared(&self, tensor: &CubeTensor) -> DType {
-        self.packing().map_or(tensor.dtype, |_| DType::F32)
+        if matches!(self.access, Access::InWords(_) | Access::Packed(_)) { DType::F32 } else { tensor.dtype }
+    }
+
+    pub fn is_shuffled(&self) -> bool {
+        self.packing().is_some_and(|packing| packing.is_shuffled())
+    }
+
+    /// The vectors of 128 bits in a row's tail, if it is packed.
+    pub fn tail_vectors(&self) -> usize {
+        self.packing().map_or(0, |packing| (packing.row_words - packing.tail()) / 4)
     }
 }
 
@@ -85,12 +96,12 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn weight(operand: Operand<CubeBackend>) -> Self {
+    pub fn weight(operand: Operand<CubeBackend>, relaxed: bool) -> Self {
         match operand {
             Operand::Plain(tensor, rows) => Self::plain(tensor, rows),
             Operand::Packed(words, rows, packing @ Packing { shape: [experts, out, depth], row_words, .. }) => {
                 let view = View {
-                    access: Access::Packed(Reader { packing, dialect: dialect(&words) }),
+                    access: Access::Packed(Reader { packing, dialect: dialect(&words), relaxed }),
                     rows: rows.count,
                     depth,
                     start: rows.first * row_words,
@@ -121,6 +132,18 @@ impl Stored {
         };
         let view = View { access, rows: rows.count, depth, start, expert_stride, row_stride, depth_stride };
         Self { tensor, experts, view }
+    }
+
+    /// Its view, as words if it can be.
+    pub fn in_words(&self) -> View {
+        let access =
+            if self.view.access == Access::AlongDepth { Access::InWords(self.tensor.dtype) } else { self.view.access };
+        View { access, ..self.view }
+    }
+
+    /// The size of one expert.
+    pub fn bytes(&self) -> usize {
+        self.view.rows * self.view.packing().map_or(self.view.depth, |it| it.row_words) * self.tensor.dtype.size()
     }
 
     /// `[rows, depth]` activations, for `fetch_row`. The view leaves out the number of rows, so

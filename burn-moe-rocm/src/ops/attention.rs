@@ -2,7 +2,7 @@ use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::error::require;
-use crate::extension::{Attend, MoeOps};
+use crate::extension::{Attend, HeadNorms, MoeOps};
 use crate::{Cache, Op, Ops, Places, Result, composable};
 
 /// Rotary position embedding: pair `i` of a head's elements turns by `position · frequencies[i]`.
@@ -36,7 +36,33 @@ impl Ops {
     /// shape of `q`.
     pub fn attention(
         &self,
+        qkv: [Tensor<3>; 3],
+        cache: &mut Cache,
+        places: &Places,
+        rotary: &Rotary,
+        scale: f32,
+    ) -> Result<Tensor<3>> {
+        self.attend(qkv, None, cache, places, rotary, scale)
+    }
+
+    /// [`attention`](Self::attention), after an [`rms_norm`](Self::rms_norm) of each query head and each key head.
+    /// `norms` holds the queries' gain, the keys' gain, and epsilon.
+    pub fn normed_attention(
+        &self,
+        qkv: [Tensor<3>; 3],
+        norms: ([Tensor<1>; 2], f32),
+        cache: &mut Cache,
+        places: &Places,
+        rotary: &Rotary,
+        scale: f32,
+    ) -> Result<Tensor<3>> {
+        self.attend(qkv, Some(norms), cache, places, rotary, scale)
+    }
+
+    fn attend(
+        &self,
         [q, k, v]: [Tensor<3>; 3],
+        norms: Option<([Tensor<1>; 2], f32)>,
         cache: &mut Cache,
         places: &Places,
         rotary: &Rotary,
@@ -51,7 +77,11 @@ impl Ops {
         );
         require!(op, (1..=width / 2).contains(&pairs), "{pairs} rotary frequencies do not fit heads of width {width}");
         let inputs = [("q", &q, [heads, width]), ("k", &k, [kv_heads, width]), ("v", &v, [kv_heads, width])];
-        let native = self.attends_natively(op, &inputs, [2 * kv_heads, width], cache, places, rotary)?;
+        let mut native = self.attends_natively(op, &inputs, [2 * kv_heads, width], cache, places, rotary)?;
+        for gain in norms.iter().flat_map(|(gains, _)| gains) {
+            require!(op, gain.dims() == [width], "heads are {width} wide, but a gain has {} values", gain.dims()[0]);
+            native &= self.runs_native(op, None, q.dtype(), &[q.device(), gain.device()])?;
+        }
 
         let call = Attend { cache: cache.dims, pass: places.shape, pairs, scale };
         Ok(if tokens == 0 {
@@ -59,8 +89,19 @@ impl Ops {
         } else if native {
             let ([q, k, v], past) = ([q, k, v].map(Tensor::into_dispatch), cache.take(&rotary.turns));
             let (places, turns) = (places.table.tensor().into_dispatch(), rotary.turns.clone().into_dispatch());
-            cache.keep(Dispatch::attention(q, k, v, past, places, turns, call))
+            let norms = norms.map_or(HeadNorms::Neither, |(gains, epsilon)| {
+                let [query, key] = gains.map(|gain| gain.cast(DType::F32).into_dispatch());
+                HeadNorms::Both(query, key, epsilon)
+            });
+            cache.keep(Dispatch::attention(q, k, v, norms, past, places, turns, call))
         } else {
+            let normed = |x: Tensor<3>, which: usize| match &norms {
+                Some((gains, epsilon)) => {
+                    composable::rms_norm(x.clone().flatten(0, 1), gains[which].clone(), *epsilon).reshape(x.dims())
+                }
+                None => x,
+            };
+            let (q, k) = (normed(q, 0), normed(k, 1));
             composable::attention([q, k, v], cache, places, rotary, scale)
         })
     }

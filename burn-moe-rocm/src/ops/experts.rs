@@ -4,7 +4,7 @@ use burn::tensor::{Int, Tensor};
 
 use super::{is_empty, narrow_ids, zeros_like};
 use crate::error::require;
-use crate::extension::MoeOps;
+use crate::extension::{Block, MoeOps};
 use crate::weight::Part;
 use crate::{Op, Ops, Result, Routes, Weight, composable};
 
@@ -28,6 +28,10 @@ impl Experts {
         Self { gate: gate_up, up: None, down }
     }
 
+    pub(crate) fn count(&self) -> usize {
+        self.down.dims()[0]
+    }
+
     /// Gate, up and down, checked against each other.
     pub(crate) fn parts(&self, op: Op) -> Result<[Part<'_>; 3]> {
         let (gate, up) = match &self.up {
@@ -44,6 +48,10 @@ impl Experts {
         require!(op, (gate[0], gate[1]) == (down[0], down[2]), "gate is {gate:?}, but down is {down:?}");
         Ok(parts)
     }
+}
+
+pub(super) fn block([gate, up, down]: [Part; 3]) -> Block<Dispatch> {
+    Block { gate: gate.operand(), up: up.operand(), down: down.operand() }
 }
 
 /// Checks that `ids` has a row for each token, and few enough routes to number them in 32 bits.
@@ -90,8 +98,8 @@ impl Ops {
     /// and a token's `d` are added in F32, in slot order, and rounded once more. With
     /// [`Routes::weighted_on_input`], `g = r((x·Wg)·w)`, `u = r((x·Wu)·w)` and `d = r(a·Wd)`.
     pub fn experts(&self, x: Tensor<2>, experts: &Experts, routes: &Routes) -> Result<Tensor<2>> {
-        let op = Op::GroupedGemm(experts.down.dims()[0]);
-        let parts @ [gate, up, down] = experts.parts(op)?;
+        let op = Op::GroupedGemm(experts.count());
+        let parts @ [_, _, down] = experts.parts(op)?;
         let (ids, weights) = (routes.ids.dims(), routes.weights.dims());
         require!(op, ids == weights, "expert ids are {ids:?}, but route weights are {weights:?}");
         check_ids(op, &x, &routes.ids)?;
@@ -101,9 +109,7 @@ impl Ops {
         } else if native {
             Tensor::from_dispatch(Dispatch::experts(
                 x.into_dispatch(),
-                gate.operand(),
-                up.operand(),
-                down.operand(),
+                block(parts),
                 routes.ids().into_dispatch(),
                 routes.weights().into_dispatch(),
                 down.rows.count,

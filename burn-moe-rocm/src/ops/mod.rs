@@ -1,5 +1,6 @@
 //! The tensor API. Each op validates once, answers the empty cases, and picks an implementation.
 
+mod argmax;
 pub mod attention;
 pub mod cache;
 mod embedding;
@@ -10,6 +11,7 @@ mod norm;
 pub mod places;
 pub mod recurrent;
 pub mod router;
+pub mod sparse;
 mod split;
 
 use burn::tensor::{DType, Device, Int, Tensor};

@@ -18,6 +18,21 @@ impl Ops {
         })
     }
 
+    /// `r(rms_norm(x) · silu(gate))`, in one pass.
+    pub fn gated_rms_norm(&self, x: Tensor<2>, gate: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Result<Tensor<2>> {
+        let (input, gating) = ((x.dims(), x.dtype()), (gate.dims(), gate.dtype()));
+        require!(Op::RmsNorm, input == gating, "the input is {input:?}, but the gate is {gating:?}");
+        let native = self.norms_natively(&x, &gain, gate.device())?;
+        Ok(if x.dims().contains(&0) {
+            x
+        } else if native {
+            let (x, gate, gain) = (x.into_dispatch(), gate.into_dispatch(), gain.cast(DType::F32).into_dispatch());
+            Tensor::from_dispatch(Dispatch::gated_rms_norm(x, gate, gain, epsilon))
+        } else {
+            composable::gated_rms_norm(x, gate, gain, epsilon)
+        })
+    }
+
     /// A residual connection and the norm after it, in one pass. Returns
     /// `sum = r(x + branch_scale · branch)` and the [`rms_norm`](Self::rms_norm) of `sum`.
     pub fn add_rms_norm(

@@ -45,6 +45,15 @@ impl Router {
     pub fn scaled(self, scale: f32) -> Self {
         Self { scale, ..self }
     }
+
+    pub(crate) fn check(&self, experts: usize) -> Result<()> {
+        let (op, top_k, [groups, kept]) = (Op::Router(experts), self.top_k, self.groups);
+        let divides = (1..=groups).contains(&kept) && experts.is_multiple_of(groups);
+        require!(op, divides, "cannot keep {kept} of {groups} equal groups of {experts} experts");
+        let candidates = experts / groups * kept;
+        require!(op, (1..=candidates).contains(&top_k), "cannot choose {top_k} of {candidates} experts");
+        Ok(())
+    }
 }
 
 /// The experts that each token goes to, and their weights. Both are `[tokens, top_k]`.
@@ -104,11 +113,7 @@ impl Ops {
     pub fn route(&self, logits: Tensor<2>, router: Router) -> Result<Routes> {
         let ([tokens, experts], top_k, device) = (logits.dims(), router.top_k, logits.device());
         let op = Op::Router(experts);
-        let [groups, kept] = router.groups;
-        let divides = (1..=groups).contains(&kept) && experts.is_multiple_of(groups);
-        require!(op, divides, "cannot keep {kept} of {groups} equal groups of {experts} experts");
-        let candidates = experts / groups * kept;
-        require!(op, (1..=candidates).contains(&top_k), "cannot choose {top_k} of {candidates} experts");
+        router.check(experts)?;
         let native = self.runs_native(op, None, logits.dtype(), std::slice::from_ref(&device))?;
         let (ids, weights) = if tokens == 0 {
             (Tensor::zeros([0, top_k], (&device, DType::I32)), Tensor::zeros([0, top_k], (&device, DType::F32)))

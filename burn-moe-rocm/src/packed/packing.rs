@@ -169,6 +169,12 @@ impl Packing {
         matches!(self.scales, Scales::WithMinimum | Scales::Nested(Fine::ScaleAndMinimum | Fine::TwoPairs))
     }
 
+    /// The first word of a row's *tail*: its high bits and its fields. It is a multiple of 4.
+    #[cfg(feature = "gpu")]
+    pub fn tail(&self) -> usize {
+        self.units() * self.bits[0]
+    }
+
     /// The first word after the rows.
     pub fn rows_end(&self) -> usize {
         self.shape[0] * self.shape[1] * self.row_words

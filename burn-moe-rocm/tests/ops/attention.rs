@@ -3,7 +3,7 @@ use std::collections::HashMap;
 use burn::tensor::DType::{self, BF16, F16, F32};
 use burn_moe_rocm::{Cache, Rotary};
 
-use crate::reference::{dot, round, softmax};
+use crate::reference::{dot, rms_norm, round, softmax};
 use crate::support::{On, Random, prompt, values};
 
 struct Case {
@@ -15,7 +15,8 @@ struct Case {
     dtype: DType,
 }
 
-/// Feeds `passes` of (slot, position) to a cache of two slots, and checks each one's output.
+/// Feeds `passes` of (slot, position) to a cache of two slots, and checks each one's output. The second
+/// pass normalises its heads.
 fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
     let Case { heads, kv_heads, width, pairs, context, dtype } = case;
     let frequencies: Vec<f32> = (0..pairs).map(|i| 0.75f32.powi(i as i32)).collect();
@@ -34,8 +35,14 @@ fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
     );
     let (mut random, mut written) = (Random::new(17), HashMap::new());
 
-    for pass in passes {
-        let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| random.floats(pass.len() * heads * width, 1.5, dtype));
+    for (index, pass) in passes.iter().enumerate() {
+        let inputs = [heads, kv_heads, kv_heads].map(|heads| random.floats(pass.len() * heads * width, 1.5, dtype));
+        let (gains, [mut q, mut k, v]) = ([(); 2].map(|()| random.floats(width, 1.5, F32)), inputs.clone());
+        if index == 1 {
+            for (x, gain) in [&mut q, &mut k].into_iter().zip(&gains) {
+                *x = x.chunks(width).flat_map(|head| rms_norm(head, gain, 0.125, dtype)).collect();
+            }
+        }
         for (row, (k, v)) in k.chunks(width).zip(v.chunks(width)).enumerate() {
             let (slot, position) = pass[row / kv_heads];
             written.insert((slot, row % kv_heads, position), (rotate(k, position), v.to_vec()));
@@ -50,9 +57,13 @@ fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
                 .extend((0..width).map(|i| past.clone().zip(&shares).map(|((_, v), share)| v[i] * share).sum::<f64>()));
         }
 
-        let qkv = [q, k, v].map(|x| on.tensor(&x, [pass.len(), x.len() / pass.len() / width, width], dtype));
-        let found = on.ops.attention(qkv, &mut cache, &on.places(pass), &rotary, 0.25).unwrap();
-        on.assert_close(found, &expected, &format!("width {width}, {} tokens", pass.len()));
+        let qkv = inputs.map(|x| on.tensor(&x, [pass.len(), x.len() / pass.len() / width, width], dtype));
+        let (places, gains) = (on.places(pass), gains.map(|gain| on.tensor(&gain, [width], F32)));
+        let found = match index {
+            1 => on.ops.normed_attention(qkv, (gains, 0.125), &mut cache, &places, &rotary, 0.25),
+            _ => on.ops.attention(qkv, &mut cache, &places, &rotary, 0.25),
+        };
+        on.assert_close(found.unwrap(), &expected, &format!("width {width}, {} tokens", pass.len()));
     }
 }
 
@@ -67,13 +78,17 @@ fn two_sequences_share_passes(on: &On) {
 
 fn a_long_context_is_split_and_merged(on: &On) {
     let passes = [prompt(0, 0..300), vec![(0, 300), (1, 0)]];
-    check(on, Case { heads: 2, kv_heads: 1, width: 32, pairs: 16, context: 1024, dtype: F32 }, &passes);
+    for dtype in [F32, BF16] {
+        check(on, Case { heads: 2, kv_heads: 1, width: 32, pairs: 16, context: 1024, dtype }, &passes);
+    }
 }
 
 fn a_place_outside_the_cache_writes_and_reads_nothing(on: &On) {
     // Position 20 of slot 0 would be the first of the next head.
     let passes = [prompt(0, 0..19), vec![(2, 0), (usize::MAX, 0), (0, 19), (0, 20)], vec![(0, 19)]];
-    check(on, Case { heads: 4, kv_heads: 2, width: 64, pairs: 32, context: 20, dtype: F32 }, &passes);
+    for dtype in [F32, BF16] {
+        check(on, Case { heads: 4, kv_heads: 2, width: 64, pairs: 32, context: 20, dtype }, &passes);
+    }
 }
 
 /// Against the form that latent attention is defined by: one key head, whose value is the start of its key.

@@ -104,6 +104,7 @@ fn other_ops(on: &On, tokens: usize, dtype: DType) -> Vec<Tensor<2>> {
         results.push(on.ops.add_rms_norm(x.clone(), x, 1.0, gain, 1e-6).unwrap().1);
         results.push(on.ops.route(unwritten(on, [tokens, experts], dtype), Router::top(top_k)).unwrap().weights());
     }
+    results.push(on.ops.argmax(unwritten(on, [tokens, 248_320], dtype)).unwrap().float().unsqueeze());
     let places = on.places(&prompt(0, 0..tokens));
     for [heads, kv_heads, width, pairs] in [[16, 8, 64, 32], [32, 4, 128, 64], [16, 2, 256, 32]] {
         let qkv = [heads, kv_heads, kv_heads].map(|heads| unwritten(on, [tokens, heads, width], dtype));
@@ -178,7 +179,7 @@ fn no_kernel_spills_or_crowds_out_a_second_workgroup() {
     // Every encoding, and the commonest file's, on the direct schedule and in the tallest tiles.
     for encodings in layers().into_iter().chain([[Encoding::Q4K, Encoding::Q4K, Encoding::Q6K]]) {
         let relaxed = On { ops: on.ops.relaxed(), ..On::gpu_native() };
-        for (on, tokens) in [(&on, 1), (&relaxed, 1), (&on, 2048)] {
+        for (on, tokens) in [(&on, 1), (&relaxed, 1), (&relaxed, 2048)] {
             cases.push((BF16, launches_of(on, || packed_layer(on, LAYERS[0], tokens, encodings))));
         }
     }
@@ -186,7 +187,7 @@ fn no_kernel_spills_or_crowds_out_a_second_workgroup() {
         launches.iter().for_each(Launch::check_resources);
         launches
             .iter()
-            .filter(|launch| launch.kernel.starts_with("tiled"))
+            .filter(|launch| launch.kernel.starts_with("tiled") || launch.kernel.starts_with("attend_in_squares"))
             .for_each(|launch| launch.check_matrix_instruction(dtype));
     }
     every_kernel_is_in_the_report();
@@ -217,27 +218,24 @@ fn one_token_loads_each_weight_once_and_128_bits_at_a_time() {
     }
 }
 
-/// The low bits of codes, which are most of a weight, come 128 bits at a time. High bits and scales come in
-/// narrower loads of neighbouring lanes, and lanes that share a word of scales each load it.
+/// Shuffled integers also have a table of each column's group, which all rows share, and so read, as they do the input.
 #[test]
 #[ignore = "needs the interpreter and its report"]
-fn one_token_loads_packed_codes_once_and_128_bits_at_a_time() {
+fn one_token_loads_packed_rows_once_and_128_bits_at_a_time() {
     let (on, shape @ [_, out, depth]) = (On::gpu_native(), [1, 256, 2048]);
-    for encoding in encodings().into_iter().filter(|it| !it.to_string().ends_with("SHUFFLED")) {
-        let name = encoding.to_string();
-        let bits = name.bytes().find(u8::is_ascii_digit).map(|digit| usize::from(digit - b'0')).unwrap();
-        let (low, weight) = (1 << bits.ilog2(), packed(&on, encoding, shape));
-        let launches = launches_of(&on, || on.ops.relaxed().linear(unwritten(&on, [1, depth], BF16), &weight));
+    for (encoding, ops) in encodings().into_iter().flat_map(|it| [(it, on.ops), (it, on.ops.relaxed())]) {
+        let (name, weight) = (encoding.to_string(), packed(&on, encoding, shape));
+        let launches = launches_of(&on, || ops.linear(unwritten(&on, [1, depth], BF16), &weight));
         let launch = launches.iter().find(|launch| launch.kernel.starts_with("direct")).unwrap();
-        let (buffer, codes) = (&launch.buffers[1], out * depth * bits / 8);
-        assert_eq!(buffer.loaded["b128"], out * depth * low / 8, "{name}: {buffer:?}");
-        assert!(
-            buffer.loaded.values().sum::<usize>() + buffer.scalar_loaded <= codes + out * depth / 4,
-            "{name}: {buffer:?}"
-        );
-        let per_weight = (launch.instructions["vector_alu"] * launch.wave_size) as f64 / (out * depth) as f64;
-        assert!(per_weight <= 5.0, "{name}: {per_weight} vector operations a weight");
-        println!("{} {name}: {per_weight:.1} vector operations a weight", launch.target);
+        let table = if name.ends_with("SHUFFLED") { 2 * depth } else { 0 };
+        let (buffer, bytes) = (&launch.buffers[1], encoding.bytes(shape).unwrap() as usize + (out - 1) * table);
+        let loaded = buffer.loaded.values().sum::<usize>() + buffer.scalar_loaded;
+        assert_eq!([buffer.loaded["b128"], loaded], [bytes; 2], "{name}: {buffer:?}");
+        if ops != on.ops && table == 0 {
+            let per_weight = (launch.instructions["vector_alu"] * launch.wave_size) as f64 / (out * depth) as f64;
+            assert!(per_weight <= 5.0, "{name}: {per_weight} vector operations a weight");
+            println!("{} {name}: {per_weight:.1} vector operations a weight", launch.target);
+        }
     }
 }
 

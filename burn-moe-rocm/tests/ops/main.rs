@@ -25,3 +25,4 @@ mod recurrent;
 mod reference;
 mod router;
 mod samples;
+mod sparse;

@@ -140,6 +140,35 @@ fn relaxed_products_are_nearer_than_one_rounding_to_bf16(on: &On) {
     }
 }
 
+/// Each layer has more routes than one square, and rows that end inside a slice.
+fn relaxed_layers_match(on: &On) {
+    let on = On { ops: on.ops.relaxed(), device: on.device.clone(), ..*on };
+    let layers = [
+        ([Encoding::Q4K, Encoding::Q2K, Encoding::Q8_0], [2, 96, 256], 3),
+        ([Encoding::Mxfp4, Encoding::Q5_1, Encoding::Q6K], [2, 256, 160], 1),
+    ];
+    for ([gate, up, down], shape @ [experts, width, hidden], top_k) in layers {
+        let mut random = Random::new(46);
+        let stacks = [(gate, shape), (up, shape), (down, [experts, hidden, width])];
+        let [gate, up, down] = stacks.map(|(encoding, shape)| sample(encoding, shape, &mut random));
+        let [first, second, third] = [gate.0, up.0, down.0].map(|packed| packed.into_weight(BF16, &on.device));
+        let layer = Layer { shape, gate: gate.1, up: up.1, down: down.1 };
+        let x = random.floats(39 / top_k * hidden, 0.1, BF16);
+        let (ids, weights) = (random.below(39, experts), random.floats(39, 1.0, F32));
+        let call = Call::new(&x, &ids, &weights, BF16);
+        on.assert_close(run(&on, &Experts::new(first, second, third), hidden, call), &layer.forward(call), "relaxed");
+    }
+}
+
+fn relaxed_products_keep_nan_and_zero(on: &On) {
+    let weight = sample(Encoding::Q4_1, [1, 3, 64], &mut Random::new(47)).0.into_weight(BF16, &on.device);
+    let mut x = [0.0; 128];
+    x[100] = f64::NAN;
+    let found = values(on.ops.relaxed().linear(on.tensor(&x, [2, 64], BF16), &weight).unwrap());
+    assert!(found[..3] == [0.0; 3] && found[3..].iter().all(|value| value.is_nan()), "{found:?}");
+}
+
+tests!(natively for relaxed_layers_match, relaxed_products_keep_nan_and_zero);
 tests!([cpu_native | gpu_direct] for relaxed_products_are_nearer_than_one_rounding_to_bf16);
 
 fn a_scale_that_is_nan_stays_nan(on: &On) {

@@ -95,3 +95,8 @@ impl Layer {
         out.into_iter().map(|sum| round(sum, call.dtype)).collect()
     }
 }
+
+pub fn rms_norm(row: &[f64], gain: &[f64], epsilon: f64, dtype: DType) -> Vec<f64> {
+    let root = (dot(row, row) / row.len() as f64 + epsilon).sqrt();
+    row.iter().zip(gain).map(|(x, gain)| round(x / root * gain, dtype)).collect()
+}

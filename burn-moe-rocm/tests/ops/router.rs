@@ -67,3 +67,25 @@ tests!(unscheduled for
     only_the_groups_with_the_best_single_experts_are_chosen_from,
     no_tokens_give_no_routes,
 );
+
+fn argmax_takes_the_first_largest_and_marks_what_is_not_finite(on: &On) {
+    for (width, dtype) in [(20_000, BF16), (77, F32)] {
+        let mut logits = Random::new(52).floats(5 * width, 1.0, dtype);
+        logits[4 * width..].fill(f64::NEG_INFINITY);
+        let marks = [
+            (0, width - 1, 2.0),
+            (1, 70, 2.0),
+            (1, 41, 2.0),
+            (1, 0, f64::NEG_INFINITY),
+            (2, 9, f64::NAN),
+            (3, 9, f64::INFINITY),
+        ];
+        for (row, column, value) in marks {
+            logits[row * width + column] = value;
+        }
+        let found = integers(on.ops.argmax(on.tensor(&logits, [5, width], dtype)).unwrap());
+        assert_eq!(found, [width as i64 - 1, 41, -1, -1, -1]);
+    }
+}
+
+tests!(unscheduled for argmax_takes_the_first_largest_and_marks_what_is_not_finite);

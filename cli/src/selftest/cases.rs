@@ -46,6 +46,7 @@ pub const CASES: &[Case] = &[
     Case { name: "packed, tiled", schedule: Some(Schedule::Tiled), prepare: |inputs| packed(inputs, 50) },
     Case { name: "embedding", schedule: None, prepare: embedding },
     Case { name: "router", schedule: None, prepare: router },
+    Case { name: "argmax", schedule: None, prepare: argmax },
     Case { name: "norm", schedule: None, prepare: norm },
     Case { name: "attention", schedule: None, prepare: attention },
     Case { name: "latent attention", schedule: None, prepare: latent_attention },
@@ -150,9 +151,9 @@ fn packed(inputs: &mut Inputs, tokens: usize) -> Call {
     let (gate, up) =
         (weight(Encoding::Q4K, [144, 0], [1, width, hidden]), weight(Encoding::Iq4Xs, [136, 0], [1, width, hidden]));
     let block = Experts::new(gate, up, weight(Encoding::Q6K, [210, 208], [1, hidden, width]));
-    // What is timed is what `--dtype auto` runs.
-    let (x, timed) = (inputs.activations([tokens, hidden]), inputs.large);
-    Box::new(move |ops| if timed { ops.relaxed() } else { ops }.mlp(x.clone(), &block))
+    // BF16 is what `--dtype auto` runs.
+    let (x, relaxed) = (inputs.activations([tokens, hidden]), inputs.dtype == DType::BF16);
+    Box::new(move |ops| if relaxed { ops.relaxed() } else { ops }.mlp(x.clone(), &block))
 }
 
 fn embedding(inputs: &mut Inputs) -> Call {
@@ -172,6 +173,11 @@ fn router(inputs: &mut Inputs) -> Call {
         // A wrong id and a wrong weight must both show.
         Ok(if checked { routes.weights() * routes.ids().cast(burn::tensor::FloatDType::F32) } else { routes.weights() })
     })
+}
+
+fn argmax(inputs: &mut Inputs) -> Call {
+    let logits = inputs.activations(inputs.size([3, 1000], [1024, 131_072]));
+    Box::new(move |ops| Ok(ops.argmax(logits.clone())?.float().unsqueeze()))
 }
 
 fn norm(inputs: &mut Inputs) -> Call {

@@ -40,12 +40,13 @@ impl LatentAttention {
     pub fn forward(&self, x: Tensor<2>, places: &Places, state: &mut State) -> Result<Tensor<2>> {
         let Latent { kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, .. } = self.config;
 
-        let compressed =
-            self.q_compression.iter().try_fold(x.clone(), |x, (down, norm)| norm.forward(down.forward(x)?))?;
-        let [q, q_rotated] =
-            self.ops.split_heads(self.q_proj.forward(compressed)?, [qk_nope_head_dim, qk_rope_head_dim])?;
-        let [latent, k_rotated] =
-            self.ops.split_heads(self.kv_a_proj_with_mqa.forward(x)?, [kv_lora_rank, qk_rope_head_dim])?;
+        let first = self.q_compression.as_ref().map_or(&self.q_proj, |(down, _)| down);
+        let [mut q, key] = Linear::forward_all([first, &self.kv_a_proj_with_mqa], x)?;
+        if let Some((_, norm)) = &self.q_compression {
+            q = self.q_proj.forward(norm.forward(q)?)?;
+        }
+        let [q, q_rotated] = self.ops.split_heads(q, [qk_nope_head_dim, qk_rope_head_dim])?;
+        let [latent, k_rotated] = self.ops.split_heads(key, [kv_lora_rank, qk_rope_head_dim])?;
 
         let q = [self.each_head(q, &self.k_b_proj)?, q_rotated];
         let key = [self.kv_a_layernorm.forward_heads(latent)?, k_rotated];

@@ -1,6 +1,6 @@
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
-use burn_moe_common::layers::{Gate, Linear, RmsNorm, gated};
+use burn_moe_common::layers::{Linear, RmsNorm};
 use burn_moe_common::{CacheSpec, Result, State};
 use burn_moe_rocm::{KeySharing, Ops, Places};
 
@@ -42,16 +42,14 @@ impl DeltaNet {
     }
 
     pub fn forward(&self, x: Tensor<2>, sharing: KeySharing, places: &Places, state: &mut State) -> Result<Tensor<2>> {
-        let (sizes, [tokens, _], ([window, memory], _)) = (&self.config, x.dims(), state.layer(self.layer)?);
+        let (sizes, ([window, memory], _)) = (&self.config, state.layer(self.layer)?);
+        let [qkv, z, a, b] =
+            Linear::forward_all([&self.in_proj_qkv, &self.in_proj_z, &self.in_proj_a, &self.in_proj_b], x)?;
 
         let taps = self.conv.val().reshape([sizes.linear_conv_kernel_dim, sizes.channels()]);
-        let qkv = self.ops.causal_conv(self.in_proj_qkv.forward(x.clone())?, taps, window, places)?;
-        let gates = [self.in_proj_a.forward(x.clone())?, self.in_proj_b.forward(x.clone())?];
+        let qkv = self.ops.causal_conv(qkv, taps, window, places)?;
         let recalled =
-            self.ops.delta_rule(qkv, gates, [self.rate.val(), self.dt_bias.val()], sharing, memory, places)?;
-
-        let heads = recalled.reshape([tokens, sizes.linear_num_value_heads, sizes.linear_value_head_dim]);
-        let normed = self.norm.forward_heads(heads)?.flatten(1, 2);
-        self.out_proj.forward(gated(normed, self.in_proj_z.forward(x)?, Gate::Silu))
+            self.ops.delta_rule(qkv, [a, b], [self.rate.val(), self.dt_bias.val()], sharing, memory, places)?;
+        self.out_proj.forward(self.norm.forward_gated(recalled, z)?)
     }
 }

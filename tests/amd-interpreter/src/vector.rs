@@ -59,6 +59,10 @@ fn single(line: &mut Line<'_>, mut name: String, family: Family) -> Option<(Lane
         name = name.replace("cmpx_", "cmp_");
         operands.insert(0, Operand::implied(Base::Scalar(EXEC)));
     }
+    // These bits say which of the two sources are signed.
+    if name.ends_with("_iu8") && line.bits("neg_lo", false)[..2] == [true; 2] {
+        name = name.replace("_iu8", "_i8");
+    }
     let form = Form::find(&name, line)?;
     let results = usize::from(form.op.result != Kind::Bit) + usize::from(form.op.flag);
     let (results, sources) = operands.split_at_mut_checked(results)?;

@@ -1,14 +1,17 @@
 //! Attention in two steps: rotation with the cache write, then the sum over the cache.
 
 mod attend;
+mod lanes;
 mod latent;
 mod rotary;
+mod squares;
 
 use burn::backend::TensorMetadata;
+use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 
-use crate::extension::Attend;
+use crate::extension::{Attend, HeadNorms};
 use attend::Values;
 
 /// A cache, and what every kernel needs to find its way there.
@@ -21,8 +24,8 @@ pub struct Past {
 
 impl Past {
     /// Returns the result and the cache.
-    pub fn grouped(self, qkv: [CubeTensor; 3]) -> (CubeTensor, CubeTensor) {
-        let q = rotary::launch(qkv.map(into_contiguous), &self);
+    pub fn grouped(self, qkv: [CubeTensor; 3], norms: HeadNorms<CubeBackend>) -> (CubeTensor, CubeTensor) {
+        let q = rotary::launch(qkv.map(into_contiguous), norms, &self);
         (attend::launch(q, &self, Values::Apart), self.cache)
     }
 

@@ -1,10 +1,13 @@
-//! Rotates queries and keys, and writes keys and values to the cache.
+//! Normalises and rotates queries and keys, and writes keys and values to the cache.
 
 use burn::backend::TensorMetadata;
+use burn_cubecl::CubeBackend;
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::Past;
+use crate::extension::HeadNorms;
 use crate::gpu::launch::{UNITS, addresses, buffer, element, empty, grid, vector_width};
 use crate::gpu::places::locate;
 
@@ -18,11 +21,16 @@ struct Heads {
 }
 
 /// Returns the rotated queries.
-pub fn launch([q, k, v]: [CubeTensor; 3], past: &Past) -> CubeTensor {
+pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &Past) -> CubeTensor {
     let ([tokens, queries, width], [slots, _, context, _]) = (q.shape().dims(), past.call.cache);
     let vector = vector_width(past.call.pairs);
     let heads = Heads { queries, keys: k.shape()[1], width: width / vector, pairs: past.call.pairs / vector };
     let out = empty(&q, q.shape(), q.dtype);
+    let (gains, epsilon) = match norms {
+        HeadNorms::Both(query, key, epsilon) => (Some([query, key].map(into_contiguous)), epsilon),
+        HeadNorms::Neither => (None, 0.0),
+    };
+    let gain = |which: usize| gains.as_ref().map(|gains| buffer(&gains[which])).into();
     // SAFETY: each thread is checked against the number of tokens, and each place against the cache,
     // whose positions the table covers.
     unsafe {
@@ -35,6 +43,8 @@ pub fn launch([q, k, v]: [CubeTensor; 3], past: &Past) -> CubeTensor {
             buffer(&q),
             buffer(&k),
             buffer(&v),
+            gain(0),
+            gain(1),
             buffer(&past.places),
             buffer(&past.turns),
             buffer(&out),
@@ -42,6 +52,7 @@ pub fn launch([q, k, v]: [CubeTensor; 3], past: &Past) -> CubeTensor {
             tokens,
             slots,
             context,
+            epsilon,
             heads,
             element(q.dtype),
         );
@@ -55,6 +66,8 @@ fn rotate_and_store<F: Float, N: Size>(
     q: &[Vector<F, N>],
     k: &[Vector<F, N>],
     v: &[Vector<F, N>],
+    q_gain: ComptimeOption<&[Vector<f32, N>]>,
+    k_gain: ComptimeOption<&[Vector<f32, N>]>,
     places: &[i32],
     turns: &[Vector<f32, N>],
     out: &mut [Vector<F, N>],
@@ -62,6 +75,7 @@ fn rotate_and_store<F: Float, N: Size>(
     tokens: usize,
     slots: usize,
     context: usize,
+    epsilon: f32,
     #[comptime] heads: Heads,
     #[define(F)] _dtype: ElemType,
 ) {
@@ -73,11 +87,11 @@ fn rotate_and_store<F: Float, N: Size>(
         let position = max(length, 1) - 1;
         if head < heads.queries {
             let row = (token * heads.queries + head) * heads.width;
-            out[row + column] = rotate::<F, N>(q, row, column, turns, position, heads);
+            out[row + column] = rotate::<F, N>(q, &q_gain, epsilon, row, column, turns, position, heads);
         } else if length > 0 {
             let row = (token * heads.keys + head - heads.queries) * heads.width;
             let at = ((slot * 2 * heads.keys + head - heads.queries) * context + position) * heads.width + column;
-            cache[at] = rotate::<F, N>(k, row, column, turns, position, heads);
+            cache[at] = rotate::<F, N>(k, &k_gain, epsilon, row, column, turns, position, heads);
             cache[at + heads.keys * context * heads.width] = v[row + column];
         }
     }
@@ -86,19 +100,37 @@ fn rotate_and_store<F: Float, N: Size>(
 #[cube]
 fn rotate<F: Float, N: Size>(
     x: &[Vector<F, N>],
+    gain: &ComptimeOption<&[Vector<f32, N>]>,
+    epsilon: f32,
     row: usize,
     column: usize,
     turns: &[Vector<f32, N>],
     position: usize,
     #[comptime] heads: Heads,
 ) -> Vector<F, N> {
+    let (pair, first) = (column % heads.pairs, column < heads.pairs);
+    let other = select(first, pair + heads.pairs, pair);
     let mut value = x[row + column];
+    let mut partner = x[row + other];
+    #[comptime]
+    if let ComptimeOption::Some(gain) = gain {
+        // Each thread reads the whole head, which its neighbours bring into the cache anyway.
+        let mut squares = Vector::<f32, N>::new(0.0);
+        for i in 0..heads.width {
+            let wide = Vector::<f32, N>::cast_from(x[row + i]);
+            squares = fma(wide, wide, squares);
+        }
+        let count = (heads.width * N::value()) as f32;
+        let factor = Vector::<f32, N>::new(1.0 / (squares.vector_sum() / count + epsilon).sqrt());
+        value = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(value) * factor * gain[column]);
+        partner = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(partner) * factor * gain[other]);
+    }
     if column < comptime!(2 * heads.pairs) {
-        let (pair, first) = (column % heads.pairs, column < heads.pairs);
         let turn = position * comptime!(2 * heads.pairs) + pair;
-        let partner = Vector::<f32, N>::cast_from(x[row + select(first, pair + heads.pairs, pair)]);
         let sine = turns[turn + heads.pairs] * Vector::<f32, N>::new(select(first, -1.0f32, 1.0f32));
-        value = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(value) * turns[turn] + partner * sine);
+        value = Vector::<F, N>::cast_from(
+            Vector::<f32, N>::cast_from(value) * turns[turn] + Vector::<f32, N>::cast_from(partner) * sine,
+        );
     }
     value
 }

@@ -48,21 +48,26 @@ pub fn multiply<F: Float>(
                 weights[1] = both[comptime!(2 * half + 1)];
                 #[unroll]
                 for i in 0..block.tokens {
-                    let first = comptime!(block.index(i, j, 4 * half));
-                    let mut before = Array::<Pair<f32>>::new(2usize);
-                    #[unroll]
-                    for register in 0..2usize {
-                        let mut pair = Pair::<f32>::new(sums[comptime!(first + 2 * register)]);
-                        pair.insert(1usize, sums[comptime!(first + 2 * register + 1)]);
-                        before[register] = pair;
-                    }
-                    let after = mma.execute(&inputs[i], &weights, &before);
-                    #[unroll]
-                    for nth in 0..4usize {
-                        sums[comptime!(first + nth)] = after[comptime!(nth / 2)].extract(comptime!(nth % 2));
-                    }
+                    execute::<F>(&inputs[i], &weights, sums, comptime!(block.index(i, j, 4 * half)));
                 }
             }
         }
+    }
+}
+
+/// `sums[first..first + 4] += a·bᵀ`.
+#[cube]
+pub fn execute<F: Float>(a: &Array<Pair<F>>, b: &Array<Pair<F>>, sums: &mut Array<f32>, #[comptime] first: usize) {
+    let mut before = Array::<Pair<f32>>::new(2usize);
+    #[unroll]
+    for register in 0..2usize {
+        let mut pair = Pair::<f32>::new(sums[comptime!(first + 2 * register)]);
+        pair.insert(1usize, sums[comptime!(first + 2 * register + 1)]);
+        before[register] = pair;
+    }
+    let after = MmaDefinition::<F, F, f32>::new(SIDE, 8usize, SIDE).execute(a, b, &before);
+    #[unroll]
+    for nth in 0..4usize {
+        sums[comptime!(first + nth)] = after[comptime!(nth / 2)].extract(comptime!(nth % 2));
     }
 }

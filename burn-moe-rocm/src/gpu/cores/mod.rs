@@ -3,6 +3,7 @@
 //! Both operands lie in shared memory as rows of chunks along the depth. The result is held as squares
 //! of [`SIDE`] by [`SIDE`] sums, each spread over the lanes in the hardware's own way.
 
+pub mod fragment;
 mod mfma;
 mod mma;
 mod plain;
@@ -18,8 +19,8 @@ pub const SIDE: usize = 16;
 pub enum Cores {
     /// No matrix instructions. F32 always runs here, since matrix cores would narrow it.
     Plain,
-    /// RDNA 3 and 4.
-    Wmma,
+    /// RDNA 3, where a lane supplies the whole depth of a row, and RDNA 4, where 2 lanes share it.
+    Wmma(usize),
     /// CDNA 2 and 3.
     Mfma,
     /// NVIDIA, from Ampere on.
@@ -67,7 +68,7 @@ pub fn multiply<F: Float>(
 ) {
     match comptime!(block.cores) {
         Cores::Plain => plain::multiply::<F>(shared, tokens, rows, sums, block),
-        Cores::Wmma => wmma::multiply::<F>(shared, tokens, rows, sums, block),
+        Cores::Wmma(_) => wmma::multiply::<F>(shared, tokens, rows, sums, block),
         Cores::Mfma => mfma::multiply::<F>(shared, tokens, rows, sums, block),
         Cores::Mma => mma::multiply::<F>(shared, tokens, rows, sums, block),
     }
@@ -78,7 +79,7 @@ pub fn multiply<F: Float>(
 pub fn position<F: Float>(#[comptime] nth: usize, #[comptime] block: Block) -> (usize, usize) {
     match comptime!(block.cores) {
         Cores::Plain => plain::position(nth, block),
-        Cores::Wmma => wmma::position::<F>(nth),
+        Cores::Wmma(_) => wmma::position::<F>(nth),
         Cores::Mfma => mfma::position(nth),
         Cores::Mma => mma::position(nth),
     }

@@ -55,17 +55,23 @@ pub fn multiply<F: Float>(
             let weights = fragment::<F>(shared, rows + comptime!(j * square + 2 * step), chunks, block);
             #[unroll]
             for i in 0..block.tokens {
-                let mut before = Array::<Sum>::new(8usize);
-                #[unroll]
-                for nth in 0..8usize {
-                    before[nth] = Sum::cast_from(sums[comptime!(block.index(i, j, nth))]);
-                }
-                let after = wmma.execute(&inputs[i], &weights, &before);
-                #[unroll]
-                for nth in 0..8usize {
-                    sums[comptime!(block.index(i, j, nth))] = f32::cast_from(after[nth]);
-                }
+                execute::<F>(&inputs[i], &weights, sums, comptime!(block.index(i, j, 0)));
             }
         }
+    }
+}
+
+/// `sums[first..first + 8] += a·bᵀ`.
+#[cube]
+pub fn execute<F: Float>(a: &Array<Chunk<F>>, b: &Array<Chunk<F>>, sums: &mut Array<f32>, #[comptime] first: usize) {
+    let mut before = Array::<Sum>::new(8usize);
+    #[unroll]
+    for nth in 0..8usize {
+        before[nth] = Sum::cast_from(sums[comptime!(first + nth)]);
+    }
+    let after = MmaDefinition::<F, F, f32>::new(SIDE, SIDE, SIDE).execute(a, b, &before);
+    #[unroll]
+    for nth in 0..8usize {
+        sums[comptime!(first + nth)] = f32::cast_from(after[nth]);
     }
 }

@@ -4,10 +4,39 @@ use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use super::round;
 use crate::gpu::launch::{UNITS, addresses, buffer, element, empty, grid, vector_width};
 
+/// A shared expert's contiguous `[tokens, width]` result, and the `[tokens, 1]` logits of its gate.
+pub struct Addend {
+    pub values: CubeTensor,
+    pub gate: Option<CubeTensor>,
+}
+
+/// `r(sum) + r(addend[at] · sigmoid(gate[token]))`, as far as there are those.
+#[cube]
+pub fn with_addend<F: Float>(
+    sum: f32,
+    addend: &ComptimeOption<Box<[F]>>,
+    gate: &ComptimeOption<Box<[F]>>,
+    at: usize,
+    token: usize,
+) -> f32 {
+    let mut result = sum;
+    #[comptime]
+    if let ComptimeOption::Some(addend) = addend {
+        let mut value = f32::cast_from(addend[at]);
+        #[comptime]
+        if let ComptimeOption::Some(gate) = gate {
+            value = round::<F>(value * (1.0 / (1.0 + (-f32::cast_from(gate[token])).exp())));
+        }
+        result = round::<F>(sum) + value;
+    }
+    result
+}
+
 /// From contiguous `[tokens · top_k, width]` to `[tokens, width]`.
-pub fn launch(routes: CubeTensor, top_k: usize) -> CubeTensor {
+pub fn launch(routes: CubeTensor, top_k: usize, addend: Option<&Addend>) -> CubeTensor {
     let [count, width] = routes.shape().dims();
     let (out, vector) = (empty(&routes, [count / top_k, width], routes.dtype), vector_width(width));
     let vectors = count / top_k * width / vector;
@@ -20,6 +49,8 @@ pub fn launch(routes: CubeTensor, top_k: usize) -> CubeTensor {
             addresses([&routes]),
             vector,
             buffer(&routes),
+            addend.map(|addend| buffer(&addend.values)).into(),
+            addend.and_then(|addend| addend.gate.as_ref()).map(buffer).into(),
             buffer(&out),
             vectors,
             top_k,
@@ -33,6 +64,8 @@ pub fn launch(routes: CubeTensor, top_k: usize) -> CubeTensor {
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn combine<F: Float, N: Size>(
     routes: &[Vector<F, N>],
+    addend: ComptimeOption<Box<[F]>>,
+    gate: ComptimeOption<Box<[F]>>,
     out: &mut [Vector<F, N>],
     vectors: usize,
     #[comptime] top_k: usize,
@@ -46,6 +79,10 @@ fn combine<F: Float, N: Size>(
         #[unroll]
         for slot in 0..top_k {
             sum += Vector::<f32, N>::cast_from(routes[first + slot * row]);
+        }
+        #[unroll]
+        for i in 0..N::value() {
+            sum.insert(i, with_addend::<F>(sum.extract(i), &addend, &gate, index * N::value() + i, index / row));
         }
         out[index] = Vector::<F, N>::cast_from(sum);
     }

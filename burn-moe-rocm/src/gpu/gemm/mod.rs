@@ -6,6 +6,8 @@ mod direct;
 mod sort;
 mod tiled;
 
+use std::cell::OnceCell;
+
 use burn::backend::TensorMetadata;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
@@ -15,6 +17,8 @@ use super::hardware::Hardware;
 use super::launch::element;
 use super::stored::{Stored, View};
 use crate::{Ops, Schedule};
+pub use combine::Addend;
+use direct::{Job, Plan};
 use sort::Sorted;
 
 /// What becomes of a route's dot products. Each is first multiplied by the route's weight, if there is one.
@@ -30,7 +34,7 @@ pub enum Epilogue {
 
 /// What a product's kernel is compiled for, on either schedule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Problem {
+pub struct Problem {
     x: View,
     weight: View,
     /// The same as `weight` unless the epilogue is SwiGLU.
@@ -54,97 +58,129 @@ impl Problem {
     }
 }
 
-/// The buffers of a product.
-struct Operands<'a> {
-    x: &'a CubeTensor,
-    weight: &'a CubeTensor,
-    up: &'a CubeTensor,
-    route_weights: Option<&'a CubeTensor>,
-    routes: usize,
-}
-
-impl Operands<'_> {
-    /// The dtypes of `x`, the weight and up, as a kernel declares them.
-    fn elements(&self, problem: &Problem) -> [ElemType; 3] {
-        [self.x.dtype, problem.weight.declared(self.weight), problem.up.declared(self.up)].map(element)
-    }
-}
-
-/// A pass's routes, prepared once for the schedule that all of its products use.
+/// A pass's routes, which all of its products share.
 pub struct Routing {
     hardware: Hardware,
-    relaxed: bool,
+    schedule: Option<Schedule>,
     routes: usize,
     top_k: usize,
     /// The expert ids, unless the layer is dense.
     ids: Option<CubeTensor>,
-    /// On the tiled schedule: the routes in a tile, and the sorted routes unless the layer is dense.
-    tiles: Option<(usize, Option<Sorted>)>,
+    sorted: OnceCell<Sorted>,
 }
 
 /// The direct schedule reads a weight once for each route, though repeats come from the cache. Up to
 /// this many tokens, that beats a grid of tiles too small to fill the device.
-const DIRECT_DENSE_TOKENS: usize = 4;
-
-/// It beats sorting while few experts are chosen twice.
-fn goes_direct(routes: usize, experts: usize) -> bool {
-    routes <= experts.max(DIRECT_DENSE_TOKENS)
-}
+const FEW_TOKENS: usize = 4;
+/// So it does for a small dense weight, up to this many bytes read for each multiprocessor.
+const DIRECT_BYTES: usize = 512 << 10;
 
 impl Routing {
     pub fn dense(x: &CubeTensor, ops: Ops) -> Self {
-        Self::new(x, None, 1, ops)
+        let (hardware, routes) = (Hardware::of(x), x.shape()[0]);
+        Self { hardware, schedule: ops.schedule, routes, top_k: 1, ids: None, sorted: OnceCell::new() }
     }
 
     /// `ids` is `[tokens, top_k]`.
-    pub fn routed(x: &CubeTensor, ids: CubeTensor, experts: usize, ops: Ops) -> Self {
-        Self::new(x, Some(into_contiguous(ids)), experts, ops)
+    pub fn routed(x: &CubeTensor, ids: CubeTensor, ops: Ops) -> Self {
+        let [tokens, top_k] = ids.shape().dims();
+        Self { routes: tokens * top_k, top_k, ids: Some(into_contiguous(ids)), ..Self::dense(x, ops) }
     }
 
-    fn new(x: &CubeTensor, ids: Option<CubeTensor>, experts: usize, ops: Ops) -> Self {
-        let (hardware, top_k) = (Hardware::of(x), ids.as_ref().map_or(1, |ids| ids.shape()[1]));
-        let routes = x.shape()[0] * top_k;
-        let direct = ops.schedule.map_or(goes_direct(routes, experts), |schedule| schedule == Schedule::Direct);
-        let tiles = (!direct).then(|| {
-            let tokens = tiled::tile::tokens(&hardware, routes.div_ceil(experts));
-            (tokens, ids.as_ref().map(|ids| sort::launch(ids, experts, tokens, &hardware)))
-        });
-        Self { hardware, relaxed: ops.relaxed, routes, top_k, ids, tiles }
+    /// `x`, which has a row for each token or for each route, times one weight, or gate and up.
+    pub fn product(&self, x: CubeTensor, weights: Vec<Stored>, epilogue: Epilogue) -> Product<'_> {
+        Product { routing: self, x: Stored::activations(x), weights, epilogue, route_weights: None, addend: None }
+    }
+}
+
+/// A product that has not been launched.
+pub struct Product<'a> {
+    routing: &'a Routing,
+    x: Stored,
+    weights: Vec<Stored>,
+    epilogue: Epilogue,
+    route_weights: Option<CubeTensor>,
+    addend: Option<Addend>,
+}
+
+/// Launches products that do not depend on each other, the direct ones together.
+pub fn multiply(products: &[Product]) -> Vec<CubeTensor> {
+    let mut jobs = Vec::new();
+    let results = products.iter().map(|product| match product.direct_plan() {
+        Some(plan) => jobs.push_mut(Job::new(product, plan)).out.clone(),
+        None => product.in_tiles(),
+    });
+    let results = results.collect();
+    direct::launch(&jobs);
+    results
+}
+
+impl Product<'_> {
+    pub fn weighted(self, route_weights: Option<CubeTensor>) -> Self {
+        Self { route_weights: route_weights.map(into_contiguous), ..self }
     }
 
-    /// Multiplies `x`, which has a row for each token or for each route, by one weight, or by gate and up.
-    pub fn multiply(
-        &self,
-        x: CubeTensor,
-        weights: &[Stored],
-        epilogue: Epilogue,
-        route_weights: Option<CubeTensor>,
-    ) -> CubeTensor {
-        let (x, route_weights) = (Stored::activations(x), route_weights.map(into_contiguous));
-        let (weight, up) = (&weights[0], &weights[weights.len() - 1]);
-        let problem = Problem {
-            x: x.view,
-            weight: weight.view,
-            up: up.view,
-            epilogue,
-            experts: weight.experts,
-            top_k: self.top_k,
-            routes_per_row: self.routes / x.tensor.shape()[0],
-            plane: self.hardware.plane,
-        };
-        let operands = Operands {
-            x: &x.tensor,
-            weight: &weight.tensor,
-            up: &up.tensor,
-            route_weights: route_weights.as_ref(),
-            routes: self.routes,
-        };
-        let Some((tokens, sorted)) = &self.tiles else {
-            return direct::launch(&operands, self.ids.as_ref(), problem, self.relaxed, &self.hardware);
-        };
-        let rows = tiled::launch(&operands, sorted.as_ref(), *tokens, problem, &self.hardware);
+    /// Only when combining.
+    pub fn plus(self, addend: Option<Addend>) -> Self {
+        Self { addend, ..self }
+    }
+
+    pub fn launch(self) -> CubeTensor {
+        multiply(&[self]).remove(0)
+    }
+
+    fn up(&self) -> &Stored {
+        &self.weights[self.weights.len() - 1]
+    }
+
+    /// `x`, the weight and up.
+    fn tensors(&self) -> [&CubeTensor; 3] {
+        [&self.x.tensor, &self.weights[0].tensor, &self.up().tensor]
+    }
+
+    /// Their dtypes, as a kernel declares them.
+    fn elements(&self, problem: &Problem) -> [ElemType; 3] {
+        let [x, weight, up] = self.tensors();
+        [x.dtype, problem.weight.declared(weight), problem.up.declared(up)].map(element)
+    }
+
+    fn problem(&self, view: fn(&Stored) -> View) -> Problem {
+        Problem {
+            x: self.x.view,
+            weight: view(&self.weights[0]),
+            up: view(self.up()),
+            epilogue: self.epilogue,
+            experts: self.weights[0].experts,
+            top_k: self.routing.top_k,
+            routes_per_row: self.routing.routes / self.x.tensor.shape()[0],
+            plane: self.routing.hardware.plane,
+        }
+    }
+
+    /// `None` if it takes the tiled schedule.
+    fn direct_plan(&self) -> Option<Plan> {
+        let (Routing { hardware, schedule, routes, top_k, ids, .. }, problem) =
+            (self.routing, self.problem(Stored::in_words));
+        let (tokens, bytes) = (routes / top_k, self.weights.iter().map(Stored::bytes).sum::<usize>());
+        // It beats sorting while few experts are chosen twice.
+        let few = *routes <= problem.experts.max(FEW_TOKENS);
+        let small = ids.is_none() && tokens <= 64 && tokens * bytes <= hardware.multiprocessors * DIRECT_BYTES;
+        // Plans know only whether there are few tokens or many, so that two kernels serve every number.
+        let items =
+            if self.epilogue == Epilogue::Combine { 1 } else { *top_k } * if tokens <= FEW_TOKENS { 1 } else { 8 };
+        let direct = schedule.map_or(few || small, |schedule| schedule == Schedule::Direct);
+        direct.then(|| Plan::new(problem, items, hardware))?
+    }
+
+    fn in_tiles(&self) -> CubeTensor {
+        let (Routing { hardware, routes, top_k, ids, sorted, .. }, problem) =
+            (self.routing, self.problem(|it| it.view));
+        let tokens = tiled::tile::tokens(hardware, routes.div_ceil(problem.experts));
+        let sorted =
+            ids.as_ref().map(|ids| sorted.get_or_init(|| sort::launch(ids, problem.experts, tokens, hardware)));
+        let rows = tiled::launch(self, sorted, tokens, problem);
         // A token's routes are in different workgroups, and atomics would add them in any order.
-        if epilogue == Epilogue::Combine { combine::launch(rows, self.top_k) } else { rows }
+        if self.epilogue == Epilogue::Combine { combine::launch(rows, *top_k, self.addend.as_ref()) } else { rows }
     }
 }
 
@@ -163,7 +199,7 @@ fn swiglu<F: Float>(gate: f32, up: f32) -> f32 {
 
 /// A route's weight, or 1 if there are none. Zero for a route with no expert, whose weight may be NaN.
 #[cube]
-fn route_weight(weights: &ComptimeOption<&[f32]>, route: usize, has_expert: bool) -> f32 {
+fn route_weight(weights: &ComptimeOption<Box<[f32]>>, route: usize, has_expert: bool) -> f32 {
     #[comptime]
     match weights {
         ComptimeOption::Some(weights) => select(has_expert, weights[route], 0.0f32),

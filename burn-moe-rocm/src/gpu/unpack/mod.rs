@@ -1,18 +1,18 @@
 //! The decoder of packed weights, whose layout [`Packing`] describes. A thread takes whole units.
 
+pub mod digits;
 mod scales;
 mod words;
 
 use cubecl::prelude::*;
 use half::bf16;
 
+use super::intrinsics::{Dialect, permute};
 use super::launch::{CHUNK, Chunk};
-use super::permute::{Dialect, permute};
-use super::sums::dot;
 use crate::packed::Packing;
 use crate::packed::packing::{UNIT, quad_mask};
 use scales::{of_half, shuffled};
-pub use words::{load, registers};
+pub use words::{load_low, load_tail, load_words, registers};
 
 /// Chunks in a unit.
 pub const UNIT_CHUNKS: usize = UNIT / CHUNK;
@@ -22,14 +22,20 @@ pub const UNIT_CHUNKS: usize = UNIT / CHUNK;
 pub struct Reader {
     pub packing: Packing,
     pub dialect: Dialect,
+    /// As [`Ops::relaxed`](crate::Ops::relaxed) allows.
+    pub relaxed: bool,
 }
 
 impl Reader {
     /// A code becomes a float by being put among the mantissa's bits of this power of two, where they count in
     /// ones. That is one instruction, and NVIDIA's conversion of integers takes the time of eight.
     fn offset(&self) -> f32 {
-        let largest = self.packing.table.and_then(|table| table.into_iter().max());
-        if self.packing.bits[0] == 8 || largest > Some(127) { 32768.0 } else { 128.0 }
+        if self.fills_bytes() { 32768.0 } else { 128.0 }
+    }
+
+    /// Whether a code, after any table, can pass 127.
+    fn fills_bytes(&self) -> bool {
+        self.packing.bits[0] == 8 || self.packing.table.and_then(|table| table.into_iter().max()) > Some(127)
     }
 }
 
@@ -50,9 +56,13 @@ fn narrow<F: Float>(values: Chunk<f32>, #[comptime] dialect: Dialect) -> Chunk<F
 
 /// `x`, with the smallest payload if it is NaN. A comparison would cost AMD a scalar register for each value.
 #[cube]
-fn plain_nan(x: f32) -> f32 {
-    let bits = u32::reinterpret(x);
-    f32::reinterpret((bits & 0x8000_0000u32) | min(bits & 0x7fff_ffff, 0x7f80_0001))
+fn plain_nan(x: f32, #[comptime] dialect: Dialect) -> f32 {
+    if comptime!(dialect == Dialect::Amd) {
+        let bits = u32::reinterpret(x);
+        f32::reinterpret((bits & 0x8000_0000u32) | min(bits & 0x7fff_ffff, 0x7f80_0001))
+    } else {
+        x
+    }
 }
 
 /// Replaces each byte of a quad with its entry in the table.
@@ -64,7 +74,32 @@ fn look_up(quad: u32, #[comptime] table: [u32; 4], #[comptime] dialect: Dialect)
     permute(lower, upper, ((quad >> 1) & 0x0404_0404) | 0x0302_0100, dialect)
 }
 
-/// One chunk of the codes that [`load`] put at `words[at..]`, each plus [`Reader::offset`].
+/// Quad `q` of the `nth` of the units that were loaded to `words[at..]`, after any table.
+#[cube]
+fn quad(
+    words: &Array<u32>,
+    #[comptime] at: usize,
+    #[comptime] units: usize,
+    #[comptime] nth: usize,
+    #[comptime] q: usize,
+    #[comptime] reader: Reader,
+) -> u32 {
+    let (low, high) = (comptime!(reader.packing.bits[0]), comptime!(reader.packing.bits[1]));
+    let lows = words[comptime!(at + nth * low + q % low)];
+    let mut codes = (lows >> comptime!((q / low * low) as u32)) & comptime!(quad_mask(low));
+    if comptime!(high > 0) {
+        let (highs, from) = (words[comptime!(at + units * low + nth * high + q % high)], comptime!(q / high * high));
+        let moved = (highs >> comptime!(from.saturating_sub(low) as u32)) << comptime!(low.saturating_sub(from) as u32);
+        codes |= moved & comptime!(quad_mask(high) << low);
+    }
+    if comptime!(reader.packing.table.is_some()) {
+        let table = comptime!(bytemuck::cast::<_, [u32; 4]>(reader.packing.table.unwrap_or_default()));
+        codes = look_up(codes, table, reader.dialect);
+    }
+    codes
+}
+
+/// One chunk of their codes, each plus [`Reader::offset`].
 #[cube]
 fn codes(
     words: &Array<u32>,
@@ -73,32 +108,16 @@ fn codes(
     #[comptime] chunk: usize,
     #[comptime] reader: Reader,
 ) -> Chunk<f32> {
-    let (low, high) = (comptime!(reader.packing.bits[0]), comptime!(reader.packing.bits[1]));
-    let (nth, offset) = (comptime!(chunk / UNIT_CHUNKS), comptime!(reader.offset().to_bits()).runtime());
+    let offset = comptime!(reader.offset().to_bits()).runtime();
     let mut out = Chunk::<f32>::empty();
     #[unroll]
     for q in comptime!(chunk % UNIT_CHUNKS * 2)..comptime!(chunk % UNIT_CHUNKS * 2 + 2) {
-        let lows = words[comptime!(at + nth * low + q % low)];
-        let mut quad = (lows >> comptime!((q / low * low) as u32)) & comptime!(quad_mask(low));
-        if comptime!(high > 0) {
-            let (highs, from) =
-                (words[comptime!(at + units * low + nth * high + q % high)], comptime!(q / high * high));
-            let moved =
-                (highs >> comptime!(from.saturating_sub(low) as u32)) << comptime!(low.saturating_sub(from) as u32);
-            quad |= moved & comptime!(quad_mask(high) << low);
-        }
-        if comptime!(reader.packing.table.is_some()) {
-            quad = look_up(
-                quad,
-                comptime!(bytemuck::cast::<_, [u32; 4]>(reader.packing.table.unwrap_or_default())),
-                reader.dialect,
-            );
-        }
+        let four = quad(words, at, units, comptime!(chunk / UNIT_CHUNKS), q, reader);
         #[unroll]
         for byte in 0..4usize {
             let selectors =
-                comptime!(if reader.offset() == 128.0 { 0x0700_0404 | byte << 16 } else { 0x0704_0004 | byte << 8 });
-            let bits = permute(quad, offset, comptime!(selectors as u32).runtime(), reader.dialect);
+                comptime!(if reader.fills_bytes() { 0x0704_0004 | byte << 8 } else { 0x0700_0404 | byte << 16 });
+            let bits = permute(four, offset, comptime!(selectors as u32).runtime(), reader.dialect);
             out.insert(comptime!(q % 2 * 4 + byte), f32::reinterpret(bits));
         }
     }
@@ -109,15 +128,16 @@ fn codes(
 #[derive(CubeType)]
 pub struct Origin {
     pub expert: usize,
-    /// The first word of their row.
-    pub start: usize,
+    /// The first word of their row's tail.
+    pub tail: usize,
     pub unit: usize,
 }
 
-/// The values of what [`load`] put at `words[at..]`, rounded to `F`.
+/// The values of the units that were loaded to `words[at..]`, rounded to `F`.
 #[cube]
-pub fn decode<F: Float, W: Float, N: Size>(
+pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
     values: &[Vector<W, N>],
+    tails: &[Vector<T, M>],
     origin: &Origin,
     words: &Array<u32>,
     out: &mut Array<Chunk<F>>,
@@ -125,59 +145,31 @@ pub fn decode<F: Float, W: Float, N: Size>(
     #[comptime] units: usize,
     #[comptime] reader: Reader,
 ) {
-    let (packing, offset) = (comptime!(reader.packing), comptime!(reader.offset()));
+    let (packing, offset, dialect) = (comptime!(reader.packing), comptime!(reader.offset()), comptime!(reader.dialect));
     #[unroll]
     for half in 0..comptime!(2 * units) {
         let shared = of_half(words, origin.unit, at, units, half, packing);
-        let (scale, minimum) = (plain_nan(shared.scale), plain_nan(shared.minimum));
+        let (scale, minimum) = (plain_nan(shared.scale, dialect), plain_nan(shared.minimum, dialect));
+        let zero = Chunk::<f32>::new(shared.zero + offset);
         #[unroll]
         for chunk in comptime!(2 * half)..comptime!(2 * half + 2) {
             let mut decoded = codes(words, at, units, chunk, reader);
-            #[unroll]
-            for i in 0..CHUNK {
-                let value = if comptime!(packing.is_shuffled()) {
-                    let column = comptime!(chunk % UNIT_CHUNKS * CHUNK + i);
-                    let own = shuffled::<W, N>(values, origin, origin.unit + comptime!(half / 2), column, packing);
-                    (decoded.extract(i) - (own.zero + offset)) * plain_nan(own.scale)
-                } else {
-                    fma(decoded.extract(i) - (shared.zero + offset), scale, minimum)
-                };
-                decoded.insert(i, value);
+            if comptime!(packing.is_shuffled()) {
+                #[unroll]
+                for i in 0..CHUNK {
+                    let (unit, column) =
+                        (origin.unit + comptime!(half / 2), comptime!(chunk % UNIT_CHUNKS * CHUNK + i));
+                    let own = shuffled::<W, N, T, M>(values, tails, origin, unit, column, packing);
+                    decoded.insert(i, (decoded.extract(i) - (own.zero + offset)) * plain_nan(own.scale, dialect));
+                }
+            } else if comptime!(reader.relaxed) {
+                // One instruction for each value, at the cost of 2⁻⁹ of a step at most.
+                let base = fma(-(shared.zero + offset), scale, minimum);
+                decoded = fma(decoded, Chunk::<f32>::new(scale), Chunk::<f32>::new(base));
+            } else {
+                decoded = fma(decoded - zero, Chunk::<f32>::new(scale), Chunk::<f32>::new(minimum));
             }
-            out[chunk] = narrow::<F>(decoded, reader.dialect);
+            out[chunk] = narrow::<F>(decoded, dialect);
         }
     }
-}
-
-/// `sum + inputs·values`, for values that are not shuffled, without forming them: codes are multiplied as they
-/// are, and scales, zeros and minima are applied to the sums. `totals` are those of each 16 inputs.
-#[cube]
-pub fn relaxed_dot(
-    words: &Array<u32>,
-    unit: usize,
-    inputs: &Array<Chunk<f32>>,
-    totals: &Array<f32>,
-    sum: f32,
-    #[comptime] at: usize,
-    #[comptime] units: usize,
-    #[comptime] reader: Reader,
-) -> f32 {
-    let halves = comptime!(if reader.packing.scales_halves() { 1usize } else { 2usize });
-    let mut result = sum;
-    #[unroll]
-    for group in 0..comptime!(2 * units / halves) {
-        let first = comptime!(group * halves);
-        let own = of_half(words, unit, at, units, first, reader.packing);
-        let total = if comptime!(halves == 1) { totals[first] } else { totals[first] + totals[comptime!(first + 1)] };
-        let mut product = -(own.zero + comptime!(reader.offset())) * total;
-        #[unroll]
-        for chunk in comptime!(2 * first)..comptime!(2 * (first + halves)) {
-            product = dot(inputs[chunk], codes(words, at, units, chunk, reader), product);
-        }
-        result = fma(product, own.scale, result);
-        if comptime!(reader.packing.has_minimum()) {
-            result = fma(total, own.minimum, result);
-        }
-    }
-    result
 }

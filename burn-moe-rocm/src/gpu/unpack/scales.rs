@@ -54,7 +54,7 @@ fn affine(first: u32, second: u32, #[comptime] side: usize, #[comptime] packing:
     Affine { zero, scale, minimum }
 }
 
-/// The scales of one half of the units that `load` put at `words[at..]`, the first of which is `unit`.
+/// The scales of one half of the units that were loaded to `words[at..]`, the first of which is `unit`.
 #[cube]
 pub fn of_half(
     words: &Array<u32>,
@@ -77,8 +77,9 @@ pub fn of_half(
 
 /// The scale and zero of one column of a unit, found through the table of groups.
 #[cube]
-pub fn shuffled<W: Float, N: Size>(
+pub fn shuffled<W: Float, N: Size, T: Float, M: Size>(
     values: &[Vector<W, N>],
+    tails: &[Vector<T, M>],
     origin: &Origin,
     unit: usize,
     #[comptime] column: usize,
@@ -89,8 +90,8 @@ pub fn shuffled<W: Float, N: Size>(
     let pair = u32::reinterpret(values[table + comptime!(column / 8)].extract(comptime!(column % 8 / 2)));
     let group = min(((pair >> comptime!(column as u32 % 2 * 16)) & 0xffff) as usize, comptime!(packing.groups() - 1));
     affine(
-        entry(field_word::<W, N>(values, origin.start, group, first), group, first),
-        entry(field_word::<W, N>(values, origin.start, group, second), group, second),
+        entry(field_word::<T, M>(tails, origin.tail, group, first, packing), group, first),
+        entry(field_word::<T, M>(tails, origin.tail, group, second, packing), group, second),
         0usize,
         packing,
     )

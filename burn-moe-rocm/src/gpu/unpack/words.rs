@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use crate::packed::Packing;
 use crate::packed::packing::Field;
 
-/// The registers that [`load`] fills for each unit: its codes, and a word of each field.
+/// The registers that [`load_low`] and [`load_tail`] fill for each unit: its codes, and a word of each field.
 pub fn registers(packing: &Packing) -> usize {
     packing.bits[0] + packing.bits[1] + 2
 }
@@ -18,7 +18,7 @@ fn word<W: Float, N: Size>(values: &[Vector<W, N>], index: usize) -> u32 {
 
 /// Loads `count` words from `index` on into `out[at..]`, in the widest vectors that they fill.
 #[cube]
-fn load_words<W: Float, N: Size>(
+pub fn load_words<W: Float, N: Size>(
     values: &[Vector<W, N>],
     index: usize,
     out: &mut Array<u32>,
@@ -43,18 +43,19 @@ fn load_words<W: Float, N: Size>(
     }
 }
 
-/// The word that holds an entry of the row at `start`.
+/// The word that holds an entry of a field, in the row whose tail starts at the word `tail`.
 #[cube]
 pub fn field_word<W: Float, N: Size>(
-    values: &[Vector<W, N>],
-    start: usize,
+    tails: &[Vector<W, N>],
+    tail: usize,
     index: usize,
     #[comptime] field: Field,
+    #[comptime] packing: Packing,
 ) -> u32 {
     if comptime!(field.bytes == 0) {
         0u32.runtime()
     } else {
-        word::<W, N>(values, start + field.start + index / comptime!(4 / field.bytes))
+        word::<W, N>(tails, tail + comptime!(field.start - packing.tail()) + index / comptime!(4 / field.bytes))
     }
 }
 
@@ -68,10 +69,10 @@ pub fn entry(word: u32, index: usize, #[comptime] field: Field) -> u32 {
     }
 }
 
-/// Loads `units` units of the row at word `start`, from `unit` on, a multiple of `units`, into `out[at..]`:
-/// their low bits, their high bits, then the two fields of each.
+/// Loads the low bits of `units` units of the row at word `start`, from `unit` on, a multiple of `units`, into
+/// `out[at..]`.
 #[cube]
-pub fn load<W: Float, N: Size>(
+pub fn load_low<W: Float, N: Size>(
     values: &[Vector<W, N>],
     start: usize,
     unit: usize,
@@ -80,14 +81,27 @@ pub fn load<W: Float, N: Size>(
     #[comptime] units: usize,
     #[comptime] packing: Packing,
 ) {
-    let (low, high) = (comptime!(packing.bits[0]), comptime!(packing.bits[1]));
+    let low = comptime!(packing.bits[0]);
     load_words::<W, N>(values, start + unit * low, out, at, comptime!(units * low));
-    let highs = start + comptime!(packing.units() * low);
-    load_words::<W, N>(values, highs + unit * high, out, comptime!(at + units * low), comptime!(units * high));
+}
+
+/// Loads what follows them in `out`: their high bits, then the two fields of each.
+#[cube]
+pub fn load_tail<W: Float, N: Size>(
+    tails: &[Vector<W, N>],
+    tail: usize,
+    unit: usize,
+    out: &mut Array<u32>,
+    #[comptime] at: usize,
+    #[comptime] units: usize,
+    #[comptime] packing: Packing,
+) {
+    let (low, high) = (comptime!(packing.bits[0]), comptime!(packing.bits[1]));
+    load_words::<W, N>(tails, tail + unit * high, out, comptime!(at + units * low), comptime!(units * high));
     #[unroll]
     for i in 0..comptime!(2 * units) {
         let field = comptime!(packing.fields[i % 2]);
         out[comptime!(at + units * (low + high) + i)] =
-            field_word::<W, N>(values, start, (unit + comptime!(i / 2)) / field.units, field);
+            field_word::<W, N>(tails, tail, (unit + comptime!(i / 2)) / field.units, field, packing);
     }
 }

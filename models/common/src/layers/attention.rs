@@ -1,8 +1,8 @@
 use burn::module::Module;
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use burn_moe_rocm::{Op, Ops, Places};
 
-use super::{Gate, Linear, RmsNorm, gated};
+use super::{Linear, RmsNorm};
 use crate::config::AttentionConfig;
 use crate::{CacheSpec, Loader, Result, State};
 
@@ -66,7 +66,7 @@ impl Attention {
         Self { scale, ..self }
     }
 
-    /// Normalises each query and key head before it is rotated.
+    /// Normalises each query and key head before it is rotated. Both take the epsilon of `q_norm`.
     #[must_use]
     pub fn with_head_norms(self, q_norm: RmsNorm, k_norm: RmsNorm) -> Self {
         Self { q_norm: Some(q_norm), k_norm: Some(k_norm), ..self }
@@ -83,23 +83,35 @@ impl Attention {
             let [tokens, width] = x.dims();
             x.reshape([tokens, width / self.head_dim, self.head_dim])
         };
-        let normed = |x, norm: &Option<RmsNorm>| norm.iter().try_fold(x, |x, norm| norm.forward_heads(x));
-
-        let q = self.q_proj.forward(x.clone())?;
+        let [q, k, v] = Linear::forward_all([&self.q_proj, &self.k_proj, &self.v_proj], x)?;
         let (q, gate) = if self.has_gate {
             let [q, gate] = self.ops.split_heads(q, [self.head_dim; 2])?;
             (q, Some(gate))
         } else {
             (heads(q), None)
         };
-        let (k, v) = (heads(self.k_proj.forward(x.clone())?), heads(self.v_proj.forward(x)?));
-        let qkv = [normed(q, &self.q_norm)?, normed(k, &self.k_norm)?, v];
 
-        let ([cache], rotary) = state.layer(self.layer)?;
-        let mixed = self.ops.attention(qkv, cache, places, rotary, self.scale)?.flatten(1, 2);
-        self.o_proj.forward(match gate {
-            Some(gate) => gated(mixed, gate.flatten(1, 2), Gate::Sigmoid),
-            None => mixed,
-        })
+        let (qkv, ([cache], rotary)) = ([q, heads(k), heads(v)], state.layer(self.layer)?);
+        let mixed = match self.q_norm.as_ref().zip(self.k_norm.as_ref()) {
+            Some((query, key)) => {
+                self.ops.normed_attention(qkv, query.paired(key), cache, places, rotary, self.scale)?
+            }
+            None => self.ops.attention(qkv, cache, places, rotary, self.scale)?,
+        };
+        self.o_proj.forward(
+            match gate {
+                Some(gate) => gated(mixed, gate),
+                None => mixed,
+            }
+            .flatten(1, 2),
+        )
     }
+}
+
+/// `x · sigmoid(gate)`, in F32 and rounded once. These are Burn's own element-wise ops, which Fusion makes one kernel of.
+fn gated(x: Tensor<3>, gate: Tensor<3>) -> Tensor<3> {
+    let dtype = x.dtype();
+    let [x, gate] = [x, gate].map(|values| if dtype == DType::F64 { values } else { values.cast(DType::F32) });
+    // The clamp changes no result that F32 can show, and keeps infinity out of the gradient.
+    (x / ((-gate).clamp_max(88.0).exp() + 1.0)).cast(dtype)
 }

@@ -1,8 +1,8 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn_moe_rocm::{Experts, Op, Ops, Router};
+use burn_moe_rocm::{Experts, Op, Ops, Router, SparseBlock};
 
-use super::{Gate, Linear, gated};
+use super::Linear;
 use crate::{Loader, Result, Role};
 
 /// A dense block: `down(silu(gate(x)) · up(x))`.
@@ -93,15 +93,11 @@ impl Moe {
 
     /// The weighted sum of each token's experts.
     pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
-        let routes = self.ops.route(self.gate.forward(x.clone())?, self.router)?;
-        let routed = self.ops.experts(x.clone(), &self.experts, &routes)?;
-        let Some(shared) = &self.shared_expert else { return Ok(routed) };
-        let shared = shared.forward(x.clone())?;
-        Ok(routed
-            + match &self.shared_expert_gate {
-                Some(gate) => gated(shared, gate.forward(x)?, Gate::Sigmoid),
-                None => shared,
-            })
+        let mut block = SparseBlock::new(self.gate.weight(), self.router, &self.experts);
+        if let Some(shared) = &self.shared_expert {
+            block = block.with_shared(&shared.weights, self.shared_expert_gate.as_ref().map(Linear::weight));
+        }
+        Ok(self.ops.sparse_block(x, block)?.0)
     }
 }
 

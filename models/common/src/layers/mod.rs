@@ -3,14 +3,12 @@
 
 mod attention;
 mod feed_forward;
-mod gate;
 mod linear;
 mod norm;
 mod vocabulary;
 
 pub use attention::Attention;
 pub use feed_forward::{ExpertLayout, FeedForward, Mlp, Moe};
-pub use gate::{Gate, gated};
 pub use linear::Linear;
 pub use norm::{Residual, RmsNorm};
 pub use vocabulary::Vocabulary;

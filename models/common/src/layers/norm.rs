@@ -32,6 +32,18 @@ impl RmsNorm {
         Ok(self.forward(x.flatten(0, 1))?.reshape(shape))
     }
 
+    /// Normalises each head of `[tokens, heads · width]`, and multiplies by the SiLU of `gate`.
+    pub fn forward_gated(&self, x: Tensor<2>, gate: Tensor<2>) -> Result<Tensor<2>> {
+        let (gain, shape @ [tokens, all]) = (self.weight.val(), x.dims());
+        let [x, gate] = [x, gate].map(|values| values.reshape([tokens * all / gain.dims()[0], gain.dims()[0]]));
+        Ok(self.ops.gated_rms_norm(x, gate, gain, self.epsilon)?.reshape(shape))
+    }
+
+    /// Its gain and another's, and its epsilon.
+    pub(super) fn paired(&self, other: &Self) -> ([Tensor<1>; 2], f32) {
+        ([self.weight.val(), other.weight.val()], self.epsilon)
+    }
+
     /// Normalises each row.
     pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
         Ok(self.ops.rms_norm(x, self.weight.val(), self.epsilon)?)

@@ -78,6 +78,8 @@ const OTHERS: &[Op] = table! {
     "mad_u64_u32|mad_co_u64_u32" => (a: u32, b: u32, c: u64) -> (u64, bool) = unsigned_product(a, b).overflowing_add(c);
     "mad_i64_i32|mad_co_i64_i32" => (a: i32, b: i32, c: i64) -> (i64, bool) = add_65_bits(signed_product(a, b), c);
 
+    "dot4_i32_i8|dot4c_i32_i8" => (a: u32, b: u32, c: i32) -> i32 = dot4(a, b, c);
+
     "ashrrev_i16" => (by: u16, a: i16) -> i16 = a >> (by % 16);
     "ashrrev_i32" => (by: u32, a: i32) -> i32 = a.wrapping_shr(by);
     "lshlrev_b64" => (by: u32, a: u64) -> u64 = a.wrapping_shl(by);
@@ -146,6 +148,12 @@ pub fn extend_sign(a: i32, width: u32) -> i32 {
 #[inline(always)]
 pub fn found(position: u32, width: u32) -> u32 {
     if position == width { u32::MAX } else { position }
+}
+
+#[inline(always)]
+fn dot4(a: u32, b: u32, c: i32) -> i32 {
+    let product = |at: u32| i32::from((a >> at) as i8) * i32::from((b >> at) as i8);
+    c.wrapping_add(product(0) + product(8) + product(16) + product(24))
 }
 
 /// Each byte of `selectors` picks one of eight bytes, the sign of one of four 16-bit words, 0x00 or 0xFF.

@@ -3,6 +3,7 @@
 
 mod copying;
 mod decoding;
+mod holding;
 pub mod tile;
 mod work;
 
@@ -11,23 +12,16 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::sort::{Sorted, tile_entry};
-use super::{Operands, Problem, route_weight, swiglu};
-use crate::gpu::cores::{SIDE, position};
+use super::{Problem, Product, route_weight, swiglu};
+use crate::gpu::cores::{SIDE, fragment, position};
 use crate::gpu::decode::{store_row, store_width};
-use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, empty, grid, planes};
 use tile::Tile;
 use work::{Work, block_origin, route_at, x_starts};
 
 /// Returns a row for each route.
-pub fn launch(
-    operands: &Operands,
-    sorted: Option<&Sorted>,
-    tokens: usize,
-    problem: Problem,
-    hardware: &Hardware,
-) -> CubeTensor {
-    let Operands { x, weight, up, route_weights, routes } = *operands;
+pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem: Problem) -> CubeTensor {
+    let ([x, weight, up], routes, hardware) = (product.tensors(), product.routing.routes, &product.routing.hardware);
     let tile = Tile::new(tokens, &problem, [x.dtype, weight.dtype, up.dtype], hardware);
     let tiles = sorted.map_or(routes.div_ceil(tokens), |sorted| sorted.tiles.shape()[0]);
     let out = empty(x, [routes, problem.weight.rows], x.dtype);
@@ -48,13 +42,13 @@ pub fn launch(
             buffer(up),
             sorted.map(|sorted| buffer(&sorted.order)).into(),
             sorted.map(|sorted| buffer(&sorted.tiles)).into(),
-            route_weights.map(buffer).into(),
+            product.route_weights.as_ref().map(buffer).into(),
             buffer(&out),
             routes,
             tiles,
             problem,
             tile,
-            operands.elements(&problem),
+            product.elements(&problem),
         );
     }
     out
@@ -67,7 +61,7 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     up: &[Vector<U, NU>],
     order: ComptimeOption<&[u32]>,
     tiles: ComptimeOption<&[Vector<u32, Const<4>>]>,
-    route_weights: ComptimeOption<&[f32]>,
+    route_weights: ComptimeOption<Box<[f32]>>,
     out: &mut [Vector<F, NO>],
     routes: usize,
     tile_count: usize,
@@ -117,30 +111,14 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     }
 
     if work.expert < problem.experts {
-        let x_starts = x_starts(&order, &work, problem, tile);
-        if comptime!(tile.copies) {
-            copying::accumulate::<F, W, U, NX, NW, NU>(
-                x,
-                weight,
-                up,
-                &work,
-                &x_starts,
-                &mut shared,
-                &mut sums,
-                problem,
-                tile,
-            );
+        let (starts, staged) = (x_starts(&order, &work, problem, tile), &mut shared);
+        if comptime!(tile.holds) {
+            holding::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, &work, &starts, staged, &mut sums, problem, tile);
+        } else if comptime!(tile.copies) {
+            copying::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, &work, &starts, staged, &mut sums, problem, tile);
         } else {
             decoding::accumulate::<F, W, U, NX, NW, NU>(
-                x,
-                weight,
-                up,
-                &work,
-                &x_starts,
-                &mut shared,
-                &mut sums,
-                problem,
-                tile,
+                x, weight, up, &work, &starts, staged, &mut sums, problem, tile,
             );
         }
     }
@@ -178,7 +156,12 @@ fn finish<F: Float>(
     for i in 0..block.tokens {
         #[unroll]
         for nth in 0..comptime!(block.per_lane()) {
-            let (down, across) = position::<F>(nth, block);
+            let (down, across) = if comptime!(tile.holds) {
+                let (row, token) = fragment::position::<F>(nth, block.cores);
+                (token, row)
+            } else {
+                position::<F>(nth, block)
+            };
             let token = first_token + comptime!(i * SIDE) + down;
             let scale = scales[token];
             #[unroll]

@@ -8,6 +8,7 @@ use crate::gpu::gemm::Problem;
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::CHUNK;
 use crate::gpu::stored::{Access, View};
+use crate::gpu::unpack::UNIT_CHUNKS;
 
 /// A workgroup's share of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,49 +23,55 @@ pub struct Tile {
     pub planes: [usize; 2],
     /// Slices of the depth that shared memory holds.
     pub stages: usize,
-    /// Whether they are staged by `copying`, not by `decoding`.
+    /// Whether they are staged by asynchronous copies: in `copying` and not `decoding`, unless it holds.
     pub copies: bool,
+    /// Whether weights stay in registers, as in `holding`.
+    pub holds: bool,
     pub cores: Cores,
     pub plane: usize,
-}
-
-/// Whether two workgroups of the largest tile, with three stages each, fit a multiprocessor.
-fn is_roomy(hardware: &Hardware) -> bool {
-    hardware.cores != Cores::Plain && hardware.shared_bytes >= 160 << 10
 }
 
 /// Routes in a tile, given the mean for an expert. A quarter more, so that most experts need one tile
 /// and are read once.
 pub fn tokens(hardware: &Hardware, mean_routes: usize) -> usize {
-    (mean_routes + mean_routes / 4).next_power_of_two().clamp(SIDE, if is_roomy(hardware) { 128 } else { 64 })
+    (mean_routes + mean_routes / 4).next_power_of_two().clamp(SIDE, if hardware.is_roomy() { 128 } else { 64 })
 }
 
 impl Tile {
     /// `dtypes` are those of the activations, the weight and up.
     pub fn new(tokens: usize, problem: &Problem, dtypes: [DType; 3], hardware: &Hardware) -> Self {
         let Hardware { cores, plane, .. } = *hardware;
+        let shuffled = problem.weight.is_shuffled() || problem.up.is_shuffled();
+        let packed = problem.weight.packing().is_some() && problem.up.packing().is_some() && !shuffled;
+        // Two lanes of RDNA 3 supply each value, and would both have to decode it.
+        if packed && problem.x.access == Access::AlongDepth && !matches!(cores, Cores::Plain | Cores::Wmma(1)) {
+            let (chunks, copies) = (cores.parts() * UNIT_CHUNKS, hardware.copies && hardware.is_roomy());
+            let stages = if copies { 2 } else { 1 };
+            return Self { tokens, rows: 128, chunks, planes: [1, 4], stages, copies, holds: true, cores, plane };
+        }
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
         let aligned = [problem.x, problem.weight, problem.up].iter().all(|view| view.access == Access::AlongDepth);
         let as_stored = dtypes[1..].iter().all(|&stored| stored == dtypes[0]);
         // In a slice of one unit, all threads read the same part of a table of groups. AMD keeps that in scalar
         // registers, and spills some. F32 has no room in shared memory for two units.
-        let shuffled =
-            [problem.weight, problem.up].iter().any(|view| view.packing().is_some_and(|it| it.is_shuffled()));
         let plain_depth = if shuffled && dtypes[0] != DType::F32 { 64 } else { 32 };
         let (rows, depth, planes) = match (cores, tokens) {
             (Cores::Plain, 16) => (128, plain_depth, [1, 4]),
             // 128 threads whatever the plane, so that each has a chunk of the gate to load.
             (Cores::Plain, _) => (64, plain_depth, [64 / plane, 2]),
-            (_, 16) if is_roomy(hardware) && aligned => (64, 128, [1, 2]),
+            (_, 16) if hardware.is_roomy() && aligned => (64, 128, [1, 2]),
             (_, 16 | 32) => (128, 64, [1, 4]),
             // RDNA 3 holds each operand twice over, and four planes would spill their larger shares.
-            (Cores::Wmma, _) => (128, 64, [2, 4]),
+            (Cores::Wmma(_), _) => (128, 64, [2, 4]),
             _ => (128, 64, [2, 2]),
         };
-        let copies =
-            hardware.copies && is_roomy(hardware) && as_stored && aligned && problem.weight.depth.is_multiple_of(depth);
+        let copies = hardware.copies
+            && hardware.is_roomy()
+            && as_stored
+            && aligned
+            && problem.weight.depth.is_multiple_of(depth);
         let stages = if copies { 3 } else { 1 };
-        Self { tokens, rows, chunks: depth / CHUNK, planes, stages, copies, cores, plane }
+        Self { tokens, rows, chunks: depth / CHUNK, planes, stages, copies, holds: false, cores, plane }
     }
 
     pub fn units(&self) -> usize {
@@ -111,7 +118,7 @@ impl Tile {
 
     /// Chunks in one stage: the routes' rows, then the weights'.
     pub fn stage(&self) -> usize {
-        (self.tokens + self.rows) * self.block().pitch
+        (self.tokens + if self.holds { 0 } else { self.rows }) * self.block().pitch
     }
 
     /// Chunks from one row of the finished tile to the next.

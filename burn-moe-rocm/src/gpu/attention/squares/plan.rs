@@ -1,0 +1,96 @@
+//! How attention on matrix cores is divided.
+
+use crate::extension::{DELTA_CHUNK, PassShape};
+use crate::gpu::attention::attend::Heads;
+use crate::gpu::cores::{Cores, SIDE};
+use crate::gpu::hardware::Hardware;
+use crate::gpu::intrinsics::Dialect;
+use crate::gpu::launch::UNITS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Plan {
+    pub heads: Heads,
+    /// Workgroups for each chunk of the pass and key head.
+    pub blocks: usize,
+    /// Squares of queries in a workgroup.
+    pub groups: usize,
+    /// Planes that share each of those, and divide the width.
+    pub shares: usize,
+    /// Squares of positions in a stage.
+    pub span: usize,
+    /// Whether there are two stages, filled by asynchronous copies.
+    pub copies: bool,
+    pub cores: Cores,
+    pub dialect: Dialect,
+    pub plane: usize,
+}
+
+impl Plan {
+    /// `None` if the device has no matrix cores for it, or heads are no whole number of squares.
+    pub fn new(heads: Heads, pass: PassShape, hardware: &Hardware) -> Option<Self> {
+        let Hardware { cores, dialect, plane, .. } = *hardware;
+        let (roomy, decoding) = (hardware.is_roomy() && hardware.copies, pass.tokens == pass.runs);
+        let registers = (heads.key_chunks * cores.words() + heads.value_chunks * cores.sums()) / 2;
+        let most = if cores == Cores::Mma { 200 } else { 136 };
+        let divides = |&shares: &usize| (heads.key_chunks | heads.value_chunks).is_multiple_of(2 * shares);
+        let mut fitting = [1, 2, 4].into_iter().filter(divides).filter(|shares| registers <= most * shares);
+        // A step has few queries, so it takes its planes from the width.
+        let shares = if decoding { fitting.next_back() } else { fitting.next() }.filter(|_| cores != Cores::Plain)?;
+
+        let squares = (heads.sharing() * if decoding { 1 } else { DELTA_CHUNK }).div_ceil(SIDE);
+        let blocks = squares.div_ceil(UNITS / plane / shares);
+        let groups = squares.div_ceil(blocks);
+        let plan = |span| Self { heads, blocks, groups, shares, span, copies: roomy, cores, dialect, plane };
+        let spans: &[usize] = if roomy && registers <= 100 * shares { &[4, 2, 1] } else { &[2, 1] };
+        let room = if roomy { 144 << 10 } else { hardware.shared_bytes / 2 };
+        spans.iter().map(|&span| plan(span)).find(|plan| 16 * plan.staged() + 4 * plan.exchanged() <= room)
+    }
+
+    pub fn units(&self) -> usize {
+        self.groups * self.shares * self.plane
+    }
+
+    /// Positions in a stage.
+    pub fn positions(&self) -> usize {
+        self.span * SIDE
+    }
+
+    /// Squares of a key's width that a plane takes.
+    pub fn key_squares(&self) -> usize {
+        self.heads.key_chunks / 2 / self.shares
+    }
+
+    pub fn value_squares(&self) -> usize {
+        self.heads.value_chunks / 2 / self.shares
+    }
+
+    /// Chunks from one staged position to the next. An odd number puts them in different banks.
+    pub fn pitch(&self) -> usize {
+        self.heads.key_chunks + 1
+    }
+
+    /// Where a stage's values start. They are its keys, unless the cache holds them apart.
+    pub fn values(&self) -> usize {
+        if self.heads.cached > self.heads.keys { self.positions() * self.pitch() } else { 0 }
+    }
+
+    /// Chunks in a stage.
+    pub fn stage(&self) -> usize {
+        self.values() + self.positions() * self.pitch()
+    }
+
+    /// Chunks in all stages.
+    pub fn staged(&self) -> usize {
+        self.stage() * if self.copies { 2 } else { 1 }
+    }
+
+    /// A lane's scores for a stage.
+    pub fn scores(&self) -> usize {
+        self.span * self.cores.sums()
+    }
+
+    /// Floats of shared memory in which planes add up their shares of the scores.
+    pub fn exchanged(&self) -> usize {
+        if self.shares > 1 { self.units() * self.scores() } else { 1 }
+    }
+}

@@ -1,0 +1,84 @@
+//! A running softmax over the sums that a lane holds.
+
+use cubecl::prelude::*;
+
+use super::Plan;
+use crate::gpu::cores::{SIDE, fragment};
+use crate::gpu::intrinsics::quick_exp;
+
+/// For each of a lane's queries.
+#[derive(CubeType)]
+pub struct Softmax {
+    /// The positions that it sees.
+    pub seen: Array<usize>,
+    /// The largest score so far, and this lane's part of the sum of the exponentials below it.
+    pub peaks: Array<f32>,
+    totals: Array<f32>,
+    #[cube(comptime)]
+    plan: Plan,
+}
+
+#[cube]
+impl Softmax {
+    /// The caller sets [`seen`](Self::seen).
+    pub fn new(#[comptime] plan: Plan) -> Softmax {
+        let rows = comptime!(plan.cores.rows());
+        let mut softmax = Softmax { seen: Array::new(rows), peaks: Array::new(rows), totals: Array::new(rows), plan };
+        #[unroll]
+        for row in 0..rows {
+            softmax.peaks[row] = f32::MIN;
+            softmax.totals[row] = 0.0;
+        }
+        softmax
+    }
+
+    /// Turns the scores of the stage at position `first` into exponentials, and fades `mixed` to match them.
+    pub fn absorb<F: Float>(&mut self, scores: &mut Array<f32>, mixed: &mut Array<f32>, first: usize, scale: f32) {
+        let plan = comptime!(self.plan);
+        let (cores, sums) = (comptime!(plan.cores), comptime!(plan.cores.sums()));
+        #[unroll]
+        for row in 0..comptime!(cores.rows()) {
+            let own = comptime!(move |count: usize| (0..count)
+                .filter(move |nth| cores.row_of(*nth) == row)
+                .collect::<Vec<_>>());
+            let (held, mixing) = (comptime!(own(plan.scores())), comptime!(own(plan.value_squares() * sums)));
+            let mut peak = self.peaks[row];
+            #[unroll]
+            for i in 0..comptime!(held.len()) {
+                let nth = comptime!(held[i]);
+                let (_, position) = fragment::position::<F>(comptime!(nth % sums), cores);
+                let visible = first + comptime!(nth / sums * SIDE) + position < self.seen[row];
+                scores[nth] = select(visible, scores[nth] * scale, f32::NEG_INFINITY);
+                peak = max(peak, scores[nth]);
+            }
+            #[unroll]
+            for i in 0..comptime!(fragment::distances(cores).len()) {
+                peak = max(peak, plane_shuffle_xor(peak, comptime!(fragment::distances(cores)[i])));
+            }
+            let fade = quick_exp(self.peaks[row] - peak, plan.dialect);
+            self.peaks[row] = peak;
+            self.totals[row] *= fade;
+            #[unroll]
+            for i in 0..comptime!(held.len()) {
+                let nth = comptime!(held[i]);
+                scores[nth] = quick_exp(scores[nth] - peak, plan.dialect);
+                self.totals[row] += scores[nth];
+            }
+            #[unroll]
+            for i in 0..comptime!(mixing.len()) {
+                mixed[comptime!(mixing[i])] *= fade;
+            }
+        }
+    }
+
+    /// The whole sum of a query's exponentials.
+    pub fn total(&self, #[comptime] row: usize) -> f32 {
+        let distances = comptime!(fragment::distances(self.plan.cores));
+        let mut total = self.totals[row];
+        #[unroll]
+        for i in 0..comptime!(distances.len()) {
+            total += plane_shuffle_xor(total, comptime!(distances[i]));
+        }
+        total
+    }
+}

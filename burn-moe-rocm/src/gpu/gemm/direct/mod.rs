@@ -1,0 +1,107 @@
+//! The direct schedule, for few tokens: every route streams its expert's rows, with no sort.
+//!
+//! Such a product takes a few microseconds, about as long as a launch does. So one launch takes several
+//! independent products, each on its own range of workgroups.
+
+mod plan;
+mod product;
+mod sweep;
+
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use super::Product;
+use crate::gpu::launch::{UNITS, Words, addresses, buffer, empty, grid};
+pub use plan::Plan;
+
+/// A product, planned, and where its result goes.
+pub struct Job<'a> {
+    product: &'a Product<'a>,
+    plan: Plan,
+    /// Rows of the output: routes, or tokens when combining.
+    items: usize,
+    pub out: CubeTensor,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(product: &'a Product<'a>, plan: Plan) -> Self {
+        let (x, items) = (&product.x.tensor, product.routing.routes / plan.slots());
+        Self { product, plan, items, out: empty(x, [items, plan.problem.weight.rows], x.dtype) }
+    }
+
+    /// How its buffers are declared, on which the jobs of a launch must agree.
+    fn signature(&self) -> ([ElemType; 3], [usize; 3]) {
+        let Plan { problem, rows, .. } = self.plan;
+        (self.product.elements(&problem), [problem.x.width(1), problem.weight.width(rows), problem.up.width(rows)])
+    }
+}
+
+#[derive(CubeLaunch, CubeType)]
+pub struct Buffers<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size> {
+    x: Box<[Vector<F, NX>]>,
+    weight: Box<[Vector<W, NW>]>,
+    up: Box<[Vector<U, NU>]>,
+    ids: ComptimeOption<Box<[i32]>>,
+    route_weights: ComptimeOption<Box<[f32]>>,
+    addend: ComptimeOption<Box<[F]>>,
+    addend_gate: ComptimeOption<Box<[F]>>,
+    out: Box<[F]>,
+    items: usize,
+}
+
+pub fn launch(jobs: &[Job]) {
+    for jobs in jobs.chunk_by(|a, b| a.signature() == b.signature()) {
+        let (elements, [x_width, weight_width, up_width]) = jobs[0].signature();
+        let tensors = jobs.iter().flat_map(|job| job.product.tensors().into_iter().chain([&job.out]));
+        let buffers = jobs.iter().map(|Job { product, items, out, .. }| {
+            let ([x, weight, up], addend) = (product.tensors().map(buffer), product.addend.as_ref());
+            BuffersLaunch::new(
+                x,
+                weight,
+                up,
+                product.routing.ids.as_ref().map(buffer).into(),
+                product.route_weights.as_ref().map(buffer).into(),
+                addend.map(|addend| buffer(&addend.values)).into(),
+                addend.and_then(|addend| addend.gate.as_ref()).map(buffer).into(),
+                buffer(out),
+                *items,
+            )
+        });
+        // SAFETY: workgroups and output rows are checked against their counts, expert ids against the stack,
+        // and pieces against the depth; the decoder clamps weight rows.
+        unsafe {
+            direct::launch_unchecked(
+                &jobs[0].out.client,
+                grid(jobs.iter().map(|job| job.items * job.plan.workgroups()).sum()),
+                CubeDim::new_1d(UNITS as u32),
+                addresses(tensors),
+                x_width,
+                weight_width,
+                up_width,
+                buffers.collect(),
+                jobs.iter().map(|job| job.plan).collect(),
+                elements,
+            );
+        }
+    }
+}
+
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn direct<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
+    jobs: &mut Sequence<Buffers<F, W, U, NX, NW, NU>>,
+    #[comptime] plans: Vec<Plan>,
+    #[define(F, W, U)] _dtypes: [ElemType; 3],
+) {
+    let mut staged = Shared::<[Words]>::new_slice(comptime!(plans.iter().map(Plan::staged).fold(1, usize::max)));
+    let mut terms = Shared::<[f32]>::new_slice(comptime!(plans.iter().map(Plan::terms).fold(1, usize::max)));
+    let mut first = 0usize;
+    #[unroll]
+    for index in 0..comptime!(plans.len()) {
+        let (job, plan) = (jobs.index_mut(index), comptime!(plans[index]));
+        let end = first + job.items * comptime!(plan.workgroups());
+        if CUBE_POS >= first && CUBE_POS < end {
+            product::run::<F, W, U, NX, NW, NU>(job, CUBE_POS - first, &mut staged, &mut terms, plan);
+        }
+        first = end;
+    }
+}

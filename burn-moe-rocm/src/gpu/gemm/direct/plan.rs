@@ -1,0 +1,150 @@
+//! How a direct product is divided among workgroups and lanes.
+
+use crate::gpu::gemm::{Epilogue, Problem};
+use crate::gpu::hardware::Hardware;
+use crate::gpu::launch::{CHUNK, UNITS};
+use crate::gpu::stored::Access;
+use crate::gpu::unpack::{UNIT_CHUNKS, digits};
+
+/// Lanes in a team: a plane of RDNA for plain rows, and one cache line of packed ones, which are shorter.
+const TEAM: usize = 32;
+const PACKED_TEAM: usize = 8;
+/// The 128-bit loads of weights that a lane has in flight, which is what hides the memory's latency.
+const IN_FLIGHT: usize = 8;
+/// Rows of packed weights that must share a workgroup's digits to pay for making them.
+const SHARING_ROWS: usize = 16;
+/// More shared memory than this leaves too few workgroups resident on any device.
+const MOST_SHARED: usize = 56 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Plan {
+    pub problem: Problem,
+    /// Chunks in a piece.
+    pub span: usize,
+    /// Lanes in a team.
+    pub team: usize,
+    /// Rows of each weight that a team takes.
+    pub rows: usize,
+    /// Teams that take parts of the same rows' depth.
+    pub splits: usize,
+    /// Whether inputs are staged as [`digits`].
+    pub digits: bool,
+}
+
+impl Plan {
+    /// For about `items` rows of output. `None` if a workgroup cannot hold it.
+    pub fn new(problem: Problem, items: usize, hardware: &Hardware) -> Option<Self> {
+        let views = [problem.weight, problem.up];
+        let span = problem.weight.wide_span().max(problem.up.wide_span());
+        let relaxed = views.iter().all(|view| view.reader().is_some_and(|it| it.relaxed) && !view.is_shuffled());
+        let mut plan = Self { problem, span, team: 1, rows: 1, splits: 1, digits: relaxed };
+
+        let widest = (if span == 1 { TEAM } else { PACKED_TEAM }).min(plan.pieces().next_power_of_two().max(4));
+        plan.team = widest.min(UNITS / plan.slots().next_power_of_two()).max(1);
+        let transposed = views.iter().any(|view| view.access == Access::AcrossRows);
+        plan.rows = match span {
+            _ if transposed => CHUNK,
+            1 => (IN_FLIGHT / (problem.operands() * plan.steps().next_power_of_two())).clamp(1, 4),
+            _ if views.iter().any(|view| view.is_shuffled()) => 1,
+            // A packed piece is smaller than its input, so it pays to share that among rows first.
+            _ => (if relaxed { 16 } else { 8 } / span / problem.operands()).max(1),
+        };
+        plan.team = plan.team.max(plan.rows);
+        if plan.parts() > UNITS / plan.team {
+            return None;
+        }
+
+        let fill = |mut plan: Self, room: usize| {
+            while let Some(finer) = plan.split() {
+                let sparse = items * plan.workgroups() < 2 * hardware.multiprocessors;
+                let pays = !plan.digits || finer.outputs() * problem.operands() >= SHARING_ROWS;
+                let long = plan.span > 1 && plan.steps() > 4 && plan.slots() == 1;
+                if plan.shared_bytes() <= room && !((sparse || long) && pays) {
+                    break;
+                }
+                plan = finer;
+            }
+            while plan.shared_bytes() > room && plan.rows > 1 && !transposed {
+                plan.rows /= 2;
+            }
+            Some(plan).filter(|plan| plan.shared_bytes() <= room)
+        };
+        let usual = (hardware.shared_bytes / 2).min(MOST_SHARED);
+        let plain = Self { digits: false, rows: if transposed { CHUNK } else { 1 }, ..plan };
+        fill(plan, usual).or_else(|| fill(plain, usual)).or_else(|| fill(plain, hardware.shared_bytes))
+    }
+
+    /// With the depth in twice as many parts, if there are teams and pieces for that.
+    fn split(self) -> Option<Self> {
+        Some(Self { splits: 2 * self.splits, ..self }).filter(|finer| finer.groups() > 0 && self.steps() > 1)
+    }
+
+    /// Routes in a row of the output.
+    pub fn slots(&self) -> usize {
+        if self.problem.epilogue == Epilogue::Combine { self.problem.top_k } else { 1 }
+    }
+
+    /// Teams that add to the same outputs.
+    pub fn parts(&self) -> usize {
+        self.slots() * self.splits
+    }
+
+    /// Sets of those in a workgroup.
+    pub fn groups(&self) -> usize {
+        UNITS / self.team / self.parts()
+    }
+
+    /// Rows of each weight that a workgroup takes.
+    pub fn outputs(&self) -> usize {
+        self.groups() * self.rows
+    }
+
+    /// For one row of the output.
+    pub fn workgroups(&self) -> usize {
+        self.problem.weight.rows.div_ceil(self.outputs())
+    }
+
+    pub fn pieces(&self) -> usize {
+        self.problem.weight.chunks() / self.span
+    }
+
+    /// Lanes along a row.
+    pub fn stride(&self) -> usize {
+        self.splits * self.team
+    }
+
+    /// Pieces of a row that a lane takes.
+    pub fn steps(&self) -> usize {
+        self.pieces().div_ceil(self.stride())
+    }
+
+    /// Those that it loads before it uses any. Inputs that are not staged need registers too.
+    pub fn batch(&self) -> usize {
+        let bits = self.problem.weight.packing().map_or(4, |packing| packing.bits[0].max(4));
+        let loads = self.problem.operands() * self.rows * bits / 4;
+        let most = if self.span > 1 && !self.digits { 1 } else { (IN_FLIGHT / loads).max(1) };
+        self.steps().div_ceil(self.steps().div_ceil(most))
+    }
+
+    /// Where in shared memory an operand's tails start, in vectors. They follow the digits, as `[group, slot, row]`.
+    pub fn tails(&self, operand: usize) -> usize {
+        let units = if self.digits { self.slots() * self.problem.x.chunks() / UNIT_CHUNKS } else { 0 };
+        let before: usize = [self.problem.weight, self.problem.up][..operand].iter().map(|it| it.tail_vectors()).sum();
+        units * digits::VECTORS + before * self.slots() * self.outputs()
+    }
+
+    /// Vectors of shared memory for digits and tails.
+    pub fn staged(&self) -> usize {
+        self.tails(self.problem.operands())
+    }
+
+    /// Floats of shared memory for the teams' sums, `[part, operand, output]`, and then each slot's route weight.
+    pub fn terms(&self) -> usize {
+        self.parts() * self.problem.operands() * self.outputs() + self.slots()
+    }
+
+    /// Another product of the same launch may have more terms, but never more than this leaves room for.
+    fn shared_bytes(&self) -> usize {
+        16 * self.staged() + 12 * UNITS
+    }
+}

@@ -1,0 +1,198 @@
+//! One lane's way along its rows, a batch of pieces at a time.
+
+use cubecl::prelude::*;
+
+use super::{Buffers, Plan};
+use crate::gpu::decode::{Fetched, Portion, Spot, fetch_row};
+use crate::gpu::launch::{Chunk, Words};
+use crate::gpu::stored::View;
+use crate::gpu::sums::dot;
+use crate::gpu::unpack::{UNIT_CHUNKS, digits};
+
+/// Where a lane starts reading.
+#[derive(CubeType)]
+pub struct Place {
+    pub x_start: usize,
+    pub expert: usize,
+    pub row: usize,
+    pub piece: usize,
+    pub slot: usize,
+    /// Its first row among those whose tails are staged.
+    pub staged_row: usize,
+}
+
+#[derive(CubeType)]
+pub struct Sweep<F: Float, W: Float, U: Float> {
+    /// `[operand, row]`.
+    pub sums: Array<f32>,
+    weights: Sequence<Fetched<W>>,
+    ups: Sequence<Fetched<U>>,
+    /// Unless they are staged.
+    inputs: Array<Chunk<F>>,
+    #[cube(comptime)]
+    plan: Plan,
+}
+
+#[cube]
+impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
+    pub fn new(#[comptime] plan: Plan) -> Self {
+        let (rows, span) = (comptime!(plan.rows), comptime!(plan.span));
+        let mut sums = Array::<f32>::new(comptime!(plan.problem.operands() * rows));
+        #[unroll]
+        for i in 0..comptime!(plan.problem.operands() * rows) {
+            sums[i] = 0.0;
+        }
+        let mut weights = Sequence::<Fetched<W>>::new();
+        let mut ups = Sequence::<Fetched<U>>::new();
+        #[unroll]
+        for _ in 0..comptime!(plan.batch()) {
+            weights.push(Fetched::<W>::new(comptime!(Portion { view: plan.problem.weight, rows, span })));
+            ups.push(Fetched::<U>::new(comptime!(Portion { view: plan.problem.up, rows, span })));
+        }
+        Sweep::<F, W, U> { sums, weights, ups, inputs: Array::new(comptime!(plan.batch() * span)), plan }
+    }
+
+    pub fn load<NX: Size, NW: Size, NU: Size>(
+        &mut self,
+        job: &Buffers<F, W, U, NX, NW, NU>,
+        place: &Place,
+        batch: usize,
+    ) {
+        let plan = comptime!(self.plan);
+        #[unroll]
+        for step in 0..comptime!(plan.batch()) {
+            let spot = spot(place, batch, step, plan);
+            if inside(&spot, step, plan) {
+                self.weights.index_mut(step).load_low::<NW>(&job.weight, &spot);
+                if comptime!(plan.problem.gated()) {
+                    self.ups.index_mut(step).load_low::<NU>(&job.up, &spot);
+                }
+                #[unroll]
+                for i in 0..comptime!(if plan.digits { 0 } else { plan.span }) {
+                    self.inputs[comptime!(step * plan.span + i)] =
+                        fetch_row::<F, NX>(&job.x, place.x_start, spot.piece * plan.span + i, plan.problem.x);
+                }
+            }
+        }
+    }
+
+    /// Multiplies the first batch, which has been loaded, and then all the others.
+    pub fn finish<NX: Size, NW: Size, NU: Size>(
+        &mut self,
+        job: &Buffers<F, W, U, NX, NW, NU>,
+        place: &Place,
+        staged: &Shared<[Words]>,
+    ) {
+        let plan = comptime!(self.plan);
+        let (problem, batches) = (comptime!(plan.problem), comptime!(plan.steps().div_ceil(plan.batch())));
+        for batch in 0..batches {
+            #[unroll]
+            for step in 0..comptime!(plan.batch()) {
+                let spot = spot(place, batch, step, plan);
+                if inside(&spot, step, plan) {
+                    let inputs = Inputs::new::<F>(&self.inputs, staged, place, &spot, step, plan);
+                    let (weight, sums) = (self.weights.index_mut(step), &mut self.sums);
+                    inputs.multiply::<F, W, NW>(
+                        &job.weight,
+                        weight,
+                        staged,
+                        place,
+                        &spot,
+                        sums,
+                        0usize,
+                        problem.weight,
+                    );
+                    if comptime!(problem.gated()) {
+                        let up = self.ups.index_mut(step);
+                        inputs.multiply::<F, U, NU>(&job.up, up, staged, place, &spot, sums, 1usize, problem.up);
+                    }
+                }
+            }
+            if comptime!(batches > 1) {
+                if batch + 1 < batches {
+                    self.load::<NX, NW, NU>(job, place, batch + 1);
+                }
+            }
+        }
+    }
+}
+
+#[cube]
+fn spot(place: &Place, batch: usize, #[comptime] step: usize, #[comptime] plan: Plan) -> Spot {
+    let piece = place.piece + (batch * comptime!(plan.batch()) + step) * comptime!(plan.stride());
+    Spot { expert: place.expert, row: place.row, piece }
+}
+
+/// Whether a piece is within the depth. That is known in advance for a step that is whole in every batch.
+#[cube]
+fn inside(spot: &Spot, #[comptime] step: usize, #[comptime] plan: Plan) -> bool {
+    let last = comptime!((plan.steps().div_ceil(plan.batch()) - 1) * plan.batch() + step);
+    comptime!((last + 1) * plan.stride() <= plan.pieces()) || spot.piece < comptime!(plan.pieces())
+}
+
+/// A piece of activations, made ready once for all the rows that it meets. It uses one of the two arrays.
+#[derive(CubeType)]
+struct Inputs {
+    chunks: Array<Chunk<f32>>,
+    digits: Array<Words>,
+    #[cube(comptime)]
+    plan: Plan,
+}
+
+#[cube]
+impl Inputs {
+    fn new<F: Float>(
+        loaded: &Array<Chunk<F>>,
+        staged: &Shared<[Words]>,
+        place: &Place,
+        spot: &Spot,
+        #[comptime] step: usize,
+        #[comptime] plan: Plan,
+    ) -> Inputs {
+        let mut chunks = Array::<Chunk<f32>>::new(plan.span);
+        let mut read = Array::<Words>::new(comptime!(plan.span.div_ceil(UNIT_CHUNKS) * digits::VECTORS));
+        if comptime!(plan.digits) {
+            let count = comptime!(plan.span / UNIT_CHUNKS * digits::VECTORS);
+            #[unroll]
+            for i in 0..count {
+                read[i] = staged[(place.slot * comptime!(plan.pieces()) + spot.piece) * count + i];
+            }
+        } else {
+            #[unroll]
+            for i in 0..plan.span {
+                chunks[i] = Chunk::<f32>::cast_from(loaded[comptime!(step * plan.span + i)]);
+            }
+        }
+        Inputs { chunks, digits: read, plan }
+    }
+
+    /// Adds its products with the rows of one operand to their sums.
+    fn multiply<F: Float, W: Float, N: Size>(
+        &self,
+        values: &[Vector<W, N>],
+        fetched: &mut Fetched<W>,
+        staged: &Shared<[Words]>,
+        place: &Place,
+        spot: &Spot,
+        sums: &mut Array<f32>,
+        #[comptime] operand: usize,
+        #[comptime] view: View,
+    ) {
+        let plan = comptime!(self.plan);
+        #[unroll]
+        for row in 0..plan.rows {
+            let tail = 4 * (comptime!(plan.tails(operand)) + (place.staged_row + row) * comptime!(view.tail_vectors()));
+            let at = comptime!(operand * plan.rows + row);
+            fetched.load_tail::<f32, Const<4>>(staged, tail, spot, row);
+            if comptime!(plan.digits) {
+                sums[at] = fetched.dot_digits(&self.digits, spot, sums[at], row);
+            } else {
+                let decoded = fetched.decode_with::<F, N, f32, Const<4>>(values, staged, tail, spot, row);
+                #[unroll]
+                for i in 0..plan.span {
+                    sums[at] = dot(self.chunks[i], Chunk::<f32>::cast_from(decoded[i]), sums[at]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Packed weights that go from memory to the matrix cores without leaving a lane.
+//!
+//! Each plane has weight rows of its own, and all of the tile's routes. A lane decodes one unit of each row that
+//! it supplies, and meets it with the same unit of the inputs, which alone are staged. So a slice of the depth has
+//! a unit for each of [`Cores::parts`](crate::gpu::cores::Cores::parts).
+
+use cubecl::prelude::*;
+
+use super::tile::Tile;
+use super::work::{Work, block_origin, loader};
+use crate::gpu::cores::{SIDE, fragment};
+use crate::gpu::decode::{Fetched, Portion, Spot};
+use crate::gpu::gemm::Problem;
+use crate::gpu::launch::{CHUNK, Chunk};
+use crate::gpu::staging::{commit, copy, wait};
+use crate::gpu::stored::View;
+use crate::gpu::unpack::UNIT_CHUNKS;
+
+/// A lane's rows of one weight: [`Cores::rows`](crate::gpu::cores::Cores::rows) for each square.
+#[derive(CubeType)]
+struct Held<W: Float> {
+    rows: Sequence<Fetched<W>>,
+    expert: usize,
+    first: usize,
+    #[cube(comptime)]
+    count: usize,
+    #[cube(comptime)]
+    view: View,
+    #[cube(comptime)]
+    tile: Tile,
+}
+
+#[cube]
+impl<W: Float> Held<W> {
+    fn new(
+        expert: usize,
+        first: usize,
+        #[comptime] squares: usize,
+        #[comptime] view: View,
+        #[comptime] tile: Tile,
+    ) -> Self {
+        let count = comptime!(squares * tile.cores.rows());
+        let mut rows = Sequence::<Fetched<W>>::new();
+        #[unroll]
+        for _ in 0..count {
+            rows.push(Fetched::<W>::new(comptime!(Portion { view, rows: 1, span: UNIT_CHUNKS })));
+        }
+        Held::<W> { rows, expert, first, count, view, tile }
+    }
+
+    /// A unit past the depth repeats the last, and meets zeros.
+    fn spot(&self, step: usize, #[comptime] nth: usize) -> Spot {
+        let cores = comptime!(self.tile.cores);
+        let row =
+            self.first + comptime!(nth / cores.rows() * SIDE) + fragment::row(comptime!(nth % cores.rows()), cores);
+        let unit = step * comptime!(cores.parts()) + fragment::part(cores);
+        Spot { expert: self.expert, row, piece: min(unit, comptime!(self.view.chunks() / UNIT_CHUNKS - 1)) }
+    }
+
+    fn load<N: Size>(&mut self, values: &[Vector<W, N>], step: usize) {
+        #[unroll]
+        for nth in 0..comptime!(self.count) {
+            let spot = self.spot(step, nth);
+            self.rows.index_mut(nth).load::<N>(values, &spot);
+        }
+    }
+
+    /// Into the fragments of the block's squares from `first` on.
+    fn decode<F: Float, N: Size>(
+        &self,
+        values: &[Vector<W, N>],
+        step: usize,
+        out: &mut Array<u32>,
+        #[comptime] first: usize,
+    ) {
+        let cores = comptime!(self.tile.cores);
+        #[unroll]
+        for nth in 0..comptime!(self.count) {
+            let decoded = self.rows.index(nth).decode::<F, N>(values, &self.spot(step, nth), 0usize);
+            let at = comptime!((first + nth / cores.rows()) * cores.rows() * UNIT_WORDS);
+            #[unroll]
+            for chunk in 0..UNIT_CHUNKS {
+                fragment::put::<F>(decoded[chunk], out, at, comptime!(nth % cores.rows()), chunk, cores);
+            }
+        }
+    }
+}
+
+/// Words in a decoded unit.
+const UNIT_WORDS: usize = UNIT_CHUNKS * CHUNK / 2;
+
+/// The loop over the depth. A plane's block has two squares of rows: the gate's and up's, if there are both.
+#[cube]
+pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
+    x: &[Vector<F, NX>],
+    weight: &[Vector<W, NW>],
+    up: &[Vector<U, NU>],
+    work: &Work,
+    x_starts: &Array<usize>,
+    shared: &mut Shared<[Chunk<F>]>,
+    sums: &mut Array<f32>,
+    #[comptime] problem: Problem,
+    #[comptime] tile: Tile,
+) {
+    let (x, operands) = (x.downcast::<Chunk<F>>(), comptime!(problem.operands()));
+    let (_, staged_row) = block_origin(tile);
+    let first = work.column + staged_row / operands;
+    let mut weights = Held::<W>::new(work.expert, first, comptime!(2 / operands), problem.weight, tile);
+    let mut ups = Held::<U>::new(work.expert, first, comptime!(operands - 1), problem.up, tile);
+    weights.load::<NW>(weight, 0usize);
+    ups.load::<NU>(up, 0usize);
+    if comptime!(tile.copies) {
+        stage::<F>(x, work, x_starts, 0usize, shared, problem, tile);
+    }
+
+    let steps = comptime!(problem.weight.chunks().div_ceil(tile.chunks));
+    for step in 0..steps {
+        if comptime!(!tile.copies) {
+            sync_cube();
+            stage::<F>(x, work, x_starts, step, shared, problem, tile);
+        }
+        let mut decoded = Array::<u32>::new(comptime!(2 * tile.cores.rows() * UNIT_WORDS));
+        weights.decode::<F, NW>(weight, step, &mut decoded, 0usize);
+        ups.decode::<F, NU>(up, step, &mut decoded, 1usize);
+        // With no branch before them, these loads can start while the decoding goes on.
+        weights.load::<NW>(weight, step + 1);
+        ups.load::<NU>(up, step + 1);
+        if comptime!(tile.copies) {
+            wait(0usize);
+            if step + 1 < steps {
+                stage::<F>(x, work, x_starts, step + 1, shared, problem, tile);
+            }
+        } else {
+            sync_cube();
+        }
+        multiply::<F>(&decoded, &*shared, step % tile.stages * comptime!(tile.stage()), work, sums, tile);
+    }
+}
+
+/// Where in a staged row a unit's chunk lies. The lanes that read at once then find theirs in different banks.
+#[cube]
+fn staged_chunk(unit: usize, chunk: usize, #[comptime] tile: Tile) -> usize {
+    (chunk / 2 * comptime!(tile.cores.parts()) + unit) * 2 + chunk % 2
+}
+
+#[cube]
+fn stage<F: Float>(
+    x: &[Chunk<F>],
+    work: &Work,
+    x_starts: &Array<usize>,
+    step: usize,
+    shared: &mut Shared<[Chunk<F>]>,
+    #[comptime] problem: Problem,
+    #[comptime] tile: Tile,
+) {
+    let (loader, own) = loader(tile);
+    let chunk = step * tile.chunks + own;
+    let first = step % tile.stages * comptime!(tile.stage()) + staged_chunk(own / UNIT_CHUNKS, own % UNIT_CHUNKS, tile);
+    #[unroll]
+    for i in 0..comptime!(tile.tokens_per_loader()) {
+        let token = loader + comptime!(i * tile.loaders());
+        let to = first + token * comptime!(tile.block().pitch);
+        // A square with no route is not multiplied.
+        if token / SIDE * SIDE < work.count {
+            if comptime!(problem.x.chunks().is_multiple_of(tile.chunks)) || chunk < comptime!(problem.x.chunks()) {
+                copy::<F>(x, x_starts[i] / CHUNK + chunk, shared, to, tile.copies);
+            } else {
+                shared[to] = Chunk::<F>::zeroed();
+            }
+        }
+    }
+    if comptime!(tile.copies) {
+        commit();
+    }
+}
+
+#[cube]
+fn multiply<F: Float>(
+    decoded: &Array<u32>,
+    shared: &Shared<[Chunk<F>]>,
+    start: usize,
+    work: &Work,
+    sums: &mut Array<f32>,
+    #[comptime] tile: Tile,
+) {
+    let (cores, block) = (comptime!(tile.cores), comptime!(tile.block()));
+    let square = comptime!(cores.rows() * UNIT_WORDS);
+    #[unroll]
+    for i in 0..block.tokens {
+        if comptime!(i == 0) || work.count > comptime!(i * SIDE) {
+            let mut inputs = Array::<u32>::new(square);
+            #[unroll]
+            for chunk in 0..UNIT_CHUNKS {
+                #[unroll]
+                for row in 0..comptime!(cores.rows()) {
+                    let token = comptime!(i * SIDE) + fragment::row(row, cores);
+                    let values = shared[start + token * block.pitch + staged_chunk(fragment::part(cores), chunk, tile)];
+                    fragment::put::<F>(values, &mut inputs, 0usize, row, chunk, cores);
+                }
+            }
+            #[unroll]
+            for nth in 0..comptime!(square / cores.words()) {
+                #[unroll]
+                for j in 0..2usize {
+                    let at = comptime!(nth * cores.words());
+                    let starts = comptime!([j * square + at, at, block.index(i, j, 0)]);
+                    fragment::multiply::<F>(decoded, &inputs, sums, starts, cores);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Single instructions of AMD and NVIDIA that CubeCL does not offer, or not on both.
+
+use cubecl::prelude::*;
+
+use super::lowering::amd_instruction;
+
+/// The way to them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dialect {
+    Amd,
+    /// Inline PTX, which needs NVRTC.
+    Ptx,
+    Portable,
+}
+
+/// Each byte of `selectors`, from 0 to 7, is replaced by that byte of `low` and then `high`.
+#[cube]
+pub fn permute(low: u32, high: u32, selectors: u32, #[comptime] dialect: Dialect) -> u32 {
+    let mut picked = 0u32;
+    if comptime!(dialect == Dialect::Amd) {
+        picked = v_perm(high, low, selectors);
+    } else if comptime!(dialect == Dialect::Ptx) {
+        let pairs = selectors | (selectors >> 4);
+        let nibbles = (pairs & 0xff) | ((pairs >> 8) & 0xff00);
+        // A mutable variable would reach the assembly as its address, so both words are copied.
+        let mut words = Vector::<u32, Const<2>>::new(low);
+        words.insert(1usize, high);
+        let (low, high) = (words.extract(0usize), words.extract(1usize));
+        gpu_asm!("prmt.b32 {}, {}, {}, {};", out(_) picked, in(_) low, in(_) high, in(_) nibbles, options(pure, nomem));
+    } else {
+        #[unroll]
+        for byte in 0..4u32 {
+            let selector = selectors >> (8 * byte);
+            picked |= ((select(selector & 4 == 0, low, high) >> (8 * (selector & 3))) & 255) << (8 * byte);
+        }
+    }
+    picked
+}
+
+/// `sum` plus the dot product of two words of four signed bytes.
+#[cube]
+pub fn dot4(a: u32, b: u32, sum: i32, #[comptime] dialect: Dialect) -> i32 {
+    if comptime!(dialect == Dialect::Amd) {
+        v_dot4(a, b, sum)
+    } else {
+        dp4a(i32::reinterpret(a), i32::reinterpret(b), sum)
+    }
+}
+
+/// `eˣ` for a softmax, which needs neither subnormal results nor the last bits of very small ones.
+#[cube]
+pub fn quick_exp(x: f32, #[comptime] dialect: Dialect) -> f32 {
+    let mut power = x;
+    if comptime!(dialect == Dialect::Ptx) {
+        let exponent = power * std::f32::consts::LOG2_E;
+        gpu_asm!("ex2.approx.ftz.f32 {}, {};", out(_) power, in(_) exponent, options(pure, nomem));
+    } else {
+        power = power.exp();
+    }
+    power
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion has a body")]
+fn v_perm(high: u32, low: u32, selectors: u32) -> u32 {
+    intrinsic!(|scope| perm::register(scope, [high, low, selectors].map(|word| word.read_value(scope))).into())
+}
+
+#[cube]
+#[allow(unused_variables, reason = "only the expansion has a body")]
+fn v_dot4(a: u32, b: u32, sum: i32) -> i32 {
+    intrinsic!(|scope| sdot4::register(scope, [a.read_value(scope), b.read_value(scope), sum.read_value(scope)]).into())
+}
+
+amd_instruction!(perm, "moe.perm", |ctx, rewriter, operands| ("llvm.amdgcn.perm", operands.to_vec()));
+
+amd_instruction!(sdot4, "moe.sdot4", |ctx, rewriter, [a, b, sum]| {
+    let saturate = insert_bool_const(ctx, rewriter, false);
+    ("llvm.amdgcn.sdot4", vec![a, b, sum, saturate])
+});

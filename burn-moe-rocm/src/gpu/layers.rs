@@ -1,0 +1,78 @@
+//! Layers of several products, in as few launches as their dependencies allow.
+
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+
+use super::gemm::{Addend, Epilogue, Product, Routing, multiply};
+use super::router;
+use super::stored::Stored;
+use crate::extension::{Block, Operand, Shared};
+use crate::{Ops, Router};
+
+type Weight = Operand<CubeBackend>;
+
+pub fn plain<'a>(routing: &'a Routing, x: &CubeTensor, weight: Weight, ops: Ops) -> Product<'a> {
+    routing.product(x.clone(), vec![Stored::weight(weight, ops.relaxed)], Epilogue::Plain)
+}
+
+fn swiglu<'a>(routing: &'a Routing, x: &CubeTensor, gate_up: [Weight; 2], ops: Ops) -> Product<'a> {
+    routing.product(x.clone(), gate_up.map(|weight| Stored::weight(weight, ops.relaxed)).into(), Epilogue::SwiGlu)
+}
+
+fn combined(routing: &Routing, inner: CubeTensor, down: Weight, ops: Ops) -> Product<'_> {
+    routing.product(inner, vec![Stored::weight(down, ops.relaxed)], Epilogue::Combine)
+}
+
+pub fn linears<const N: usize>(x: CubeTensor, weights: [Weight; N], ops: Ops) -> [CubeTensor; N] {
+    let routing = Routing::dense(&x, ops);
+    let results = multiply(&weights.map(|weight| plain(&routing, &x, weight, ops)));
+    std::array::from_fn(|index| results[index].clone())
+}
+
+pub fn mlp(x: CubeTensor, Block { gate, up, down }: Block<CubeBackend>, ops: Ops) -> CubeTensor {
+    let routing = Routing::dense(&x, ops);
+    plain(&routing, &swiglu(&routing, &x, [gate, up], ops).launch(), down, ops).launch()
+}
+
+pub fn experts(
+    x: CubeTensor,
+    Block { gate, up, down }: Block<CubeBackend>,
+    [ids, route_weights]: [CubeTensor; 2],
+    on_input: bool,
+    ops: Ops,
+) -> CubeTensor {
+    let (first, second) = if on_input { (Some(route_weights), None) } else { (None, Some(route_weights)) };
+    let routing = Routing::routed(&x, ids, ops);
+    combined(&routing, swiglu(&routing, &x, [gate, up], ops).weighted(first).launch(), down, ops)
+        .weighted(second)
+        .launch()
+}
+
+/// The shared expert runs one step ahead of the routed ones, beside the router and then beside their gate and up.
+/// So with few tokens it adds no launch. Returns the result, the ids and the route weights.
+pub fn sparse_block(
+    x: CubeTensor,
+    scorer: Weight,
+    Block { gate, up, down }: Block<CubeBackend>,
+    shared: Shared<CubeBackend>,
+    router: Router,
+    ops: Ops,
+) -> (CubeTensor, CubeTensor, CubeTensor) {
+    let (dense, (shared, shared_gate)) = (Routing::dense(&x, ops), shared.into_parts());
+    let (gate_up, shared_down) = shared.map(|block| ([block.gate, block.up], block.down)).unzip();
+
+    let mut products = vec![plain(&dense, &x, scorer, ops)];
+    products.extend(gate_up.map(|weights| swiglu(&dense, &x, weights, ops)));
+    products.extend(shared_gate.map(|weight| plain(&dense, &x, weight, ops)));
+    let early = multiply(&products);
+    let (ids, route_weights) = router::launch(early[0].clone(), router);
+
+    let routed = Routing::routed(&x, ids.clone(), ops);
+    let mut products = vec![swiglu(&routed, &x, [gate, up], ops)];
+    products.extend(shared_down.map(|weight| plain(&dense, &early[1], weight, ops)));
+    let late = multiply(&products);
+
+    let addend = late.get(1).map(|values| Addend { values: values.clone(), gate: early.get(2).cloned() });
+    let out = combined(&routed, late[0].clone(), down, ops).weighted(Some(route_weights.clone())).plus(addend).launch();
+    (out, ids, route_weights)
+}

@@ -1,0 +1,119 @@
+//! Dot products in integers, which take codes as they are.
+//!
+//! A unit of activations becomes 16-bit integers and one scale, and each integer two signed bytes, its *digits*.
+//! That is eight bits finer than BF16 for the unit's largest value, and two instructions take four codes.
+
+use cubecl::prelude::*;
+
+use super::scales::of_half;
+use super::{Reader, quad};
+use crate::gpu::intrinsics::{Dialect, dot4, permute};
+use crate::gpu::launch::{CHUNK, Chunk, Words};
+
+/// The vectors that a unit takes: the high and the low digits of each half, then its scale and the sum of each
+/// half. An odd number puts neighbouring units in different banks.
+pub const VECTORS: usize = 5;
+/// The largest multiple of 256 that two signed digits can hold.
+const LARGEST: f32 = 32_512.0;
+
+type Bits = Vector<u32, Const<4>>;
+
+/// Writes the half numbered `half` if `wanted`. The lane beside this one must hold the unit's other half.
+#[cube]
+pub fn stage(
+    values: &Array<Chunk<f32>>,
+    half: usize,
+    wanted: bool,
+    shared: &mut Shared<[Words]>,
+    #[comptime] dialect: Dialect,
+) {
+    // Compared as integers, so that NaN wins, and reaches the result through the scale.
+    let mut peak = comptime!(1e-30f32.to_bits()).runtime();
+    #[unroll]
+    for i in 0..comptime!(2 * CHUNK) {
+        peak = max(peak, u32::reinterpret(values[comptime!(i / CHUNK)].extract(comptime!(i % CHUNK))) & 0x7fff_ffff);
+    }
+    let largest = f32::reinterpret(max(peak, plane_shuffle_xor(peak, 1u32)));
+    let (factor, scale) = (LARGEST / largest, largest * comptime!(LARGEST.recip()));
+
+    let mut highs = Bits::empty();
+    let mut lows = Bits::empty();
+    let mut high_total = 0i32;
+    let mut low_total = 0i32;
+    #[unroll]
+    for q in 0..4usize {
+        // Adding 1.5·2²³ rounds to an integer in the low bits. With 128 more, its second byte is the high digit.
+        let mut rounded = Array::<u32>::new(4usize);
+        #[unroll]
+        for i in 0..4usize {
+            let value = values[comptime!(q / 2)].extract(comptime!(q % 2 * 4 + i));
+            rounded[i] = u32::reinterpret(fma(value, factor, 12_583_040.0f32));
+        }
+        let first = permute(rounded[0], rounded[1], 0x0501_0400u32, dialect);
+        let second = permute(rounded[2], rounded[3], 0x0501_0400u32, dialect);
+        let high = permute(first, second, 0x0706_0302u32, dialect);
+        let low = permute(first, second, 0x0504_0100u32, dialect) ^ 0x8080_8080u32;
+        highs.insert(q, high);
+        lows.insert(q, low);
+        high_total = dot4(high, 0x0101_0101u32, high_total, dialect);
+        low_total = dot4(low, 0x0101_0101u32, low_total, dialect);
+    }
+    let total = f32::cast_from(high_total * 256 + low_total);
+    let mut sizes = Words::new(scale);
+    sizes.insert(1usize, total);
+    sizes.insert(2usize, plane_shuffle_xor(total, 1u32));
+    if wanted {
+        let at = half / 2 * VECTORS + half % 2 * 2;
+        shared[at] = Words::reinterpret(highs);
+        shared[at + 1] = Words::reinterpret(lows);
+        if half % 2 == 0 {
+            shared[at + 4] = sizes;
+        }
+    }
+}
+
+/// `sum` plus the dot product of `digits` and the units that were loaded to `words[at..]`, which are not
+/// shuffled. Scales, zeros and minima are applied to the sums.
+#[cube]
+pub fn dot(
+    words: &Array<u32>,
+    unit: usize,
+    digits: &Array<Words>,
+    sum: f32,
+    #[comptime] at: usize,
+    #[comptime] units: usize,
+    #[comptime] reader: Reader,
+) -> f32 {
+    let halves = comptime!(if reader.packing.scales_halves() { 1usize } else { 2usize });
+    // Flipping its top bit takes 128 from a code, and makes it a signed byte.
+    let (flip, taken) = (
+        comptime!(if reader.fills_bytes() { 0x8080_8080u32 } else { 0 }),
+        comptime!(if reader.fills_bytes() { 128f32 } else { 0.0 }),
+    );
+    let mut result = sum;
+    #[unroll]
+    for group in 0..comptime!(2 * units / halves) {
+        let (first, nth) = (comptime!(group * halves), comptime!(group * halves / 2));
+        let sizes = digits[comptime!(nth * VECTORS + 4)];
+        let mut high = 0i32;
+        let mut low = 0i32;
+        #[unroll]
+        for q in comptime!(first % 2 * 4)..comptime!((first % 2 + halves) * 4) {
+            let (codes, own) = (quad(words, at, units, nth, q, reader) ^ flip, comptime!(nth * VECTORS + q / 4 * 2));
+            high = dot4(codes, u32::reinterpret(digits[own].extract(comptime!(q % 4))), high, reader.dialect);
+            low = dot4(codes, u32::reinterpret(digits[own + 1].extract(comptime!(q % 4))), low, reader.dialect);
+        }
+        let total = if comptime!(halves == 1) {
+            sizes.extract(comptime!(1 + first % 2))
+        } else {
+            sizes.extract(1usize) + sizes.extract(2usize)
+        };
+        let own = of_half(words, unit, at, units, first, reader.packing);
+        let mut product = fma(taken - own.zero, total, f32::cast_from(high * 256 + low)) * own.scale;
+        if comptime!(reader.packing.has_minimum()) {
+            product = fma(total, own.minimum, product);
+        }
+        result = fma(product, sizes.extract(0usize), result);
+    }
+    result
+}
