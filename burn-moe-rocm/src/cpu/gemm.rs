@@ -4,29 +4,31 @@ use rayon::prelude::*;
 
 use super::simd;
 use super::stack::Stack;
+use crate::Ops;
 
 /// Weight rows in one task: few enough to stay in the L2 cache while all its inputs pass over them.
 const ROWS: usize = 64;
 
 /// The routes that each expert serves. A route is a token's index times `top_k`, plus its slot.
 pub struct Routing {
+    relaxed: bool,
     routes: usize,
     by_expert: Vec<Vec<usize>>,
 }
 
 impl Routing {
-    pub fn dense(tokens: usize) -> Self {
-        Self { routes: tokens, by_expert: vec![(0..tokens).collect()] }
+    pub fn dense(tokens: usize, ops: Ops) -> Self {
+        Self { relaxed: ops.relaxed, routes: tokens, by_expert: vec![(0..tokens).collect()] }
     }
 
-    pub fn sorted(ids: &[i32], experts: usize) -> Self {
+    pub fn sorted(ids: &[i32], experts: usize, ops: Ops) -> Self {
         let mut by_expert = vec![Vec::new(); experts];
         for (route, &id) in ids.iter().enumerate() {
             if let Some(routes) = usize::try_from(id).ok().and_then(|id| by_expert.get_mut(id)) {
                 routes.push(route);
             }
         }
-        Self { routes: ids.len(), by_expert }
+        Self { relaxed: ops.relaxed, routes: ids.len(), by_expert }
     }
 
     /// Fills `[routes, rows]` by running `work` on every task. Routes without an expert stay zero.
@@ -35,9 +37,8 @@ impl Routing {
     fn run(&self, x: &[f32], weight: &Stack, work: impl Fn(Task) + Sync + Send) -> Vec<f32> {
         let (rows, depth) = (weight.rows.count, weight.depth);
         let routes_per_row = self.routes / (x.len() / depth);
-        let inputs: Vec<Vec<&[f32]>> = (self.by_expert.iter())
-            .map(|routes| routes.iter().map(|route| &x[route / routes_per_row * depth..][..depth]).collect())
-            .collect();
+        let inputs: Vec<Vec<usize>> =
+            self.by_expert.iter().map(|routes| routes.iter().map(|route| route / routes_per_row).collect()).collect();
 
         let mut out = vec![0.0; self.routes * rows];
         let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(ROWS)).collect();
@@ -58,14 +59,16 @@ struct Task<'a> {
     expert: usize,
     first_row: usize,
     routes: &'a [usize],
-    x: &'a [&'a [f32]],
+    /// Their rows of the input.
+    x: &'a [usize],
     out: Vec<&'a mut [f32]>,
 }
 
 /// `r((x·Wᵀ)·scale)` for every route.
 pub fn project(x: &[f32], weight: &Stack, routing: &Routing, scales: Option<&[f32]>) -> Vec<f32> {
+    let inputs = weight.inputs(x, routing.relaxed);
     routing.run(x, weight, |mut task| {
-        weight.multiply(task.x, task.expert, task.first_row, &mut task.out);
+        inputs.multiply(task.x, task.expert, task.first_row, &mut task.out);
         for (out, &route) in task.out.into_iter().zip(task.routes) {
             simd::scale(out, scales.map_or(1.0, |scales| scales[route]), weight.dtype);
         }
@@ -74,11 +77,12 @@ pub fn project(x: &[f32], weight: &Stack, routing: &Routing, scales: Option<&[f3
 
 /// Gate, up and SwiGLU for every route, with `scales` applied to both products.
 pub fn swiglu(x: &[f32], gate: &Stack, up: &Stack, routing: &Routing, scales: Option<&[f32]>) -> Vec<f32> {
+    let [for_gate, for_up] = [gate, up].map(|weight| weight.inputs(x, routing.relaxed));
     routing.run(x, gate, |mut task| {
         let mut ups = vec![0.0; task.out.len() * task.out[0].len()];
         let mut ups: Vec<_> = ups.chunks_mut(task.out[0].len()).collect();
-        up.multiply(task.x, task.expert, task.first_row, &mut ups);
-        gate.multiply(task.x, task.expert, task.first_row, &mut task.out);
+        for_up.multiply(task.x, task.expert, task.first_row, &mut ups);
+        for_gate.multiply(task.x, task.expert, task.first_row, &mut task.out);
         for ((out, up), &route) in task.out.into_iter().zip(ups).zip(task.routes) {
             simd::swiglu(out, up, scales.map_or(1.0, |scales| scales[route]), gate.dtype);
         }

@@ -5,6 +5,8 @@
 
 mod attention;
 mod decode;
+#[cfg(target_arch = "x86_64")]
+mod digits;
 mod gemm;
 mod matrix;
 mod product;
@@ -27,11 +29,11 @@ use gemm::Routing;
 use stack::Stack;
 use tensor::{floats, integers, store, store_at};
 
-fn linears<const N: usize>(x: &FlexTensor, weights: [Operand<Flex>; N], _: Ops) -> [FlexTensor; N] {
+fn linears<const N: usize>(x: &FlexTensor, weights: [Operand<Flex>; N], ops: Ops) -> [FlexTensor; N] {
     let (tokens, dtype, values) = (x.shape()[0], x.dtype(), floats(x));
     weights.map(|weight| {
         let weight = Stack::new(weight, dtype);
-        store(gemm::project(&values, &weight, &Routing::dense(tokens), None), [tokens, weight.rows.count], dtype)
+        store(gemm::project(&values, &weight, &Routing::dense(tokens, ops), None), [tokens, weight.rows.count], dtype)
     })
 }
 
@@ -74,18 +76,18 @@ impl MoeOps for Flex {
         linears(&x, [a, b, c, d], ops).into()
     }
 
-    fn mlp(x: FlexTensor, Block { gate, up, down }: Block<Self>, out: usize, _: Ops) -> FlexTensor {
+    fn mlp(x: FlexTensor, Block { gate, up, down }: Block<Self>, out: usize, ops: Ops) -> FlexTensor {
         let (tokens, dtype) = (x.shape()[0], x.dtype());
         let [gate, up, down] = [gate, up, down].map(|weight| Stack::new(weight, dtype));
-        let routing = Routing::dense(tokens);
+        let routing = Routing::dense(tokens, ops);
         let inner = gemm::swiglu(&floats(&x), &gate, &up, &routing, None);
         store(gemm::project(&inner, &down, &routing, None), [tokens, out], dtype)
     }
 
-    fn grouped_gemm(x: FlexTensor, weight: Operand<Self>, ids: FlexTensor, out: usize, _: Ops) -> FlexTensor {
+    fn grouped_gemm(x: FlexTensor, weight: Operand<Self>, ids: FlexTensor, out: usize, ops: Ops) -> FlexTensor {
         let ([tokens, top_k], dtype) = (ids.shape().dims(), x.dtype());
         let weight = Stack::new(weight, dtype);
-        let values = gemm::project(&floats(&x), &weight, &Routing::sorted(&integers(ids), weight.experts), None);
+        let values = gemm::project(&floats(&x), &weight, &Routing::sorted(&integers(ids), weight.experts, ops), None);
         store(values, [tokens, top_k, out], dtype)
     }
 
@@ -96,11 +98,11 @@ impl MoeOps for Flex {
         route_weights: FlexTensor,
         out: usize,
         on_input: bool,
-        _: Ops,
+        ops: Ops,
     ) -> FlexTensor {
         let ([tokens, top_k], dtype) = (ids.shape().dims(), x.dtype());
         let [gate, up, down] = [gate, up, down].map(|weight| Stack::new(weight, dtype));
-        let (routing, weights) = (Routing::sorted(&integers(ids), down.experts), floats(&route_weights));
+        let (routing, weights) = (Routing::sorted(&integers(ids), down.experts, ops), floats(&route_weights));
         let inner = gemm::swiglu(&floats(&x), &gate, &up, &routing, on_input.then_some(&weights));
         let results = gemm::project(&inner, &down, &routing, (!on_input).then_some(&weights));
         store(gemm::combine(&results, top_k, out), [tokens, out], dtype)

@@ -4,6 +4,8 @@ use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_flex::{Flex, FlexTensor};
 
+#[cfg(target_arch = "x86_64")]
+use super::digits::Digits;
 use super::matrix::Matrix;
 use super::product::product;
 use super::unpack::PackedRows;
@@ -14,6 +16,27 @@ use crate::packed::Packing;
 const FEW_INPUTS: usize = 2;
 /// Packed rows that are decoded together, and then used while they are in the cache.
 const PANEL_ROWS: usize = 32;
+
+/// Rows of activations, ready for one weight.
+pub struct Inputs<'a> {
+    weight: &'a Stack,
+    values: &'a [f32],
+    #[cfg(target_arch = "x86_64")]
+    digits: Option<Digits>,
+}
+
+impl Inputs<'_> {
+    /// `out[t][r]` is the input `chosen[t]` times the row `first + r` of an expert.
+    pub fn multiply(&self, chosen: &[usize], expert: usize, first: usize, out: &mut [&mut [f32]]) {
+        let Self { weight, values, .. } = *self;
+        #[cfg(target_arch = "x86_64")]
+        if let Some((digits, rows)) = self.digits.as_ref().zip(weight.packed(expert)) {
+            return digits.multiply(chosen, PackedRows { first: rows.first + first, ..rows }, out);
+        }
+        let x: Vec<_> = chosen.iter().map(|row| &values[row * weight.depth..][..weight.depth]).collect();
+        weight.multiply(&x, expert, first, out);
+    }
+}
 
 pub struct Stack {
     tensor: FlexTensor,
@@ -47,8 +70,17 @@ impl Stack {
         }
     }
 
-    /// `out[t][r] = x[t] · row (first + r)` of an expert.
-    pub fn multiply(&self, x: &[&[f32]], expert: usize, first: usize, out: &mut [&mut [f32]]) {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has relaxed products"))]
+    pub fn inputs<'a>(&'a self, values: &'a [f32], relaxed: bool) -> Inputs<'a> {
+        Inputs {
+            weight: self,
+            values,
+            #[cfg(target_arch = "x86_64")]
+            digits: self.packing.filter(|_| relaxed).and_then(|packing| Digits::new(values, &packing)),
+        }
+    }
+
+    fn multiply(&self, x: &[&[f32]], expert: usize, first: usize, out: &mut [&mut [f32]]) {
         let rows = out[0].len();
         let Some(packed) = self.packed(expert) else {
             return product(x, self.matrix(expert).narrow(first, rows), out);

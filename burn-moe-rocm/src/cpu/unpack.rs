@@ -3,6 +3,7 @@
 use burn::tensor::DType;
 use pulp::{Simd, WithSimd};
 
+use super::decode::{Decoder, F32};
 use super::scales::{OFFSET, RowScales};
 use super::simd::round;
 use crate::packed::Packing;
@@ -116,7 +117,7 @@ impl<const DOT: bool> Unpack<'_, DOT> {
                         }
                         let code = bytemuck::cast(simd.or_u32s(code, simd.splat_u32s(OFFSET.to_bits())));
                         let (zero, scale) = if KIND == SHUFFLED {
-                            (lanes::<S>(&own_zeros[at..]), lanes::<S>(&own_scales[at..]))
+                            (lanes(simd, &own_zeros[at..]), lanes(simd, &own_scales[at..]))
                         } else {
                             (simd.splat_f32s(own_zeros[0]), simd.splat_f32s(own_scales[0]))
                         };
@@ -127,7 +128,7 @@ impl<const DOT: bool> Unpack<'_, DOT> {
                             dtype,
                         );
                         if DOT {
-                            sums[side] = simd.mul_add_e_f32s(values, lanes::<S>(&x[unit][column..]), sums[side]);
+                            sums[side] = simd.mul_add_e_f32s(values, lanes(simd, &x[unit][column..]), sums[side]);
                         } else {
                             out_units[unit][column..][..S::F32_LANES].copy_from_slice(bytemuck::cast_slice(&[values]));
                         }
@@ -145,7 +146,7 @@ impl<const DOT: bool> Unpack<'_, DOT> {
 /// prefetcher does not foresee.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch(words: &[u32], start: usize, count: usize) {
+pub fn prefetch(words: &[u32], start: usize, count: usize) {
     #[cfg(target_arch = "x86_64")]
     for line in (start..start + count).step_by(16) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
@@ -155,8 +156,8 @@ fn prefetch(words: &[u32], start: usize, count: usize) {
 }
 
 #[inline(always)]
-fn lanes<S: Simd>(values: &[f32]) -> S::f32s {
-    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[..S::F32_LANES]))
+fn lanes<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
+    F32::decode(simd, &values[..S::F32_LANES])
 }
 
 /// For each code of one half of a unit, the byte of the unit's `N` words that holds it.

@@ -143,6 +143,13 @@ impl<W: Float> Fetched<W> {
         }
     }
 
+    pub fn copy_words(&mut self, from: &Self) {
+        #[unroll]
+        for i in 0..comptime!(self.portion.rows * self.portion.words()) {
+            self.words[i] = from.words[i];
+        }
+    }
+
     /// The piece of one row, rounded to the value dtype `F`, to nearest even. `spot` is the one loaded.
     pub fn decode<F: Float, N: Size>(
         &self,

@@ -53,6 +53,8 @@ pub struct Hardware {
     pub cores: Cores,
     /// Whether it has NVIDIA's asynchronous copies to shared memory.
     pub copies: bool,
+    /// Whether it is a Hopper, which alone has `wgmma`.
+    pub warpgroups: bool,
     pub dialect: Dialect,
 }
 
@@ -92,6 +94,7 @@ impl Hardware {
             max_units: hardware.max_units_per_cube as usize,
             cores,
             copies: cores == Cores::Mma && properties.features.copy_async,
+            warpgroups: properties.identity.fingerprint.ends_with("sm90"),
             dialect: dialect(activations),
         }
     }

@@ -21,12 +21,7 @@ pub fn permute(low: u32, high: u32, selectors: u32, #[comptime] dialect: Dialect
         picked = v_perm(high, low, selectors);
     } else if comptime!(dialect == Dialect::Ptx) {
         let pairs = selectors | (selectors >> 4);
-        let nibbles = (pairs & 0xff) | ((pairs >> 8) & 0xff00);
-        // A mutable variable would reach the assembly as its address, so both words are copied.
-        let mut words = Vector::<u32, Const<2>>::new(low);
-        words.insert(1usize, high);
-        let (low, high) = (words.extract(0usize), words.extract(1usize));
-        gpu_asm!("prmt.b32 {}, {}, {}, {};", out(_) picked, in(_) low, in(_) high, in(_) nibbles, options(pure, nomem));
+        picked = prmt(low, high, (pairs & 0xff) | ((pairs >> 8) & 0xff00));
     } else {
         #[unroll]
         for byte in 0..4u32 {
@@ -34,6 +29,20 @@ pub fn permute(low: u32, high: u32, selectors: u32, #[comptime] dialect: Dialect
             picked |= ((select(selector & 4 == 0, low, high) >> (8 * (selector & 3))) & 255) << (8 * byte);
         }
     }
+    picked
+}
+
+/// NVIDIA's form of [`permute`], whose selectors are the four lowest half bytes.
+#[cube]
+#[allow(unused_assignments, reason = "the assembly writes it")]
+pub fn prmt(low: u32, high: u32, selectors: u32) -> u32 {
+    // A mutable variable would reach the assembly as its address, so the words are copied.
+    let mut words = Vector::<u32, Const<2>>::new(low);
+    words.insert(1usize, high);
+    let (low, high) = (words.extract(0usize), words.extract(1usize));
+    let selectors = Vector::<u32, Const<2>>::new(selectors).extract(0usize);
+    let mut picked = 0u32;
+    gpu_asm!("prmt.b32 {}, {}, {}, {};", out(_) picked, in(_) low, in(_) high, in(_) selectors, options(pure, nomem));
     picked
 }
 

@@ -97,20 +97,28 @@ fn route<F: Float>(
         }
     }
 
+    // Each lane keeps the logits of its own slots.
+    let kept = comptime!(top_k.div_ceil(plane));
+    let mut winners = Array::<f32>::new(kept);
     let mut chosen = 0.0f32;
-    for slot in 0..top_k {
-        let (winning, winner) = take_best(&mut ranks, 1usize, experts, plane);
-        let probability = (winning - largest).exp() / total;
-        chosen += probability;
-        if lane == slot % plane {
-            ids[token * top_k + slot] = winner as i32;
-            weights[token * top_k + slot] = if renormalize { probability } else { probability * scale };
+    #[unroll]
+    for round in 0..kept {
+        winners[round] = f32::NEG_INFINITY;
+        for slot in 0..comptime!(plane.min(top_k - round * plane)) {
+            let (winning, winner) = take_best(&mut ranks, 1usize, experts, plane);
+            if lane == slot {
+                ids[token * top_k + comptime!(round * plane) + slot] = winner as i32;
+                winners[round] = winning;
+            }
         }
+        winners[round] = (winners[round] - largest).exp() / total;
+        chosen += winners[round];
     }
-    if renormalize {
-        // Each lane reads back only what it wrote itself.
-        for slot in range_stepped(lane, top_k, plane) {
-            weights[token * top_k + slot] = weights[token * top_k + slot] / chosen * scale;
+    let sum = if renormalize { plane_sum(chosen) } else { 1.0f32.runtime() };
+    #[unroll]
+    for round in 0..kept {
+        if comptime!(round * plane) + lane < top_k {
+            weights[token * top_k + comptime!(round * plane) + lane] = winners[round] / sum * scale;
         }
     }
 }
@@ -131,8 +139,15 @@ fn take_best(
         own = select(ranks[i] > best, UNIT_POS_X + comptime!((i * plane) as u32), own);
         best = max(best, ranks[i]);
     }
-    let winning = plane_max(best);
-    let winner = plane_min(select(best == winning, own, comptime!(experts as u32)));
+    // Both travel together, since the time goes into waiting for each exchange.
+    #[unroll]
+    for level in 0..comptime!(plane.ilog2()) {
+        let distance = comptime!(1u32 << level);
+        let (rank, expert) = (plane_shuffle_xor(best, distance), plane_shuffle_xor(own, distance));
+        own = select(rank > best || rank == best && expert < own, expert, own);
+        best = max(best, rank);
+    }
+    let (winning, winner) = (best, own);
     #[unroll]
     for i in 0..held {
         ranks[i] =

@@ -3,10 +3,9 @@
 //! NVIDIA's asynchronous copies pass no register, so they overlap with the work. Without them there is one stage,
 //! and other workgroups fill the wait.
 
-use cubecl::prelude::barrier::copy_async;
 use cubecl::prelude::*;
 
-use super::launch::{CHUNK, Chunk};
+use super::launch::Chunk;
 
 #[cube]
 pub fn copy<F: Float>(
@@ -17,10 +16,19 @@ pub fn copy<F: Float>(
     #[comptime] asynchronous: bool,
 ) {
     if asynchronous {
-        copy_async(&source[from..from + 1], &mut shared[to..to + 1], comptime!(CHUNK as u32));
+        // Loops take a row 128 bytes at a time, and the memory is faster when it is asked for 256.
+        let (target, first) = (address::<F>(&*shared, to), source[from..from + 1].as_ptr());
+        gpu_asm!("cp.async.cg.shared.global.L2::256B [{}], [{}], 16;", in(_) target, in(_) first);
     } else {
         shared[to] = source[from];
     }
+}
+
+/// Starts to bring a vector into NVIDIA's second cache.
+#[cube]
+pub fn prefetch<E: Float, N: Size>(values: &[Vector<E, N>], index: usize) {
+    let first = values[index..index + 1].as_ptr();
+    gpu_asm!("prefetch.global.L2 [{}];", in(_) first);
 }
 
 /// Makes one group of the copies that this thread has started.
@@ -29,10 +37,19 @@ pub fn commit() {
     gpu_asm!("cp.async.commit_group;");
 }
 
-/// Waits until all but the last `pending` groups of every thread have landed, and all have finished with the
-/// stage before.
+/// Waits until all but this thread's last `pending` groups have landed. Others' need a barrier after it.
 #[cube]
 pub fn wait(#[comptime] pending: usize) {
     gpu_asm!("cp.async.wait_group {pending};");
-    sync_cube();
+}
+
+/// Of `shared[index]`, within NVIDIA's shared memory.
+#[cube]
+#[allow(unused_assignments, reason = "the assembly writes it")]
+pub fn address<F: Float>(shared: &Shared<[Chunk<F>]>, index: usize) -> u64 {
+    let generic = shared[index..index + 1].as_ptr();
+    let mut address = 0u64;
+    gpu_asm!("cvta.to.shared.u64 {}, {};", out(_) address, in(_) generic, options(pure, nomem));
+    // Its 32 bits, as a value: a mutable variable would reach other assembly as its own address.
+    address % 0x1_0000_0000u64
 }

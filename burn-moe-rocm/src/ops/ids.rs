@@ -1,6 +1,7 @@
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor};
 
+use super::narrow_ids;
 use crate::error::require;
 use crate::extension::MoeOps;
 use crate::{Op, Ops, Result};
@@ -23,14 +24,19 @@ impl Ids {
 
     /// Replaces the values with as many others.
     pub fn overwrite(&mut self, values: &[i32]) -> Result<()> {
-        let (op, device, [length]) = (Op::Copy, self.0.device(), self.0.dims());
-        require!(op, length == values.len(), "{} ids cannot replace {length}", values.len());
-        let Self(source) = Self::new(values, &device);
-        self.0 = if length > 0 && Ops::default().runs_native(op, None, DType::F32, &[device])? {
-            Tensor::from_dispatch(Dispatch::overwrite(self.tensor().into_dispatch(), source.into_dispatch()))
-        } else {
-            source
-        };
+        self.overwrite_with(Self::new(values, &self.0.device()).0)
+    }
+
+    /// [`overwrite`](Self::overwrite), with values that are on the device already.
+    pub fn overwrite_with(&mut self, source: Tensor<1, Int>) -> Result<()> {
+        let (op, source, [length]) = (Op::Copy, narrow_ids(source), self.0.dims());
+        require!(op, [length] == source.dims(), "{} ids cannot replace {length}", source.dims()[0]);
+        self.0 =
+            if length > 0 && Ops::default().runs_native(op, None, DType::F32, &[self.0.device(), source.device()])? {
+                Tensor::from_dispatch(Dispatch::overwrite(self.tensor().into_dispatch(), source.into_dispatch()))
+            } else {
+                source
+            };
         Ok(())
     }
 }

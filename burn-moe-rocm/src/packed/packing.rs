@@ -20,6 +20,10 @@ pub const UNIT: usize = 32;
 /// Units in a block of the K types.
 pub const BLOCK: usize = 8;
 
+/// Relaxed products scale a unit of activations to this: the largest multiple of 256 that two signed bytes hold.
+#[cfg(any(feature = "gpu", target_arch = "x86_64"))]
+pub const LARGEST_DIGITS: f32 = 32_512.0;
+
 /// IQ4's values, plus 128.
 const IQ4: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
 /// Twice the values of E2M1, plus 12.
@@ -157,6 +161,12 @@ impl Packing {
 
     pub fn is_shuffled(&self) -> bool {
         matches!(self.scales, Scales::Grouped(format) if format.shuffled)
+    }
+
+    /// After any table.
+    #[cfg(any(feature = "gpu", target_arch = "x86_64"))]
+    pub fn largest_code(&self) -> u8 {
+        self.table.map_or(u8::MAX >> (8 - self.bits[0] - self.bits[1]), |table| table.into_iter().fold(0, u8::max))
     }
 
     /// Whether the halves of a unit have scales of their own.

@@ -6,7 +6,8 @@ mod direct;
 mod sort;
 mod tiled;
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::kernel::into_contiguous;
@@ -66,7 +67,8 @@ pub struct Routing {
     top_k: usize,
     /// The expert ids, unless the layer is dense.
     ids: Option<CubeTensor>,
-    sorted: OnceCell<Sorted>,
+    /// By the routes in a tile.
+    sorted: RefCell<BTreeMap<usize, Sorted>>,
 }
 
 /// The direct schedule reads a weight once for each route, though repeats come from the cache. Up to
@@ -74,11 +76,13 @@ pub struct Routing {
 const FEW_TOKENS: usize = 4;
 /// So it does for a small dense weight, up to this many bytes read for each multiprocessor.
 const DIRECT_BYTES: usize = 512 << 10;
+/// And for a weight of so few rows that a tile would be mostly empty.
+const FEW_ROWS: usize = 32;
 
 impl Routing {
     pub fn dense(x: &CubeTensor, ops: Ops) -> Self {
         let (hardware, routes) = (Hardware::of(x), x.shape()[0]);
-        Self { hardware, schedule: ops.schedule, routes, top_k: 1, ids: None, sorted: OnceCell::new() }
+        Self { hardware, schedule: ops.schedule, routes, top_k: 1, ids: None, sorted: RefCell::default() }
     }
 
     /// `ids` is `[tokens, top_k]`.
@@ -164,7 +168,8 @@ impl Product<'_> {
         let (tokens, bytes) = (routes / top_k, self.weights.iter().map(Stored::bytes).sum::<usize>());
         // It beats sorting while few experts are chosen twice.
         let few = *routes <= problem.experts.max(FEW_TOKENS);
-        let small = ids.is_none() && tokens <= 64 && tokens * bytes <= hardware.multiprocessors * DIRECT_BYTES;
+        let small = ids.is_none()
+            && (problem.weight.rows <= FEW_ROWS || tokens * bytes <= hardware.multiprocessors * DIRECT_BYTES);
         // Plans know only whether there are few tokens or many, so that two kernels serve every number.
         let items =
             if self.epilogue == Epilogue::Combine { 1 } else { *top_k } * if tokens <= FEW_TOKENS { 1 } else { 8 };
@@ -175,9 +180,11 @@ impl Product<'_> {
     fn in_tiles(&self) -> CubeTensor {
         let (Routing { hardware, routes, top_k, ids, sorted, .. }, problem) =
             (self.routing, self.problem(|it| it.view));
-        let tokens = tiled::tile::tokens(hardware, routes.div_ceil(problem.experts));
-        let sorted =
-            ids.as_ref().map(|ids| sorted.get_or_init(|| sort::launch(ids, problem.experts, tokens, hardware)));
+        let tokens = tiled::tile::tokens(hardware, routes.div_ceil(problem.experts), &problem);
+        let mut known = sorted.borrow_mut();
+        let sorted = ids
+            .as_ref()
+            .map(|ids| &*known.entry(tokens).or_insert_with(|| sort::launch(ids, problem.experts, tokens, hardware)));
         let rows = tiled::launch(self, sorted, tokens, problem);
         // A token's routes are in different workgroups, and atomics would add them in any order.
         if self.epilogue == Epilogue::Combine { combine::launch(rows, *top_k, self.addend.as_ref()) } else { rows }

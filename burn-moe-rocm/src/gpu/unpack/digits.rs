@@ -9,12 +9,11 @@ use super::scales::of_half;
 use super::{Reader, quad};
 use crate::gpu::intrinsics::{Dialect, dot4, permute};
 use crate::gpu::launch::{CHUNK, Chunk, Words};
+use crate::packed::packing::LARGEST_DIGITS;
 
 /// The vectors that a unit takes: the high and the low digits of each half, then its scale and the sum of each
 /// half. An odd number puts neighbouring units in different banks.
 pub const VECTORS: usize = 5;
-/// The largest multiple of 256 that two signed digits can hold.
-const LARGEST: f32 = 32_512.0;
 
 type Bits = Vector<u32, Const<4>>;
 
@@ -34,7 +33,7 @@ pub fn stage(
         peak = max(peak, u32::reinterpret(values[comptime!(i / CHUNK)].extract(comptime!(i % CHUNK))) & 0x7fff_ffff);
     }
     let largest = f32::reinterpret(max(peak, plane_shuffle_xor(peak, 1u32)));
-    let (factor, scale) = (LARGEST / largest, largest * comptime!(LARGEST.recip()));
+    let (factor, scale) = (LARGEST_DIGITS / largest, largest * comptime!(LARGEST_DIGITS.recip()));
 
     let mut highs = Bits::empty();
     let mut lows = Bits::empty();

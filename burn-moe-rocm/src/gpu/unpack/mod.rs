@@ -1,13 +1,14 @@
 //! The decoder of packed weights, whose layout [`Packing`] describes. A thread takes whole units.
 
 pub mod digits;
+mod pairs;
 mod scales;
 mod words;
 
 use cubecl::prelude::*;
 use half::bf16;
 
-use super::intrinsics::{Dialect, permute};
+use super::intrinsics::{Dialect, permute, prmt};
 use super::launch::{CHUNK, Chunk};
 use crate::packed::Packing;
 use crate::packed::packing::{UNIT, quad_mask};
@@ -33,9 +34,13 @@ impl Reader {
         if self.fills_bytes() { 32768.0 } else { 128.0 }
     }
 
+    fn decodes_in_pairs(&self) -> bool {
+        self.relaxed && self.dialect == Dialect::Ptx && !self.fills_bytes() && !self.packing.is_shuffled()
+    }
+
     /// Whether a code, after any table, can pass 127.
     fn fills_bytes(&self) -> bool {
-        self.packing.bits[0] == 8 || self.packing.table.and_then(|table| table.into_iter().max()) > Some(127)
+        self.packing.largest_code() > 127
     }
 }
 
@@ -65,13 +70,22 @@ fn plain_nan(x: f32, #[comptime] dialect: Dialect) -> f32 {
     }
 }
 
-/// Replaces each byte of a quad with its entry in the table.
+/// The table's entries for the low or the high half of each byte.
 #[cube]
-fn look_up(quad: u32, #[comptime] table: [u32; 4], #[comptime] dialect: Dialect) -> u32 {
-    let within = quad & comptime!(quad_mask(3));
-    let lower = permute(comptime!(table[0]).runtime(), comptime!(table[1]).runtime(), within, dialect);
-    let upper = permute(comptime!(table[2]).runtime(), comptime!(table[3]).runtime(), within, dialect);
-    permute(lower, upper, ((quad >> 1) & 0x0404_0404) | 0x0302_0100, dialect)
+fn look_up(word: u32, #[comptime] high: bool, #[comptime] table: [u32; 4], #[comptime] dialect: Dialect) -> u32 {
+    let (a, b) = (comptime!(table[0]).runtime(), comptime!(table[1]).runtime());
+    let (c, d) = (comptime!(table[2]).runtime(), comptime!(table[3]).runtime());
+    if comptime!(dialect == Dialect::Ptx) {
+        // NVIDIA's selectors are half a byte each, so both halves share all but the last instruction.
+        let (within, which) = (word & 0x7777_7777, ((word >> 1) & 0x4444_4444) | 0x3210_3210);
+        let first = prmt(prmt(a, b, within), prmt(c, d, within), which);
+        let second = prmt(prmt(a, b, within >> 16), prmt(c, d, within >> 16), which >> 16);
+        prmt(first, second, comptime!(if high { 0x7531u32 } else { 0x6420 }).runtime())
+    } else {
+        let quad = word >> comptime!(if high { 4u32 } else { 0 });
+        let (within, which) = (quad & comptime!(quad_mask(3)), ((quad >> 1) & 0x0404_0404) | 0x0302_0100);
+        permute(permute(a, b, within, dialect), permute(c, d, within, dialect), which, dialect)
+    }
 }
 
 /// Quad `q` of the `nth` of the units that were loaded to `words[at..]`, after any table.
@@ -94,7 +108,7 @@ fn quad(
     }
     if comptime!(reader.packing.table.is_some()) {
         let table = comptime!(bytemuck::cast::<_, [u32; 4]>(reader.packing.table.unwrap_or_default()));
-        codes = look_up(codes, table, reader.dialect);
+        codes = look_up(lows, comptime!(q >= 4), table, reader.dialect);
     }
     codes
 }
@@ -146,6 +160,7 @@ pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
     #[comptime] reader: Reader,
 ) {
     let (packing, offset, dialect) = (comptime!(reader.packing), comptime!(reader.offset()), comptime!(reader.dialect));
+    let (to, brain) = (elem_type_of::<F>(), elem_type_of::<bf16>());
     #[unroll]
     for half in 0..comptime!(2 * units) {
         let shared = of_half(words, origin.unit, at, units, half, packing);
@@ -153,23 +168,27 @@ pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
         let zero = Chunk::<f32>::new(shared.zero + offset);
         #[unroll]
         for chunk in comptime!(2 * half)..comptime!(2 * half + 2) {
-            let mut decoded = codes(words, at, units, chunk, reader);
-            if comptime!(packing.is_shuffled()) {
-                #[unroll]
-                for i in 0..CHUNK {
-                    let (unit, column) =
-                        (origin.unit + comptime!(half / 2), comptime!(chunk % UNIT_CHUNKS * CHUNK + i));
-                    let own = shuffled::<W, N, T, M>(values, tails, origin, unit, column, packing);
-                    decoded.insert(i, (decoded.extract(i) - (own.zero + offset)) * plain_nan(own.scale, dialect));
-                }
-            } else if comptime!(reader.relaxed) {
-                // One instruction for each value, at the cost of 2⁻⁹ of a step at most.
-                let base = fma(-(shared.zero + offset), scale, minimum);
-                decoded = fma(decoded, Chunk::<f32>::new(scale), Chunk::<f32>::new(base));
+            if comptime!(reader.decodes_in_pairs() && to == brain) {
+                out[chunk] = pairs::decode::<F>(words, &shared, at, units, chunk, reader);
             } else {
-                decoded = fma(decoded - zero, Chunk::<f32>::new(scale), Chunk::<f32>::new(minimum));
+                let mut decoded = codes(words, at, units, chunk, reader);
+                if comptime!(packing.is_shuffled()) {
+                    #[unroll]
+                    for i in 0..CHUNK {
+                        let (unit, column) =
+                            (origin.unit + comptime!(half / 2), comptime!(chunk % UNIT_CHUNKS * CHUNK + i));
+                        let own = shuffled::<W, N, T, M>(values, tails, origin, unit, column, packing);
+                        decoded.insert(i, (decoded.extract(i) - (own.zero + offset)) * plain_nan(own.scale, dialect));
+                    }
+                } else if comptime!(reader.relaxed) {
+                    // One instruction for each value, at the cost of 2⁻⁹ of a step at most.
+                    let base = fma(-(shared.zero + offset), scale, minimum);
+                    decoded = fma(decoded, Chunk::<f32>::new(scale), Chunk::<f32>::new(base));
+                } else {
+                    decoded = fma(decoded - zero, Chunk::<f32>::new(scale), Chunk::<f32>::new(minimum));
+                }
+                out[chunk] = narrow::<F>(decoded, dialect);
             }
-            out[chunk] = narrow::<F>(decoded, dialect);
         }
     }
 }

@@ -118,6 +118,7 @@ fn attend_in_squares<F: Float, O: Float>(
     for first in range_stepped(begin, past.length, stride) {
         if comptime!(plan.copies) {
             wait(0usize);
+            sync_cube();
             stage::<F>(cache, &past, first + stride, &mut shared, comptime!(plan.stage()) - current, plan);
         } else {
             sync_cube();

@@ -8,7 +8,7 @@ use crate::gpu::unpack::{UNIT_CHUNKS, digits};
 
 /// Lanes in a team: a plane of RDNA for plain rows, and one cache line of packed ones, which are shorter.
 const TEAM: usize = 32;
-const PACKED_TEAM: usize = 8;
+const SMALL_TEAM: usize = 8;
 /// The 128-bit loads of weights that a lane has in flight, which is what hides the memory's latency.
 const IN_FLIGHT: usize = 8;
 /// Rows of packed weights that must share a workgroup's digits to pay for making them.
@@ -39,7 +39,9 @@ impl Plan {
         let relaxed = views.iter().all(|view| view.reader().is_some_and(|it| it.relaxed) && !view.is_shuffled());
         let mut plan = Self { problem, span, team: 1, rows: 1, splits: 1, digits: relaxed };
 
-        let widest = (if span == 1 { TEAM } else { PACKED_TEAM }).min(plan.pieces().next_power_of_two().max(4));
+        // Slots that do not divide a workgroup leave fewer lanes idle in small teams.
+        let widest = (if span == 1 && plan.slots().is_power_of_two() { TEAM } else { SMALL_TEAM })
+            .min(plan.pieces().next_power_of_two().max(4));
         plan.team = widest.min(UNITS / plan.slots().next_power_of_two()).max(1);
         let transposed = views.iter().any(|view| view.access == Access::AcrossRows);
         plan.rows = match span {

@@ -5,7 +5,7 @@
 
 use cubecl::prelude::*;
 
-use super::tile::Tile;
+use super::tile::{Tile, Way};
 use super::work::{Work, loader, multiply_stage, staged_row};
 use crate::gpu::cores::SIDE;
 use crate::gpu::decode::row_start;
@@ -33,6 +33,8 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     }
     for step in 0..comptime!(problem.weight.chunks() / tile.chunks) {
         wait(comptime!(ahead - 1));
+        // After this, everyone's copies for this step have landed, and the last step's stage is free.
+        sync_cube();
         start_slice::<F>(x, weight, up, work, x_starts, step + ahead, shared, problem, tile);
         multiply_stage::<F>(&*shared, step % tile.stages * comptime!(tile.stage()), work, sums, tile);
     }
@@ -40,7 +42,7 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
 
 /// Starts this thread's copies for a slice as one group, which is empty past the last slice.
 #[cube]
-fn start_slice<F: Float>(
+pub fn start_slice<F: Float>(
     x: &[Chunk<F>],
     weight: &[Chunk<F>],
     up: &[Chunk<F>],
@@ -53,7 +55,8 @@ fn start_slice<F: Float>(
 ) {
     if step < comptime!(problem.weight.chunks() / tile.chunks) {
         let (loader, own) = loader(tile);
-        let (chunk, stage) = (step * tile.chunks + own, step % tile.stages * comptime!(tile.stage()) + own);
+        let staged = if comptime!(tile.way == Way::Warpgroups) { own ^ (loader % 8) } else { own };
+        let (chunk, stage) = (step * tile.chunks + own, step % tile.stages * comptime!(tile.stage()) + staged);
         let pitch = comptime!(tile.block().pitch);
         #[unroll]
         for i in 0..comptime!(tile.rows_per_loader(&problem)) {

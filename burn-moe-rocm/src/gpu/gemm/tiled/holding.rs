@@ -9,10 +9,10 @@ use cubecl::prelude::*;
 use super::tile::Tile;
 use super::work::{Work, block_origin, loader};
 use crate::gpu::cores::{SIDE, fragment};
-use crate::gpu::decode::{Fetched, Portion, Spot};
+use crate::gpu::decode::{Fetched, Portion, Spot, row_start};
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{CHUNK, Chunk};
-use crate::gpu::staging::{commit, copy, wait};
+use crate::gpu::staging::{commit, copy, prefetch, wait};
 use crate::gpu::stored::View;
 use crate::gpu::unpack::UNIT_CHUNKS;
 
@@ -20,6 +20,8 @@ use crate::gpu::unpack::UNIT_CHUNKS;
 #[derive(CubeType)]
 struct Held<W: Float> {
     rows: Sequence<Fetched<W>>,
+    /// The next slice's, on their way.
+    next: Sequence<Fetched<W>>,
     expert: usize,
     first: usize,
     #[cube(comptime)]
@@ -40,12 +42,15 @@ impl<W: Float> Held<W> {
         #[comptime] tile: Tile,
     ) -> Self {
         let count = comptime!(squares * tile.cores.rows());
+        let portion = comptime!(Portion { view, rows: 1, span: UNIT_CHUNKS });
         let mut rows = Sequence::<Fetched<W>>::new();
+        let mut next = Sequence::<Fetched<W>>::new();
         #[unroll]
         for _ in 0..count {
-            rows.push(Fetched::<W>::new(comptime!(Portion { view, rows: 1, span: UNIT_CHUNKS })));
+            rows.push(Fetched::<W>::new(portion));
+            next.push(Fetched::<W>::new(portion));
         }
-        Held::<W> { rows, expert, first, count, view, tile }
+        Held::<W> { rows, next, expert, first, count, view, tile }
     }
 
     /// A unit past the depth repeats the last, and meets zeros.
@@ -61,7 +66,40 @@ impl<W: Float> Held<W> {
         #[unroll]
         for nth in 0..comptime!(self.count) {
             let spot = self.spot(step, nth);
-            self.rows.index_mut(nth).load::<N>(values, &spot);
+            self.next.index_mut(nth).load::<N>(values, &spot);
+        }
+        if comptime!(self.tile.copies) {
+            self.look_ahead::<N>(values, step);
+        }
+    }
+
+    /// Asks the cache for the word `words` of each row.
+    fn prefetch<N: Size>(&self, values: &[Vector<W, N>], words: usize) {
+        let view = comptime!(self.view);
+        #[unroll]
+        for nth in 0..comptime!(self.count) {
+            let spot = self.spot(0usize, nth);
+            prefetch::<W, N>(values, (row_start(spot.expert, spot.row, view) + min(words, view.row_stride - 1)) / 4);
+        }
+    }
+
+    /// On every other step, the lanes of a row ask for the codes of the two steps after it. With the first, they
+    /// ask for the start of its tail.
+    fn look_ahead<N: Size>(&self, values: &[Vector<W, N>], step: usize) {
+        let (packing, part) = (comptime!(self.view.packing().unwrap()), fragment::part(comptime!(self.tile.cores)));
+        let unit = (step + 1) * comptime!(self.tile.cores.parts()) + 2 * part;
+        if step == 0 {
+            self.prefetch::<N>(values, comptime!(packing.tail()) + 16 * part);
+        }
+        if step % 2 == 0 && unit < comptime!(packing.units()) {
+            self.prefetch::<N>(values, unit * comptime!(packing.bits[0]));
+        }
+    }
+
+    fn advance(&mut self) {
+        #[unroll]
+        for nth in 0..comptime!(self.count) {
+            self.rows.index_mut(nth).copy_words(self.next.index(nth));
         }
     }
 
@@ -115,24 +153,29 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
 
     let steps = comptime!(problem.weight.chunks().div_ceil(tile.chunks));
     for step in 0..steps {
+        weights.advance();
+        ups.advance();
+        if comptime!(tile.copies) {
+            wait(0usize);
+        }
+        sync_cube();
+        if comptime!(!tile.copies) {
+            stage::<F>(x, work, x_starts, step, shared, problem, tile);
+        }
+        // The branch also keeps the compiler from putting these loads off until after the work below.
+        if step + 1 < steps {
+            weights.load::<NW>(weight, step + 1);
+            ups.load::<NU>(up, step + 1);
+            if comptime!(tile.copies) {
+                stage::<F>(x, work, x_starts, step + 1, shared, problem, tile);
+            }
+        }
         if comptime!(!tile.copies) {
             sync_cube();
-            stage::<F>(x, work, x_starts, step, shared, problem, tile);
         }
         let mut decoded = Array::<u32>::new(comptime!(2 * tile.cores.rows() * UNIT_WORDS));
         weights.decode::<F, NW>(weight, step, &mut decoded, 0usize);
         ups.decode::<F, NU>(up, step, &mut decoded, 1usize);
-        // With no branch before them, these loads can start while the decoding goes on.
-        weights.load::<NW>(weight, step + 1);
-        ups.load::<NU>(up, step + 1);
-        if comptime!(tile.copies) {
-            wait(0usize);
-            if step + 1 < steps {
-                stage::<F>(x, work, x_starts, step + 1, shared, problem, tile);
-            }
-        } else {
-            sync_cube();
-        }
         multiply::<F>(&decoded, &*shared, step % tile.stages * comptime!(tile.stage()), work, sums, tile);
     }
 }
@@ -160,8 +203,10 @@ fn stage<F: Float>(
     for i in 0..comptime!(tile.tokens_per_loader()) {
         let token = loader + comptime!(i * tile.loaders());
         let to = first + token * comptime!(tile.block().pitch);
-        // A square with no route is not multiplied.
-        if token / SIDE * SIDE < work.count {
+        // A square with no route is not multiplied. Other rows with none are, but their results are not stored,
+        // and asynchronous copies of the same row would queue up in the cache.
+        let needed_by = if comptime!(tile.copies) { token } else { token / SIDE * SIDE };
+        if needed_by < work.count {
             if comptime!(problem.x.chunks().is_multiple_of(tile.chunks)) || chunk < comptime!(problem.x.chunks()) {
                 copy::<F>(x, x_starts[i] / CHUNK + chunk, shared, to, tile.copies);
             } else {

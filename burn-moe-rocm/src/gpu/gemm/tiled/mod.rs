@@ -5,6 +5,7 @@ mod copying;
 mod decoding;
 mod holding;
 pub mod tile;
+mod warpgroups;
 mod work;
 
 use burn::backend::TensorMetadata;
@@ -16,7 +17,7 @@ use super::{Problem, Product, route_weight, swiglu};
 use crate::gpu::cores::{SIDE, fragment, position};
 use crate::gpu::decode::{store_row, store_width};
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, empty, grid, planes};
-use tile::Tile;
+use tile::{Tile, Way};
 use work::{Work, block_origin, route_at, x_starts};
 
 /// Returns a row for each route.
@@ -95,7 +96,8 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     }
 
     let block = comptime!(tile.block());
-    let mut shared = Shared::<[Chunk<F>]>::new_slice(comptime!(tile.shared(&problem)));
+    let alignment = comptime!(if tile.way == Way::Warpgroups { warpgroups::PERIOD } else { 32 });
+    let mut shared = Shared::<[Chunk<F>]>::new_aligned_slice(comptime!(tile.shared(&problem)), alignment);
     let mut sums = Array::<f32>::new(comptime!(block.sums()));
     #[unroll]
     for i in 0..comptime!(block.sums()) {
@@ -112,14 +114,20 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
 
     if work.expert < problem.experts {
         let (starts, staged) = (x_starts(&order, &work, problem, tile), &mut shared);
-        if comptime!(tile.holds) {
-            holding::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, &work, &starts, staged, &mut sums, problem, tile);
-        } else if comptime!(tile.copies) {
-            copying::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, &work, &starts, staged, &mut sums, problem, tile);
-        } else {
-            decoding::accumulate::<F, W, U, NX, NW, NU>(
-                x, weight, up, &work, &starts, staged, &mut sums, problem, tile,
-            );
+        let (work, sums) = (&work, &mut sums);
+        match comptime!(tile.way) {
+            Way::Copying => {
+                copying::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
+            }
+            Way::Decoding => {
+                decoding::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
+            }
+            Way::Holding => {
+                holding::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
+            }
+            Way::Warpgroups => {
+                warpgroups::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
+            }
         }
     }
     sync_cube();
@@ -156,7 +164,7 @@ fn finish<F: Float>(
     for i in 0..block.tokens {
         #[unroll]
         for nth in 0..comptime!(block.per_lane()) {
-            let (down, across) = if comptime!(tile.holds) {
+            let (down, across) = if comptime!(tile.way == Way::Holding) {
                 let (row, token) = fragment::position::<F>(nth, block.cores);
                 (token, row)
             } else {

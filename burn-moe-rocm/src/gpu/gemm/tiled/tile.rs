@@ -10,6 +10,15 @@ use crate::gpu::launch::CHUNK;
 use crate::gpu::stored::{Access, View};
 use crate::gpu::unpack::UNIT_CHUNKS;
 
+/// How weights reach the matrix cores. Each has its module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Way {
+    Copying,
+    Decoding,
+    Holding,
+    Warpgroups,
+}
+
 /// A workgroup's share of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
@@ -23,18 +32,19 @@ pub struct Tile {
     pub planes: [usize; 2],
     /// Slices of the depth that shared memory holds.
     pub stages: usize,
-    /// Whether they are staged by asynchronous copies: in `copying` and not `decoding`, unless it holds.
+    pub way: Way,
+    /// Whether stages are filled by asynchronous copies.
     pub copies: bool,
-    /// Whether weights stay in registers, as in `holding`.
-    pub holds: bool,
     pub cores: Cores,
     pub plane: usize,
 }
 
 /// Routes in a tile, given the mean for an expert. A quarter more, so that most experts need one tile
 /// and are read once.
-pub fn tokens(hardware: &Hardware, mean_routes: usize) -> usize {
-    (mean_routes + mean_routes / 4).next_power_of_two().clamp(SIDE, if hardware.is_roomy() { 128 } else { 64 })
+pub fn tokens(hardware: &Hardware, mean_routes: usize, problem: &Problem) -> usize {
+    // A decoder leaves no registers for more.
+    let most = if hardware.is_roomy() && problem.weight.packing().is_none() { 128 } else { 64 };
+    (mean_routes + mean_routes / 4).next_power_of_two().clamp(SIDE, most)
 }
 
 impl Tile {
@@ -47,7 +57,7 @@ impl Tile {
         if packed && problem.x.access == Access::AlongDepth && !matches!(cores, Cores::Plain | Cores::Wmma(1)) {
             let (chunks, copies) = (cores.parts() * UNIT_CHUNKS, hardware.copies && hardware.is_roomy());
             let stages = if copies { 2 } else { 1 };
-            return Self { tokens, rows: 128, chunks, planes: [1, 4], stages, copies, holds: true, cores, plane };
+            return Self { tokens, rows: 128, chunks, planes: [1, 4], stages, way: Way::Holding, copies, cores, plane };
         }
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
         let aligned = [problem.x, problem.weight, problem.up].iter().all(|view| view.access == Access::AlongDepth);
@@ -70,8 +80,13 @@ impl Tile {
             && as_stored
             && aligned
             && problem.weight.depth.is_multiple_of(depth);
-        let stages = if copies { 3 } else { 1 };
-        Self { tokens, rows, chunks: depth / CHUNK, planes, stages, copies, holds: false, cores, plane }
+        // A warpgroup for each 64 routes. Two have a multiprocessor to themselves, so they need enough rows to fill the grid.
+        if copies && hardware.warpgroups && tokens >= 64 && problem.operands() * problem.weight.rows >= 512 {
+            let (rows, planes) = (2 * tokens, [tokens / SIDE, 1]);
+            return Self { tokens, rows, chunks: 8, planes, stages: 4, way: Way::Warpgroups, copies, cores, plane };
+        }
+        let (stages, way) = if copies { (3, Way::Copying) } else { (1, Way::Decoding) };
+        Self { tokens, rows, chunks: depth / CHUNK, planes, stages, way, copies, cores, plane }
     }
 
     pub fn units(&self) -> usize {
@@ -110,7 +125,8 @@ impl Tile {
             rows: self.rows / self.planes[1] / SIDE,
             chunks: self.chunks,
             // An odd number of chunks puts the same chunk of neighbouring rows in different banks.
-            pitch: self.chunks + 1,
+            // Warpgroups swizzle them instead.
+            pitch: self.chunks + usize::from(self.way != Way::Warpgroups),
             cores: self.cores,
             plane: self.plane,
         }
@@ -118,7 +134,7 @@ impl Tile {
 
     /// Chunks in one stage: the routes' rows, then the weights'.
     pub fn stage(&self) -> usize {
-        (self.tokens + if self.holds { 0 } else { self.rows }) * self.block().pitch
+        (self.tokens + if self.way == Way::Holding { 0 } else { self.rows }) * self.block().pitch
     }
 
     /// Chunks from one row of the finished tile to the next.

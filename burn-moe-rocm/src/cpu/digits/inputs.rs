@@ -1,0 +1,78 @@
+//! Activations as digits.
+
+use bytemuck::{Zeroable, cast_slice_mut};
+use rayon::prelude::*;
+
+use super::vectors::{Bytes, Work};
+use crate::packed::packing::{LARGEST_DIGITS, UNIT};
+
+/// The vectors that a group of units takes: two of high digits, two of low ones, and each word's scale. In each
+/// 128 bits, the first of two holds a unit's values 0 to 7 and 16 to 23, and the second the rest.
+pub const GROUP: usize = 5;
+
+/// For each row: its groups, then the sum of each half of each unit.
+pub struct Inputs<B: Bytes> {
+    pub bytes: B,
+    vectors: Vec<B::Vector>,
+    pub groups: usize,
+    /// Vectors of sums.
+    pub sums: usize,
+}
+
+impl<B: Bytes> Inputs<B> {
+    pub fn new(bytes: B, x: &[f32], depth: usize) -> Self {
+        let groups = (depth / UNIT).div_ceil(B::UNITS);
+        let (sums, pitch) = (groups.div_ceil(2), GROUP * groups + groups.div_ceil(2));
+        let mut vectors = vec![B::Vector::zeroed(); x.len() / depth * pitch];
+        let rows = vectors.par_chunks_mut(pitch).zip(x.par_chunks(depth)).with_min_len(16);
+        rows.for_each(|(out, x)| bytes.run(Quantise { x, out, groups }));
+        Self { bytes, vectors, groups, sums }
+    }
+
+    pub fn row(&self, index: usize) -> &[B::Vector] {
+        let pitch = GROUP * self.groups + self.sums;
+        &self.vectors[index * pitch..][..pitch]
+    }
+}
+
+struct Quantise<'a, V> {
+    x: &'a [f32],
+    out: &'a mut [V],
+    groups: usize,
+}
+
+impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
+    #[inline(always)]
+    fn with(self, _: B) {
+        let (groups, sums) = self.out.split_at_mut(GROUP * self.groups);
+        let (runs, sums): (&mut [[u64; 2]], &mut [[f32; 2]]) = (cast_slice_mut(groups), cast_slice_mut(sums));
+        for (unit, values) in self.x.as_chunks::<UNIT>().0.iter().enumerate() {
+            // Compared as integers, so that NaN wins, and reaches the result through the scale.
+            let mut peak = 1e-30f32.to_bits();
+            for value in values {
+                peak = peak.max(value.abs().to_bits());
+            }
+            let (factor, scale) = (LARGEST_DIGITS / f32::from_bits(peak), f32::from_bits(peak) / LARGEST_DIGITS);
+            let (mut whole, mut high, mut low) = ([0i32; UNIT], [0u8; UNIT], [0u8; UNIT]);
+            for i in 0..UNIT {
+                // Adding 1.5·2²³ rounds to an integer in the low bits.
+                whole[i] = values[i].mul_add(factor, 12_582_912.0).to_bits().wrapping_sub(0x4b40_0000).cast_signed();
+                (high[i], low[i]) = ((whole[i].wrapping_add(128) >> 8) as u8, whole[i] as u8);
+            }
+            for (sum, half) in sums[unit].iter_mut().zip(whole.as_chunks::<16>().0) {
+                *sum = half.iter().fold(0i32, |sum, &value| sum.wrapping_add(value)) as f32 * scale;
+            }
+            let [high, low]: [[u64; 4]; 2] = bytemuck::cast([high, low]);
+            let own = [
+                [high[0], high[2]],
+                [high[1], high[3]],
+                [low[0], low[2]],
+                [low[1], low[3]],
+                bytemuck::cast([scale; 4]),
+            ];
+            for (vector, run) in own.into_iter().enumerate() {
+                runs[(unit / B::UNITS * GROUP + vector) * B::UNITS + unit % B::UNITS] = run;
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Hopper's `wgmma`: four planes multiply 64 routes by all of a tile's rows, straight from shared memory, while
+//! their threads start the next copies.
+//!
+//! A staged row is 128 bytes, and its chunk `c` lies at `c ^ (row % 8)`. The sums come out as those of `mma` do.
+
+use cubecl::prelude::*;
+use half::bf16;
+
+use super::copying::start_slice;
+use super::tile::Tile;
+use super::work::Work;
+use crate::gpu::gemm::Problem;
+use crate::gpu::launch::Chunk;
+use crate::gpu::staging::{address, wait};
+
+/// The bytes after which the swizzle repeats. Stages start at multiples of it.
+pub const PERIOD: usize = 1024;
+/// Routes for each warpgroup.
+const ROUTES: usize = 64;
+/// What a descriptor says beside its address: [`PERIOD`] from eight rows to the next, and the swizzle.
+const LAYOUT: u64 = 1 << 16 | (PERIOD as u64 / 16) << 32 | 1 << 62;
+
+/// The loop over the depth, which must be a whole number of slices.
+#[cube]
+pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
+    x: &[Vector<F, NX>],
+    weight: &[Vector<W, NW>],
+    up: &[Vector<U, NU>],
+    work: &Work,
+    x_starts: &Array<usize>,
+    shared: &mut Shared<[Chunk<F>]>,
+    sums: &mut Array<f32>,
+    #[comptime] problem: Problem,
+    #[comptime] tile: Tile,
+) {
+    let (x, weight, up) = (x.downcast::<Chunk<F>>(), weight.downcast::<Chunk<F>>(), up.downcast::<Chunk<F>>());
+    // CubeCL's assembly has no operand that is both read and written, so the sums are registers with names.
+    let count = comptime!(tile.block().sums());
+    gpu_asm!(".reg .f32 sum<{count}>;");
+    #[unroll]
+    for i in 0..count {
+        let i = comptime!(i);
+        gpu_asm!("mov.f32 sum{i}, 0f00000000;");
+    }
+
+    // One stage is being multiplied, and the one before may still be.
+    let ahead = comptime!(tile.stages - 2);
+    for step in 0..ahead {
+        start_slice::<F>(x, weight, up, work, x_starts, step, shared, problem, tile);
+    }
+    let first = address::<F>(&*shared, 0usize) / 16 % 16_384 + LAYOUT;
+    let own = UNIT_POS_Y as usize / 4 * comptime!(ROUTES * tile.chunks);
+    for step in 0..comptime!(problem.weight.chunks() / tile.chunks) {
+        wait(comptime!(ahead - 1));
+        gpu_asm!("fence.proxy.async.shared::cta;");
+        sync_cube();
+        let stage = first + (step % tile.stages * comptime!(tile.stage())) as u64;
+        multiply::<F>(stage + own as u64, stage + comptime!((tile.tokens * tile.chunks) as u64), tile);
+        start_slice::<F>(x, weight, up, work, x_starts, step + ahead, shared, problem, tile);
+        gpu_asm!("wgmma.wait_group.sync.aligned 1;");
+    }
+    gpu_asm!("wgmma.wait_group.sync.aligned 0;");
+    #[unroll]
+    for i in 0..count {
+        sums[i] = sum(i);
+    }
+}
+
+/// Starts one slice, given the descriptors of its two operands.
+#[cube]
+fn multiply<F: Float>(routes: u64, rows: u64, #[comptime] tile: Tile) {
+    let (own, brain) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    let instruction = comptime!({
+        let (dtype, sums) =
+            (if own == brain { "bf16" } else { "f16" }, (0..tile.block().sums()).map(|i| format!("sum{i}")));
+        let sums = sums.collect::<Vec<_>>().join(", ");
+        format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{dtype}.{dtype} {{{sums}}}", tile.rows)
+    });
+    gpu_asm!("wgmma.fence.sync.aligned;");
+    #[unroll]
+    for square in 0..comptime!(tile.chunks / 2) {
+        let (a, b) = (routes + comptime!(2 * square as u64), rows + comptime!(2 * square as u64));
+        gpu_asm!("{instruction}, {}, {}, 1, 1, 1, 0, 0;", in(_) a, in(_) b);
+    }
+    gpu_asm!("wgmma.commit_group.sync.aligned;");
+}
+
+#[cube]
+#[allow(unused_assignments, reason = "the assembly writes it")]
+fn sum(#[comptime] index: usize) -> f32 {
+    let mut value = 0.0f32;
+    gpu_asm!("mov.f32 {}, sum{index};", out(_) value);
+    value
+}
