@@ -14,6 +14,9 @@ pub enum Error {
     /// The tokenizer could not be built or run.
     #[error("{0}")]
     Tokenizer(String),
+    /// The chat template is absent or broken, or refused the messages.
+    #[error("{0}")]
+    Template(String),
     /// The device is absent, or failed.
     #[error("{0}")]
     Device(String),
@@ -23,4 +26,10 @@ pub enum Error {
     /// The tokens or the options do not suit the model.
     #[error("{0}")]
     Input(String),
+    /// The model could not be converted.
+    #[error("{0}")]
+    Convert(String),
+    /// The caller's progress callback asked to stop.
+    #[error("cancelled")]
+    Cancelled,
 }

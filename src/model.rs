@@ -1,7 +1,8 @@
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use burn::module::Module;
-use burn::tensor::{DType, Device, StreamId};
+use burn::tensor::{DType, Device, Int, StreamId, Tensor};
 use burn_moe_common::{Architecture, Checkpoint, LanguageModel, Loader};
 use burn_moe_deepseek_v2::DeepSeekV2;
 use burn_moe_granite::GraniteMoe;
@@ -9,7 +10,7 @@ use burn_moe_qwen3::Qwen3;
 use serde_json::Value;
 
 use crate::turn::in_turn;
-use crate::{Implementation, LoadOptions, Ops, Plan, Result};
+use crate::{Error, Implementation, LoadOptions, Ops, Plan, Result};
 
 /// A model of any supported architecture. It is immutable, and a Burn module: it can be moved with
 /// `to_device`, and saved with Burn's own store.
@@ -25,6 +26,16 @@ pub struct Model {
     /// That of the thread that built it.
     #[module(skip)]
     stream: StreamId,
+}
+
+/// How far the weights have come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct LoadProgress {
+    /// Bytes so far.
+    pub done: u64,
+    /// Bytes in all.
+    pub total: u64,
 }
 
 #[derive(Module, Debug)]
@@ -72,9 +83,21 @@ impl Model {
     /// Loads a folder in Hugging Face layout, or a GGUF file (feature `gguf`). Every tensor is checked, and
     /// so is the model's size, before any is uploaded.
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        Self::load_with_progress(path, options, |_| ControlFlow::Continue(()))
+    }
+
+    /// The same, calling `progress` after each tensor. If that breaks, the load ends with [`Error::Cancelled`].
+    /// It is called while the load has its turn on the GPU, so it must not run a model.
+    pub fn load_with_progress(
+        path: impl AsRef<Path>,
+        options: &LoadOptions,
+        mut progress: impl FnMut(LoadProgress) -> ControlFlow<()>,
+    ) -> Result<Self> {
         let model = Self::open(path, options)?;
-        model.in_turn(|| model.plan.upload(&model.network))?;
-        Ok(model)
+        let total = model.plan.weight_bytes();
+        let go_on = |done: u64| progress(LoadProgress { done, total }).is_continue();
+        let whole = model.in_turn(|| model.plan.upload_while(&model.network, go_on))?;
+        if whole { Ok(model) } else { Err(Error::Cancelled) }
     }
 
     /// Checks a checkpoint and makes its [`plan`](Self::plan), but reads no weight until it is used. This is
@@ -130,6 +153,10 @@ impl Model {
 
     pub(crate) fn network(&self) -> &dyn LanguageModel {
         self.network.as_dyn()
+    }
+
+    pub(crate) fn likeliest(&self, logits: Tensor<2>) -> Result<Tensor<1, Int>> {
+        Ok(self.ops.argmax(logits).map_err(burn_moe_common::Error::from)?)
     }
 
     pub(crate) fn in_turn<T>(&self, work: impl FnOnce() -> T) -> T {

@@ -43,9 +43,9 @@ impl<'m> Replay<'m> {
         self.graph.is_hardware()
     }
 
-    /// The logits of `tokens`, valid until the next run.
-    pub fn run(&mut self, tokens: &[(u32, Place)]) -> Result<Tensor<2>> {
-        self.pass.borrow_mut().overwrite(tokens)?;
+    /// The logits of the tokens that `overwrite` puts into its pass, valid until the next run.
+    pub fn run(&mut self, overwrite: impl FnOnce(&mut Pass) -> burn_moe_common::Result<()>) -> Result<Tensor<2>> {
+        overwrite(&mut self.pass.borrow_mut())?;
         // SAFETY: the step owns the pass and the state and borrows the model, so every buffer that it
         // touched is alive, and native ops never move them. `Replay` cannot leave this thread, and the
         // model's weights, which other threads may share, are only read.

@@ -1,41 +1,169 @@
 //! From logits to a token.
 
+use std::collections::BTreeMap;
+
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
+use crate::rank::{argmax, by_rank, top};
 use crate::{Error, Result};
 
+/// How to choose a token. The default is greedy; [`Tokenizer::sampling`](crate::Tokenizer::sampling) has what a
+/// model's files ask for.
+///
+/// The penalties apply first, then the temperature, top-k, top-p and min-p, each to what the one before left.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// Divides the logits. 0 always takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens. 0 keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest tokens whose probabilities add up to this. 1 keeps all.
+    pub top_p: f32,
+    /// Drops tokens that are less likely than this times the likeliest. 0 keeps all.
+    pub min_p: f32,
+    /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or chosen since.
+    pub repetition_penalty: f32,
+    /// Is taken from the logit of each token that has been chosen.
+    pub presence_penalty: f32,
+    /// Is taken from a token's logit once for each time that it has been chosen.
+    pub frequency_penalty: f32,
+    /// Makes sampling repeatable. `None` draws one.
+    pub seed: Option<u64>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            seed: None,
+        }
+    }
+}
+
+impl Sampling {
+    /// Whether the token is always the first of those with the largest logit: no temperature and no penalty.
+    pub fn is_argmax(&self) -> bool {
+        self.temperature == 0.0 && !self.has_penalties()
+    }
+
+    /// Fails with the first setting that is out of range.
+    pub fn check(&self) -> Result<()> {
+        let rules = [
+            ("the temperature", self.temperature, self.temperature >= 0.0, "0 or more"),
+            ("top_p", self.top_p, (0.0..=1.0).contains(&self.top_p), "from 0 to 1"),
+            ("min_p", self.min_p, (0.0..=1.0).contains(&self.min_p), "from 0 to 1"),
+            ("repetition_penalty", self.repetition_penalty, self.repetition_penalty > 0.0, "more than 0"),
+            ("presence_penalty", self.presence_penalty, true, "finite"),
+            ("frequency_penalty", self.frequency_penalty, true, "finite"),
+        ];
+        match rules.into_iter().find(|&(_, value, in_range, _)| !(in_range && value.is_finite())) {
+            Some((name, value, _, range)) => Err(Error::Input(format!("{name} is {value}, but must be {range}"))),
+            None => Ok(()),
+        }
+    }
+
+    fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+}
+
+/// Chooses the tokens of one sequence, for callers that drive a [`Session`](crate::Session) themselves.
+#[derive(Debug)]
 pub struct Sampler {
-    temperature: f32,
+    options: Sampling,
     /// A generator whose output is fixed by its name, so that a seed means the same in every version.
     rng: Xoshiro256PlusPlus,
+    /// How often each token has been chosen, with 0 for those only in the prompt. Empty without penalties.
+    seen: BTreeMap<u32, u32>,
 }
 
 impl Sampler {
-    pub fn new(temperature: f32, seed: Option<u64>) -> Result<Self> {
-        if !(temperature.is_finite() && temperature >= 0.0) {
-            return Err(Error::Input(format!("the temperature is {temperature}, but must be 0 or more")));
-        }
-        Ok(Self { temperature, rng: Xoshiro256PlusPlus::seed_from_u64(seed.unwrap_or_else(rand::random)) })
+    /// A sampler for the tokens that follow `prompt`, unless a setting is out of range.
+    pub fn new(options: &Sampling, prompt: &[u32]) -> Result<Self> {
+        options.check()?;
+        let seen = if options.has_penalties() { prompt.iter().map(|&id| (id, 0)).collect() } else { BTreeMap::new() };
+        let rng = Xoshiro256PlusPlus::seed_from_u64(options.seed.unwrap_or_else(rand::random));
+        Ok(Self { options: options.clone(), rng, seen })
     }
 
+    /// The next token, which the penalties then count. Fails if a logit is NaN or the largest is infinite.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        if !largest.is_finite() || logits.iter().any(|logit| logit.is_nan()) {
-            return Err(Error::Input("the logits are not finite: the weights hold NaN, or overflow this dtype".into()));
+        if !self.options.has_penalties() {
+            return self.draw(logits);
         }
-        let likeliest = logits.iter().position(|&logit| logit == largest).unwrap_or(0);
-        if self.temperature == 0.0 {
-            return Ok(likeliest as u32);
+        let penalised = self.penalised(logits);
+        let id = self.draw(&penalised)?;
+        *self.seen.entry(id).or_default() += 1;
+        Ok(id)
+    }
+
+    fn penalised(&self, logits: &[f32]) -> Vec<f32> {
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.options;
+        let mut logits = logits.to_vec();
+        for (&id, &count) in &self.seen {
+            let Some(logit) = logits.get_mut(id as usize) else { continue };
+            *logit = if *logit > 0.0 { *logit / repetition_penalty } else { *logit * repetition_penalty };
+            if count > 0 {
+                *logit -= presence_penalty + frequency_penalty * count as f32;
+            }
         }
-        let weights: Vec<f64> =
-            logits.iter().map(|logit| ((logit - largest) / self.temperature).exp().into()).collect();
-        let mut left = self.rng.random::<f64>() * weights.iter().sum::<f64>();
-        let drawn = weights.iter().position(|weight| {
-            left -= weight;
+        logits
+    }
+
+    fn draw(&mut self, logits: &[f32]) -> Result<u32> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.options;
+        let (likeliest, largest) = argmax(logits)?;
+        if temperature == 0.0 {
+            return Ok(likeliest);
+        }
+        let mut kept: Vec<(u32, f32)> = if (1..logits.len()).contains(&top_k) {
+            top(logits, top_k)
+        } else {
+            (0..).zip(logits.iter().copied()).collect()
+        };
+        // From here on these are weights, and the likeliest token's is 1.
+        for (_, value) in &mut kept {
+            *value = ((*value - largest) / temperature).exp();
+        }
+        if top_p < 1.0 {
+            keep_nucleus(&mut kept, top_p.into());
+        }
+        kept.retain(|&(_, weight)| weight >= min_p);
+        let mut left = self.rng.random::<f64>() * total(&kept);
+        let drawn = kept.iter().find(|&&(_, weight)| {
+            left -= f64::from(weight);
             left < 0.0
         });
-        Ok(drawn.unwrap_or(likeliest) as u32)
+        Ok(drawn.map_or(likeliest, |&(id, _)| id))
+    }
+}
+
+fn total(weights: &[(u32, f32)]) -> f64 {
+    weights.iter().map(|&(_, weight)| f64::from(weight)).sum()
+}
+
+/// Keeps the fewest tokens that have `share` of the weight, and at least one.
+fn keep_nucleus(weights: &mut Vec<(u32, f32)>, share: f64) {
+    let all = total(weights);
+    // Tokens below this have less than `1 - share` between them, so they need no sorting.
+    let floor = (1.0 - share) * all / weights.len() as f64;
+    weights.retain(|&(_, weight)| f64::from(weight) >= floor);
+    weights.sort_unstable_by(by_rank);
+    let mut sum = 0.0;
+    let last = weights.iter().position(|&(_, weight)| {
+        sum += f64::from(weight);
+        sum >= share * all
+    });
+    if let Some(last) = last {
+        weights.truncate(last + 1);
     }
 }
 
@@ -43,23 +171,41 @@ impl Sampler {
 mod tests {
     use super::*;
 
-    #[test]
-    fn draws_follow_the_softmax_at_the_temperature() {
+    #[track_caller]
+    fn assert_draws(options: Sampling, expected: [i32; 4]) {
         // At temperature 2 these logits give probabilities of 1/6, 2/6, 0 and 3/6.
         let logits = [0.0, 4f32.ln(), f32::NEG_INFINITY, 9f32.ln()];
-        let mut sampler = Sampler::new(2.0, Some(1)).unwrap();
+        let mut sampler = Sampler::new(&Sampling { temperature: 2.0, seed: Some(1), ..options }, &[]).unwrap();
         let mut counts = [0i32; 4];
         (0..60_000).for_each(|_| counts[sampler.sample(&logits).unwrap() as usize] += 1);
-        assert_eq!(counts[2], 0);
-        for (count, expected) in counts.into_iter().zip([10_000, 20_000, 0, 30_000]) {
-            assert!((count - expected).abs() < 500, "{counts:?}");
+        for (count, expected) in counts.into_iter().zip(expected) {
+            assert!((count - expected).abs() <= expected.min(500), "{counts:?}");
         }
     }
 
     #[test]
-    fn greedy_takes_the_first_of_equals_and_refuses_nan() {
-        let mut sampler = Sampler::new(0.0, None).unwrap();
-        assert_eq!(sampler.sample(&[1.0, 3.0, 3.0]).unwrap(), 1);
-        assert!(sampler.sample(&[1.0, f32::NAN]).unwrap_err().to_string().contains("not finite"));
+    fn draws_follow_the_softmax_of_what_each_filter_leaves() {
+        let (all, two, one) = ([10_000, 20_000, 0, 30_000], [0, 24_000, 0, 36_000], [0, 0, 0, 60_000]);
+        assert_draws(Sampling::default(), all);
+        assert_draws(Sampling { top_k: 2, ..Sampling::default() }, two);
+        assert_draws(Sampling { top_p: 0.55, ..Sampling::default() }, two);
+        assert_draws(Sampling { top_p: 0.9, ..Sampling::default() }, all);
+        assert_draws(Sampling { top_p: 0.0, ..Sampling::default() }, one);
+        assert_draws(Sampling { min_p: 0.5, ..Sampling::default() }, two);
+        assert_draws(Sampling { top_k: 2, top_p: 0.55, ..Sampling::default() }, one);
+    }
+
+    #[test]
+    fn only_the_repetition_penalty_counts_the_prompt() {
+        let chosen = |options: Sampling, logits: [f32; 2]| {
+            assert!(!options.is_argmax());
+            let mut sampler = Sampler::new(&options, &[0]).unwrap();
+            [(); 4].map(|()| sampler.sample(&logits).unwrap())
+        };
+        let repetition = Sampling { repetition_penalty: 2.0, ..Sampling::default() };
+        assert_eq!(chosen(repetition.clone(), [3.0, 2.0]), [1, 0, 0, 0]);
+        assert_eq!(chosen(repetition, [-2.0, -3.0]), [1, 0, 0, 0]);
+        assert_eq!(chosen(Sampling { presence_penalty: 1.5, ..Sampling::default() }, [3.0, 2.0]), [0, 1, 0, 0]);
+        assert_eq!(chosen(Sampling { frequency_penalty: 0.6, ..Sampling::default() }, [3.0, 2.0]), [0, 0, 1, 0]);
     }
 }

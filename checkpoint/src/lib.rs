@@ -1,6 +1,6 @@
 //! Model checkpoints on disk: a folder in Hugging Face layout, with its weights in one safetensors
 //! file or in shards, or a GGUF file (feature `gguf`).
-//! Files are memory-mapped, so opening a checkpoint reads only its headers.
+//! Files are memory-mapped, so opening a checkpoint reads only its headers. A [`Destination`] writes one.
 //!
 //! This crate knows no model and no device.
 
@@ -13,6 +13,7 @@ mod files;
 mod gguf;
 mod json;
 mod safetensors;
+mod write;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -22,6 +23,7 @@ pub use error::{Error, Result, one_line};
 pub use files::gguf_file;
 pub use json::read_json;
 pub use safetensors::{INDEX_FILE, WEIGHTS_FILE, shard_names, write_f32};
+pub use write::{Destination, Entry, Setting, TensorWriter};
 
 /// The type of a stored tensor's elements.
 #[derive(Clone, Debug, PartialEq, Eq)]

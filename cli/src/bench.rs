@@ -3,7 +3,7 @@ use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use anyhow::Result;
-use burn_moe::{Logits, Model, Session};
+use burn_moe::{Model, Session};
 use clap::Args;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -63,26 +63,27 @@ impl Bench {
         Ok(())
     }
 
-    /// Feeds every sequence `tokens` tokens, `step` at a time, reading the logits back after each step.
+    /// Feeds every sequence `tokens` tokens, `step` at a time, as greedy generation does.
     fn measure(&self, model: &Model, tokens: usize, step: usize) -> Result<f64> {
         let (depth, sequences) = (self.depth as usize, self.sequences.get());
         let mut session = Session::new(model, sequences, self.model.fit(depth + tokens)?)?;
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
-        let mut feed = |session: &mut Session, count: usize| {
+        let mut feed = |session: &mut Session, count: usize, most: usize| {
             let ids: Vec<u32> =
                 (0..sequences * count).map(|_| rng.random_range(0..model.vocab_size() as u32)).collect();
-            session.feed(&ids.chunks(count).enumerate().collect::<Vec<_>>(), Logits::Last)
+            session.feed_greedy(&ids.chunks(count).enumerate().collect::<Vec<_>>(), most).map(|chosen| chosen[0].len())
         };
 
         let mut rates = Vec::new();
         for _ in 0..=self.repetitions.get() {
             (0..sequences).try_for_each(|sequence| session.reset(sequence))?;
             if depth > 0 {
-                feed(&mut session, depth)?;
+                feed(&mut session, depth, 1)?;
             }
             let start = Instant::now();
-            for _ in 0..tokens / step {
-                feed(&mut session, step)?;
+            let mut left = tokens / step;
+            while left > 0 {
+                left -= feed(&mut session, step, left)?;
             }
             rates.push((sequences * tokens) as f64 / start.elapsed().as_secs_f64());
         }

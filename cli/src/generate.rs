@@ -1,59 +1,78 @@
 use std::io::Write;
 
 use anyhow::Result;
-use burn_moe::{FinishReason, GenerateOptions, Model, Tokenizer};
-use clap::Args;
+use burn_moe::chat::{ChatTemplate, Message, TemplateOptions};
+use burn_moe::{FinishReason, GenerateOptions, Tokenizer};
+use clap::{ArgGroup, Args};
 use serde_json::json;
 
 use crate::options::{ModelOptions, text_or_stdin};
+use crate::progress;
+use crate::sampling::{ConversationOptions, SamplingOptions};
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("of_chat").args(["system", "thinking"]).multiple(true).requires("chat")))]
 pub struct Generate {
     /// The text to continue; - reads standard input
     prompt: String,
+    /// Give the text to the model as a user's message, in its chat template
+    #[arg(long)]
+    chat: bool,
     /// The most tokens to generate
     #[arg(long, value_name = "N", default_value_t = 128)]
     max_tokens: usize,
-    /// 0 always takes the likeliest token [default: 0]
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
-    /// Makes sampling repeatable
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
     /// Print one JSON object at the end: text, prompt_ids, ids, finish_reason
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    conversation: ConversationOptions,
+    #[command(flatten)]
+    sampling: SamplingOptions,
     #[command(flatten)]
     model: ModelOptions,
 }
 
 impl Generate {
     pub fn run(self) -> Result<()> {
-        let prompt = text_or_stdin(self.prompt)?;
-        let (path, options) = self.model.prepare()?;
+        let prompt = text_or_stdin(self.prompt.clone())?;
+        let (path, load) = self.model.prepare()?;
         let tokenizer = Tokenizer::load(&path)?;
-        let prompt_ids = tokenizer.encode(&prompt, true)?;
-        let context = prompt_ids.len().saturating_add(self.max_tokens).min(self.model.context().unwrap_or(usize::MAX));
-        let model = Model::load(path, &options.with_room_for(1, context))?;
-
+        let prompt_ids = self.encode(&prompt, &tokenizer)?;
         let mut options = GenerateOptions::new(self.max_tokens).with_end_tokens(tokenizer.end_tokens());
-        options.temperature = self.temperature.unwrap_or(options.temperature);
-        (options.seed, options.context) = (self.seed, self.model.context());
-        let mut generation = model.generate(&prompt_ids, &options)?;
+        (options.sampling, options.context) = (self.sampling.over(&tokenizer)?, self.model.context());
+        let context = prompt_ids.len().saturating_add(self.max_tokens).min(options.context.unwrap_or(usize::MAX));
+        let model = progress::load(&path, &load.with_room_for(1, context))?;
 
-        let mut out = std::io::stdout().lock();
-        if self.json {
-            let ids = generation.by_ref().collect::<Result<Vec<_>, _>>()?;
-            let finish_reason = if generation.finish_reason() == Some(FinishReason::Stop) { "stop" } else { "length" };
-            let text = tokenizer.decode(&ids)?;
-            let reply = json!({ "text": text, "prompt_ids": prompt_ids, "ids": ids, "finish_reason": finish_reason });
-            return Ok(writeln!(out, "{reply}")?);
+        let mut generation = model.generate(&prompt_ids, &options)?;
+        let mut stream = tokenizer.stream().until(self.sampling.stop.as_slice());
+        let (mut out, mut ids, mut text) = (std::io::stdout().lock(), Vec::new(), String::new());
+        while !stream.stopped()
+            && let Some(id) = generation.next().transpose()?
+        {
+            ids.push(id);
+            text.push_str(&stream.push(id)?);
+            if !self.json {
+                write!(out, "{}", std::mem::take(&mut text))?;
+                out.flush()?;
+            }
         }
-        let mut text = tokenizer.stream();
-        for id in generation {
-            write!(out, "{}", text.push(id?)?)?;
-            out.flush()?;
+        let stopped = stream.stopped() || generation.finish_reason() == Some(FinishReason::Stop);
+        text.push_str(&stream.finish()?);
+        if !self.json {
+            return Ok(writeln!(out, "{text}")?);
         }
-        Ok(writeln!(out, "{}", text.finish()?)?)
+        let finish_reason = if stopped { "stop" } else { "length" };
+        let reply = json!({ "text": text, "prompt_ids": prompt_ids, "ids": ids, "finish_reason": finish_reason });
+        Ok(writeln!(out, "{reply}")?)
+    }
+
+    fn encode(&self, prompt: &str, tokenizer: &Tokenizer) -> burn_moe::Result<Vec<u32>> {
+        if !self.chat {
+            return tokenizer.encode(prompt, true);
+        }
+        let (mut messages, mut options) = (self.conversation.opening(), TemplateOptions::default());
+        messages.push(Message::new("user", prompt));
+        options.thinking = self.conversation.thinking();
+        tokenizer.encode(&ChatTemplate::of(tokenizer)?.render(&messages, &options)?, false)
     }
 }

@@ -1,12 +1,18 @@
 //! The `burn-moe` program. Results go to standard output, and everything else to standard error.
 
 mod bench;
+mod chat;
+mod convert;
+mod eval;
 mod generate;
 mod inspect;
 mod log;
 mod logits;
 mod options;
+mod progress;
+mod sampling;
 mod selftest;
+mod serve;
 mod tokenize;
 
 use std::io::ErrorKind;
@@ -20,6 +26,14 @@ use clap::Parser;
 enum Command {
     /// Continue a prompt
     Generate(generate::Generate),
+    /// Hold a conversation in the terminal
+    Chat(chat::Chat),
+    /// Serve the OpenAI protocol
+    Serve(serve::Serve),
+    /// Convert a model between safetensors and GGUF, or quantise it
+    Convert(convert::Convert),
+    /// Measure a model's perplexity, its divergence from another, or its accuracy
+    Eval(eval::Eval),
     /// Print the token ids of a text, as a JSON array
     Tokenize(tokenize::Tokenize),
     /// Write the logits of some token ids to a safetensors file
@@ -36,6 +50,10 @@ fn main() -> ExitCode {
     log::install();
     let result = match Command::parse() {
         Command::Generate(command) => command.run(),
+        Command::Chat(command) => command.run(),
+        Command::Serve(command) => command.run(),
+        Command::Convert(command) => command.run(),
+        Command::Eval(command) => command.run(),
         Command::Tokenize(command) => command.run(),
         Command::Logits(command) => command.run(),
         Command::Inspect(command) => command.run(),

@@ -10,7 +10,8 @@ use burn_moe::hub::{self, Files};
 use burn_moe::{DeviceChoice, LoadOptions, Model, Ops, Policy, Residency};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
-use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::progress;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -33,7 +34,7 @@ pub struct ModelOptions {
     /// The most memory for weights, state and scratch: bytes, or a size like 12GiB [default: the device's]
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
-    /// The most tokens in a sequence [default: the model's own limit; 4096 for inspect]
+    /// The most tokens in a sequence [default: the model's own limit; 4096 for inspect and serve, 8192 for chat]
     #[arg(long, value_name = "N")]
     context: Option<NonZeroUsize>,
     /// CPU threads [default: all]
@@ -70,11 +71,20 @@ impl ModelOptions {
         self.context.map(NonZeroUsize::get)
     }
 
+    /// The model as the user named it.
+    pub fn name(&self) -> String {
+        self.model.display().to_string()
+    }
+
     /// The model's folder or file, after any download.
     pub fn path(&self, files: Files) -> Result<PathBuf> {
-        let path = &self.model;
+        self.path_of(&self.model, files)
+    }
+
+    /// The same for any folder, file or hub name.
+    pub fn path_of(&self, path: &Path, files: Files) -> Result<PathBuf> {
         if path.exists() {
-            return Ok(path.clone());
+            return Ok(path.to_owned());
         }
         // `models/typo` is more likely a mistyped path than a name, if `models` is a folder.
         let is_path = path.parent().is_some_and(Path::is_dir)
@@ -82,8 +92,7 @@ impl ModelOptions {
         let name = path.to_str().filter(|name| hub::is_model_name(name) && !is_path);
         let name = name.with_context(|| format!("{}: no such folder or file", path.display()))?;
 
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-        let bar = ProgressBar::no_length().with_style(style);
+        let bar = progress::bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
         let folder = hub::fetch(name, files, |progress| {
             if bar.message() != progress.file {
                 bar.reset();
@@ -102,7 +111,7 @@ impl ModelOptions {
     /// The model, if it fits with `sequences` sequences of `context` tokens.
     pub fn load(&self, sequences: usize, context: usize) -> Result<Model> {
         let (path, options) = self.prepare()?;
-        Ok(Model::load(path, &options.with_room_for(sequences, context))?)
+        Ok(progress::load(&path, &options.with_room_for(sequences, context))?)
     }
 
     /// Where the model is, and how to load it. The device comes first, so that an absent one costs no download.

@@ -10,7 +10,7 @@ use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, PreTokenizerWrapper, Result, SplitDelimiterBehavior};
 
-use super::{Tokenizer, splits};
+use super::{Tokenizer, defaults, splits};
 
 // Values of `token_type`.
 const CONTROL: u8 = 3;
@@ -81,7 +81,12 @@ pub fn tokenizer(metadata: &Value) -> Result<Tokenizer> {
     let by_name =
         END_TOKENS.iter().filter_map(|token| inner.token_to_id(token)).filter(|&id| kind(id) == Some(CONTROL));
     let end_tokens = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().chain(by_name).collect();
-    Ok(Tokenizer { inner, end_tokens, chat_template: metadata["tokenizer.chat_template"].as_str().map(str::to_owned) })
+    let named = [("bos", "bos"), ("eos", "eos"), ("pad", "padding"), ("unk", "unknown")].into_iter();
+    // Only a template reads these, so a bad id need not refuse the file.
+    let named_tokens =
+        named.filter_map(|(name, key)| Some((name, tokens[id(key).ok()?? as usize].to_owned()))).collect();
+    let chat_template = metadata["tokenizer.chat_template"].as_str().map(str::to_owned);
+    Ok(Tokenizer { inner, end_tokens, chat_template, named_tokens, sampling: defaults::of_gguf(metadata) })
 }
 
 /// Checked here, since the BPE builder panics on a merge that is longer than every token.

@@ -1,18 +1,25 @@
+mod defaults;
 mod gguf;
-mod splits;
+pub(crate) mod splits;
+mod stream;
 
 use std::path::Path;
 
 use burn_moe_checkpoint::{Checkpoint, gguf_file, one_line, read_json};
 use serde_json::Value;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Sampling};
+pub use stream::TextStream;
+pub(crate) use stream::settled_length;
 
-/// A model's tokenizer, and the tokens that end its text.
+/// A model's tokenizer, and what else its files say about text: end tokens, a chat template and how to sample.
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(crate) inner: tokenizers::Tokenizer,
     end_tokens: Vec<u32>,
     chat_template: Option<String>,
+    /// The texts of `bos`, `eos`, `pad` and `unk`, where the files name them.
+    named_tokens: Vec<(&'static str, String)>,
+    sampling: Sampling,
 }
 
 fn failed(error: tokenizers::Error) -> Error {
@@ -40,21 +47,36 @@ impl Tokenizer {
         // These files often disagree, and text must end at any token that one of them names.
         let optional = |name| if folder.join(name).exists() { read_json(&folder.join(name)) } else { Ok(Value::Null) };
         let mut end_tokens = Vec::new();
-        for config in [optional("config.json")?, optional("generation_config.json")?] {
+        let (model, generation) = (optional("config.json")?, optional("generation_config.json")?);
+        for config in [&model, &generation] {
             for named in [&config["eos_token_id"], &config["text_config"]["eos_token_id"]] {
                 let ids = named.as_array().map_or(std::slice::from_ref(named), Vec::as_slice);
                 end_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
             }
         }
-        let config = optional("tokenizer_config.json")?;
-        let token = &config["eos_token"];
-        end_tokens.extend(token.as_str().or(token["content"].as_str()).and_then(|token| inner.token_to_id(token)));
+        let (config, older) = (optional("tokenizer_config.json")?, optional("special_tokens_map.json")?);
+        let text_of = |name: &str| {
+            let key = format!("{name}_token");
+            let token = config.get(&key).or(older.get(&key))?;
+            token.as_str().or(token["content"].as_str()).map(str::to_owned)
+        };
+        end_tokens.extend(text_of("eos").and_then(|token| inner.token_to_id(&token)));
+        let named_tokens = ["bos", "eos", "pad", "unk"]
+            .into_iter()
+            .filter_map(|name| text_of(name).map(|text| (name, text)))
+            .collect();
 
         let file = folder.join("chat_template.jinja");
         let unreadable = |error| Error::Tokenizer(format!("{}: {error}", file.display()));
         let apart = file.exists().then(|| std::fs::read_to_string(&file)).transpose().map_err(unreadable)?;
         let chat_template = apart.or(config["chat_template"].as_str().map(str::to_owned));
-        Ok(Self { inner, end_tokens, chat_template })
+        Ok(Self {
+            inner,
+            end_tokens,
+            chat_template,
+            named_tokens,
+            sampling: defaults::of_generation_config(&generation),
+        })
     }
 
     /// The ids of `text`. With `add_special`, also those that the model expects around a text, if any.
@@ -82,41 +104,12 @@ impl Tokenizer {
         self.chat_template.as_deref()
     }
 
-    /// A decoder for tokens that arrive one at a time.
-    pub fn stream(&self) -> TextStream<'_> {
-        TextStream { tokenizer: self, ids: Vec::new(), shown: 0 }
-    }
-}
-
-/// Decodes tokens as they arrive, holding back a character until it is whole. Its pieces add up to
-/// what [`Tokenizer::decode`] gives for all the tokens.
-pub struct TextStream<'t> {
-    tokenizer: &'t Tokenizer,
-    /// The tokens of the last piece, which a decoder may need to space the next, then those held back.
-    ids: Vec<u32>,
-    shown: usize,
-}
-
-impl TextStream<'_> {
-    /// The text that `id` completes, which may be empty.
-    pub fn push(&mut self, id: u32) -> Result<String> {
-        self.ids.push(id);
-        let text = self.unshown()?;
-        if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
-            return Ok(String::new());
-        }
-        self.ids.drain(..self.shown);
-        self.shown = self.ids.len();
-        Ok(text)
+    /// The sampling that `generation_config.json` or a GGUF file's `general.sampling` asks for, or else greedy.
+    pub fn sampling(&self) -> &Sampling {
+        &self.sampling
     }
 
-    /// Whatever is still held back.
-    pub fn finish(self) -> Result<String> {
-        self.unshown()
-    }
-
-    fn unshown(&self) -> Result<String> {
-        let (shown, all) = (self.tokenizer.decode(&self.ids[..self.shown])?, self.tokenizer.decode(&self.ids)?);
-        Ok(all.chars().skip(shown.chars().count()).collect())
+    pub(crate) fn named_tokens(&self) -> &[(&'static str, String)] {
+        &self.named_tokens
     }
 }

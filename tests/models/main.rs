@@ -7,6 +7,10 @@
 #[macro_use]
 mod support;
 
+mod chat;
+#[cfg(feature = "gguf")]
+mod convert;
+mod eval;
 mod fixtures;
 #[cfg(feature = "gguf")]
 mod gguf;
@@ -15,8 +19,10 @@ mod memory;
 mod oracles;
 mod published;
 mod quantised;
+mod replies;
 mod saving;
 mod sessions;
+mod templates;
 mod text;
 #[cfg(feature = "hub")]
 mod trained;

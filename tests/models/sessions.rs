@@ -138,3 +138,29 @@ fn sessions_on_two_threads_share_a_model(on: &On) {
 }
 
 tests!(sessions_on_two_threads_share_a_model on [cpu_native | gpu_native]);
+
+fn greedy_steps_follow_the_largest_logits(on: &On) {
+    let likeliest = |row: &[f32]| (0..323).fold(0, |best, id| if row[id] > row[best] { id } else { best }) as u32;
+    for folder in KINDS.map(fixture) {
+        let (model, Reference { ids, logits, .. }) = (on.load(&folder, F32), Reference::of(&folder));
+        let [mut session, mut slow] = [(); 2].map(|()| Session::new(&model, 2, 12).unwrap());
+        let prompts = [(1, &ids[..5]), (0, &ids[..2])];
+        let mut last = session.feed_greedy(&prompts, 9).unwrap().concat();
+        assert_eq!(last, [4, 1].map(|at| likeliest(&rows(&logits, &[at]))));
+        slow.feed(&prompts, Logits::Last).unwrap();
+
+        // How many steps a call takes depends on the device's speed, but none passes the context.
+        while session.length(1).unwrap() < 12 {
+            let chosen = session.feed_greedy(&[(1, &last[..1]), (0, &last[1..])], 4).unwrap();
+            assert!((1..=4).contains(&chosen[0].len()) && chosen[0].len() == chosen[1].len());
+            for (&first, &second) in chosen[0].iter().zip(&chosen[1]) {
+                let logits = slow.feed(&[(1, &last[..1]), (0, &last[1..])], Logits::Last).unwrap();
+                last = logits.chunks(323).map(likeliest).collect();
+                assert_eq!(last, [first, second]);
+            }
+            assert_eq!(session.length(0).unwrap(), slow.length(0).unwrap());
+        }
+    }
+}
+
+tests!(greedy_steps_follow_the_largest_logits on [cpu_native cpu_composable | gpu_native]);

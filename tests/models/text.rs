@@ -1,7 +1,9 @@
 //! Tokenizing and generating.
 
+use std::ops::ControlFlow;
+
 use burn::tensor::DType::F32;
-use burn_moe::{FinishReason, GenerateOptions, Model, Tokenizer};
+use burn_moe::{Cancel, Error, FinishReason, GenerateOptions, Model, Tokenizer};
 use serde_json::json;
 
 use crate::support::{Copy, FIXTURES, On, Reference, fixture};
@@ -50,7 +52,7 @@ fn a_seed_fixes_what_is_sampled() {
     let model = On::cpu_native().load(&fixture("granite_moe"), F32);
     let sampled = |seed| {
         let mut options = GenerateOptions::new(16);
-        (options.temperature, options.seed) = (1.0, Some(seed));
+        (options.sampling.temperature, options.sampling.seed) = (1.0, Some(seed));
         generate(&model, &[1, 2, 3], &options).0
     };
     assert_eq!(sampled(1), sampled(1));
@@ -79,4 +81,61 @@ fn an_end_token_may_stand_among_the_text_settings() {
     let copy =
         Copy::of("qwen3_5_moe").edit_json("config.json", |config| config["text_config"]["eos_token_id"] = json!(7));
     assert_eq!(Tokenizer::load(copy.path()).unwrap().end_tokens(), [7, 298, 299]);
+}
+
+#[test]
+fn no_part_of_a_stop_string_is_shown() {
+    let tokenizer = Tokenizer::load(fixture("qwen3")).unwrap();
+    let streamed = |whole: &str, stop: &[&str]| {
+        let mut text = tokenizer.stream().until(stop);
+        let ids = tokenizer.encode(whole, false).unwrap();
+        let shown: String = ids.into_iter().map(|id| text.push(id).unwrap()).collect();
+        (shown, text.stopped(), text.finish().unwrap())
+    };
+    assert_eq!(streamed("a🦀🦀🦀é b", &["🦀🦀é", "b", ""]), ("a🦀".to_owned(), true, String::new()));
+    assert_eq!(streamed("a🦀 b🦀", &["🦀é"]), ("a🦀 b".to_owned(), false, "🦀".to_owned()));
+}
+
+#[test]
+fn sampling_defaults_come_from_the_generation_config() {
+    assert!(Tokenizer::load(fixture("granite_moe")).unwrap().sampling().is_argmax());
+    let copy = Copy::of("qwen3").edit_json("generation_config.json", |config| {
+        *config = json!({ "do_sample": true, "temperature": 0.5, "top_k": 20, "top_p": 0.75 });
+    });
+    let sampling = Tokenizer::load(copy.path()).unwrap().sampling().clone();
+    assert_eq!((sampling.temperature, sampling.top_k, sampling.top_p), (0.5, 20, 0.75));
+}
+
+#[test]
+fn another_thread_cancels_a_generation() {
+    let (model, cancel) = (On::cpu_native().load(&fixture("qwen3"), F32), Cancel::default());
+    let mut options = GenerateOptions::new(100);
+    options.cancel = Some(cancel.clone());
+    let mut generation = model.generate(&[1, 2, 3], &options).unwrap();
+    generation.next().unwrap().unwrap();
+    std::thread::spawn(move || cancel.cancel()).join().unwrap();
+    assert!(generation.next().is_none());
+    assert_eq!(generation.finish_reason(), Some(FinishReason::Cancelled));
+}
+
+#[test]
+fn a_load_reports_its_progress_and_can_be_cancelled() {
+    let options = On::cpu_native().options(F32);
+    for folder in ["qwen3_moe", "quantised/gptq"].map(fixture) {
+        let mut seen = Vec::new();
+        let model = Model::load_with_progress(&folder, &options, |progress| {
+            seen.push(progress.done);
+            ControlFlow::Continue(())
+        });
+        let total = model.unwrap().plan().weight_bytes();
+        assert!(seen.is_sorted() && seen[0] < total / 2 && seen[seen.len() - 2] > total / 2, "{seen:?}");
+        assert_eq!(seen.last(), Some(&total));
+
+        let mut calls = 0;
+        let cancelled = Model::load_with_progress(&folder, &options, |_| {
+            calls += 1;
+            ControlFlow::Break(())
+        });
+        assert!(matches!(cancelled, Err(Error::Cancelled)) && calls == 1);
+    }
 }

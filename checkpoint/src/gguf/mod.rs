@@ -1,7 +1,7 @@
 //! GGUF files, whole or split.
 
 mod guard;
-mod types;
+pub mod types;
 
 use std::io::Cursor;
 use std::path::Path;

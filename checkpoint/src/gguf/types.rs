@@ -39,6 +39,12 @@ pub fn describe(id: u32) -> (Element, Option<[usize; 2]>) {
     (element, Some([elements, bytes]))
 }
 
+/// The id of an element's type, and the elements and bytes in a block.
+pub fn identify(element: &Element) -> Option<(u32, [usize; 2])> {
+    let name = element.to_string();
+    READABLE.iter().find(|entry| entry.1 == name).map(|&(id, _, elements, bytes)| (id, [elements, bytes]))
+}
+
 fn unreadable_name(id: u32) -> String {
     match id {
         ..FIRST_UNKNOWN => gguf_rs::GGMLType::try_from(id).map_or_else(|_| format!("type {id}"), |it| it.to_string()),

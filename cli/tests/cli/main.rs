@@ -1,9 +1,16 @@
 //! The program, run as a user runs it.
 
+mod chat;
 mod commands;
+mod convert;
+mod eval;
 mod hub;
+mod serve;
 
+use std::fs;
 use std::process::{Command, Output};
+
+use tempfile::TempDir;
 
 const MODEL: &str = "../tests/fixtures/qwen3_moe";
 
@@ -11,6 +18,18 @@ fn burn_moe(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_burn-moe"));
     command.args(arguments).env("HF_HUB_OFFLINE", "1");
     command
+}
+
+/// A model with recurrent state and a chat template. It has no end token, so only a limit ends a reply.
+fn chat_model() -> TempDir {
+    let (folder, fixtures) = (tempfile::tempdir().unwrap(), std::path::Path::new("../tests/fixtures"));
+    for name in ["model.safetensors", "tokenizer.json"] {
+        fs::copy(fixtures.join("qwen3_5_moe").join(name), folder.path().join(name)).unwrap();
+    }
+    fs::copy(fixtures.join("chat/template.jinja"), folder.path().join("chat_template.jinja")).unwrap();
+    let config = fs::read_to_string(fixtures.join("qwen3_5_moe/config.json")).unwrap();
+    fs::write(folder.path().join("config.json"), config.replace("eos_token_id", "pad_token_id")).unwrap();
+    folder
 }
 
 #[track_caller]

@@ -1,9 +1,11 @@
 //! Reading a GGUF file as the Hugging Face checkpoint that it was converted from: its metadata as a
 //! `config.json`, and its tensors under their old names. Each architecture adds its own part of both.
+//! [Conversion](crate::convert) reads the same tables in the other direction.
 
 use serde_json::{Value, json};
 
 use crate::config::{check, parse};
+use crate::convert::Change;
 use crate::{Checkpoint, Error, Result};
 
 /// Where a GGUF file keeps one of a layer's tensors.
@@ -12,6 +14,7 @@ pub struct Alias {
     hub: &'static str,
     file: &'static str,
     pub(crate) rows: Rows,
+    pub(crate) change: Change,
 }
 
 /// Which of a stored tensor's rows an [`Alias`] stands for.
@@ -25,7 +28,7 @@ pub(crate) enum Rows {
 impl Alias {
     /// `model.layers.N.{hub}` is `blk.N.{file}`, with `.weight` after both or neither.
     pub const fn new(hub: &'static str, file: &'static str) -> Self {
-        Self { hub, file, rows: Rows::All }
+        Self { hub, file, rows: Rows::All, change: Change::NONE }
     }
 
     /// Only the rows from `first` on, of a tensor with `total` rows.
@@ -38,6 +41,12 @@ impl Alias {
     #[must_use]
     pub fn interleaved(self, head_dim: usize) -> Self {
         Self { rows: Rows::Interleaved { head_dim }, ..self }
+    }
+
+    /// The file's values differ from the hub's. The loader hands them to the model as they are.
+    #[must_use]
+    pub fn changed(self, change: Change) -> Self {
+        Self { change, ..self }
     }
 }
 
@@ -66,14 +75,14 @@ const SHARED: [Alias; 14] = [
 ];
 
 /// The names that a file may have for `name`, with the architecture's `own` first.
-pub(crate) fn candidates(name: &str, own: &[Alias]) -> Vec<(String, Rows)> {
+pub(crate) fn candidates(name: &str, own: &[Alias]) -> Vec<(String, Alias)> {
     let (stem, suffix) = name.strip_suffix(".weight").map_or((name, ""), |stem| (stem, ".weight"));
     let (prefix, stem, tables) = match stem.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
         Some((layer, stem)) => (format!("blk.{layer}."), stem, [own, &SHARED]),
-        None => (String::new(), stem, [&OUTSIDE_LAYERS[..], &[]]),
+        None => (String::new(), stem, [own, &OUTSIDE_LAYERS]),
     };
     let aliases = tables.into_iter().flatten().filter(|alias| alias.hub == stem);
-    aliases.map(|alias| (format!("{prefix}{}{suffix}", alias.file), alias.rows)).collect()
+    aliases.map(|alias| (format!("{prefix}{}{suffix}", alias.file), *alias)).collect()
 }
 
 /// A GGUF file's settings. Keys are given without the architecture's prefix.

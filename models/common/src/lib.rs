@@ -4,6 +4,7 @@
 //! [`LanguageModel`], which runs it. A model is immutable; what changes lives in a [`State`].
 
 pub mod config;
+pub mod convert;
 mod error;
 pub mod gguf;
 pub mod layers;

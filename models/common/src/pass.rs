@@ -1,4 +1,4 @@
-use burn::tensor::Device;
+use burn::tensor::{Device, Int, Tensor};
 use burn_moe_rocm::{Ids, Place, Places};
 
 use crate::{Error, Result};
@@ -39,6 +39,12 @@ impl Pass {
         let (ids, places) = split(tokens);
         self.places.overwrite(&places)?;
         Ok(self.ids.overwrite(&ids)?)
+    }
+
+    /// [`overwrite`](Self::overwrite), with ids that are on the device already.
+    pub fn overwrite_with(&mut self, ids: Tensor<1, Int>, places: &[Place]) -> Result<()> {
+        self.places.overwrite(places)?;
+        Ok(self.ids.overwrite_with(ids)?)
     }
 }
 

@@ -1,7 +1,7 @@
 //! What changes while a model runs.
 
-use burn::tensor::{DType, Device};
-use burn_moe_rocm::{Cache, Rotary};
+use burn::tensor::{DType, Device, Int, Tensor};
+use burn_moe_rocm::{Cache, Rotary, Routes};
 
 use crate::{Error, Result};
 
@@ -71,7 +71,12 @@ pub struct State {
     layers: Vec<Vec<Cache>>,
     specs: Vec<CacheSpec>,
     rotary: Rotary,
+    /// `None` unless they are being recorded.
+    routes: Option<Vec<Routed>>,
 }
+
+/// A layer's index, its number of experts, and the `[tokens, top_k]` ids that its router chose.
+type Routed = (usize, usize, Tensor<2, Int>);
 
 /// One sequence's state after some tokens, on the model's device. It takes room only for those tokens.
 #[derive(Clone, Debug)]
@@ -110,6 +115,7 @@ impl State {
             layers: layout.layers.iter().map(|specs| specs.iter().map(cache).collect()).collect(),
             specs: layout.layers.concat(),
             rotary: Rotary::new(&layout.frequencies, layout.rotary_factor, context, device),
+            routes: None,
         })
     }
 
@@ -117,6 +123,24 @@ impl State {
     pub fn layer<const N: usize>(&mut self, layer: usize) -> Result<(&mut [Cache; N], &Rotary)> {
         let caches = self.layers.get_mut(layer).and_then(|caches| caches.as_mut_slice().try_into().ok());
         Ok((caches.ok_or_else(another_model)?, &self.rotary))
+    }
+
+    /// Keeps the routers' choices until [`take_routes`](Self::take_routes). Not for a pass that is being
+    /// captured: a replay records nothing.
+    pub fn record_routes(&mut self) {
+        self.routes.get_or_insert_default();
+    }
+
+    /// Ends the recording. For each sparse block that ran: its layer, its number of experts, and the
+    /// `[tokens, top_k]` ids that were chosen.
+    pub fn take_routes(&mut self) -> Vec<Routed> {
+        self.routes.take().unwrap_or_default()
+    }
+
+    pub(crate) fn routed(&mut self, layer: usize, experts: usize, routes: &Routes) {
+        if let Some(recorded) = &mut self.routes {
+            recorded.push((layer, experts, routes.ids()));
+        }
     }
 
     /// Copies out the sequence in `slot`, which has been fed `length` tokens.

@@ -1,9 +1,14 @@
 //! DeepSeek-V2 in a GGUF file. Old files keep `kv_b_proj` whole; new ones split it into the two stacks that
 //! attention uses, and state the widths of the cache where the old ones state those of a head.
 
+use burn_moe_common::config::{check, parse, rope_section, rope_setting};
+use burn_moe_common::convert::{Convertible, Format, Mapping, Named, Settings};
 use burn_moe_common::gguf::{Alias, Metadata};
 use burn_moe_common::{Loader, Result};
 use serde_json::{Value, json};
+
+use crate::DeepSeekV2;
+use crate::config::{Config, Latent};
 
 const NAMES: [Alias; 11] = [
     Alias::new("self_attn.q_a_proj", "attn_q_a"),
@@ -76,4 +81,100 @@ pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
         gguf.copy(&mut config["rope_scaling"], &keys);
     }
     Ok(config)
+}
+
+impl Convertible for DeepSeekV2 {
+    fn mapping(config: &Value, loader: &mut Loader) -> Result<Mapping> {
+        let mut config = loader.gguf().map_or_else(|| Ok(config.clone()), |file| adapt(file, loader))?;
+        config["architectures"] = json!(["DeepseekV2ForCausalLM"]);
+        // transformers has other defaults for these, or takes no null.
+        let defaults =
+            [("q_lora_rank", Value::Null), ("n_shared_experts", json!(0)), ("routed_scaling_factor", json!(1.0))];
+        for (key, default) in defaults {
+            if config[key].is_null() {
+                config[key] = default;
+            }
+        }
+        if let Some(scaling) = config.get_mut("rope_scaling").and_then(Value::as_object_mut) {
+            scaling.retain(|_, value| !value.is_null());
+        }
+        Ok(Mapping { config, aliases: NAMES.into(), fused_experts: None })
+    }
+
+    fn settings(json: &Value) -> Result<Settings> {
+        let Config { decoder, attention, blocks, yarn, .. } = Config::from_json(json)?;
+        let (mut settings, rotated) = (Settings::new("deepseek2", &decoder), attention.qk_rope_head_dim);
+        let grouped = json["topk_method"] == "group_limited_greedy";
+        let of_groups = |key: &str| if grouped { parse::<usize>(&json[key]) } else { Ok(1) };
+        let counts = [
+            ("attention.head_count", attention.num_attention_heads),
+            ("attention.head_count_kv", 1),
+            // Without it, llama.cpp loads only those models that have as many layers as V2-Lite.
+            ("attention.q_lora_rank", attention.q_lora_rank.unwrap_or(0)),
+            ("attention.kv_lora_rank", attention.kv_lora_rank),
+            ("attention.key_length", attention.kv_lora_rank + rotated),
+            ("attention.value_length", attention.kv_lora_rank),
+            ("attention.key_length_mla", attention.qk_nope_head_dim + rotated),
+            ("attention.value_length_mla", attention.v_head_dim),
+            ("rope.dimension_count", rotated),
+            ("feed_forward_length", blocks.intermediate_size),
+            ("leading_dense_block_count", blocks.first_k_dense_replace),
+            ("expert_count", blocks.n_routed_experts),
+            ("expert_used_count", blocks.router().top_k()),
+            ("expert_shared_count", blocks.n_shared_experts.unwrap_or(0)),
+            ("expert_feed_forward_length", blocks.moe_intermediate_size),
+            ("expert_group_count", of_groups("n_group")?),
+            ("expert_group_used_count", of_groups("topk_group")?),
+            // Softmax.
+            ("expert_gating_func", 1),
+        ];
+        for (key, count) in counts {
+            settings.set(key, count);
+        }
+        let scale = json["routed_scaling_factor"].as_f64().unwrap_or(1.0) as f32;
+        check(scale != 0.0, || "routed_scaling_factor is 0, which GGUF reads as no scaling".into())?;
+        settings.set("expert_weights_scale", scale);
+        settings.set("rope.freq_base", rope_setting(json, "rope_theta")?.unwrap_or(10_000.0));
+        if of_groups("n_group")? > 1 {
+            settings.beyond_llama_cpp("DeepSeek-V2's ranking of groups of experts");
+        }
+        if yarn.is_some() {
+            add_yarn(&mut settings, &json[rope_section(json)?])?;
+        }
+        Ok(settings)
+    }
+
+    fn arrange(config: &Value, mut tensors: Named, format: Format) -> Result<Named> {
+        let Config { decoder, attention, .. } = Config::from_json(config)?;
+        let Latent { num_attention_heads: heads, kv_lora_rank: rank, qk_nope_head_dim: key, .. } = attention;
+        let period = key + attention.v_head_dim;
+        for layer in 0..decoder.num_hidden_layers {
+            let [whole, keys, values] =
+                ["kv_b", "k_b", "v_b"].map(|part| format!("model.layers.{layer}.self_attn.{part}_proj.weight"));
+            if format == Format::Gguf {
+                if let Some(whole) = tensors.remove(&whole).map(|whole| whole.reshaped(&[heads, period, rank])) {
+                    tensors.extend([(keys, whole.part(0..key).transposed()), (values, whole.part(key..period))]);
+                }
+            } else if let Some((keys, values)) = tensors.remove(&keys).zip(tensors.remove(&values)) {
+                tensors.insert(whole, keys.transposed().above(values).reshaped(&[heads * period, rank]));
+            }
+        }
+        Ok(tensors)
+    }
+}
+
+fn add_yarn(settings: &mut Settings, scaling: &Value) -> Result<()> {
+    let number = |key: &str, absent: f64| scaling[key].as_f64().unwrap_or(absent);
+    let (mscale, all) = (number("mscale", 1.0), number("mscale_all_dim", 0.0));
+    let implied = if all == 0.0 { 1.0 } else { all };
+    check(mscale == implied, || {
+        format!("GGUF cannot record an mscale ({mscale}) that differs from mscale_all_dim ({all})")
+    })?;
+    settings.set("rope.scaling.type", "yarn");
+    settings.set("rope.scaling.factor", number("factor", 1.0) as f32);
+    settings.set("rope.scaling.original_context_length", number("original_max_position_embeddings", 4096.0) as usize);
+    settings.set("rope.scaling.yarn_beta_fast", number("beta_fast", 32.0) as f32);
+    settings.set("rope.scaling.yarn_beta_slow", number("beta_slow", 1.0) as f32);
+    settings.set("rope.scaling.yarn_log_multiplier", (0.1 * all) as f32);
+    Ok(())
 }

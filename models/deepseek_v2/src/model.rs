@@ -49,9 +49,9 @@ impl LanguageModel for DeepSeekV2 {
     }
 
     fn layers(&self, range: Range<usize>, mut x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
-        for layer in self.layers.iter().take(range.end).skip(range.start) {
+        for (index, layer) in self.layers.iter().enumerate().take(range.end).skip(range.start) {
             x = x.add(&layer.input_layernorm, 1.0, |x| layer.self_attn.forward(x, places, state))?;
-            x = x.add(&layer.post_attention_layernorm, 1.0, |x| layer.mlp.forward(x))?;
+            x = x.add(&layer.post_attention_layernorm, 1.0, |x| layer.mlp.forward(x, index, state))?;
         }
         Ok(x)
     }

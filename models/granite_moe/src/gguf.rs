@@ -1,8 +1,29 @@
 //! Granite in a GGUF file.
 
+use burn_moe_common::config::{AttentionConfig, DecoderConfig};
+use burn_moe_common::convert::{Convertible, Mapping, Settings};
 use burn_moe_common::gguf::{Alias, Metadata};
 use burn_moe_common::{Loader, Result};
 use serde_json::{Value, json};
+
+use crate::GraniteMoe;
+use crate::config::Config;
+
+const FACTORS: [(&str, &str); 4] = [
+    ("embedding_multiplier", "embedding_scale"),
+    ("attention_multiplier", "attention.scale"),
+    ("residual_multiplier", "residual_scale"),
+    ("logits_scaling", "logit_scale"),
+];
+
+/// llama.cpp rotates neighbours, so its converter reorders the rows of queries and keys.
+fn aliases(head_dim: usize) -> [Alias; 3] {
+    [
+        Alias::new("self_attn.q_proj", "attn_q").interleaved(head_dim),
+        Alias::new("self_attn.k_proj", "attn_k").interleaved(head_dim),
+        Alias::new("block_sparse_moe.router.layer", "ffn_gate_inp"),
+    ]
+}
 
 /// Tells the loader the file's names, and returns its settings as a `config.json`.
 pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
@@ -11,19 +32,32 @@ pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
     let mut config = gguf.config("granitemoe")?;
     let head_dim = gguf.add_attention(&mut config)?;
     config["num_local_experts"] = gguf.size("expert_count")?.into();
-    let factors = [
-        ("embedding_multiplier", "embedding_scale"),
-        ("attention_multiplier", "attention.scale"),
-        ("residual_multiplier", "residual_scale"),
-        ("logits_scaling", "logit_scale"),
-    ];
-    gguf.copy(&mut config, &factors);
-
-    // llama.cpp rotates neighbours, so its converter reorders the rows of queries and keys.
-    loader.alias(&[
-        Alias::new("self_attn.q_proj", "attn_q").interleaved(head_dim),
-        Alias::new("self_attn.k_proj", "attn_k").interleaved(head_dim),
-        Alias::new("block_sparse_moe.router.layer", "ffn_gate_inp"),
-    ]);
+    gguf.copy(&mut config, &FACTORS);
+    loader.alias(&aliases(head_dim));
     Ok(config)
+}
+
+impl Convertible for GraniteMoe {
+    fn mapping(config: &Value, loader: &mut Loader) -> Result<Mapping> {
+        let mut config = loader.gguf().map_or_else(|| Ok(config.clone()), |file| adapt(file, loader))?;
+        config["architectures"] = json!(["GraniteMoeForCausalLM"]);
+        Ok(Mapping {
+            aliases: aliases(AttentionConfig::from_json(&config, None)?.head_dim).into(),
+            fused_experts: Some(["block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"]),
+            config,
+        })
+    }
+
+    fn settings(config: &Value) -> Result<Settings> {
+        let (mut settings, own) =
+            (Settings::new("granitemoe", &DecoderConfig::from_json(config)?), Config::from_json(config)?);
+        settings.add_attention(&AttentionConfig::from_json(config, None)?);
+        settings.set("feed_forward_length", own.intermediate_size);
+        settings.set("expert_count", own.num_local_experts);
+        settings.set("expert_used_count", own.num_experts_per_tok);
+        for (hub, file) in FACTORS {
+            settings.set(file, config[hub].as_f64().unwrap_or(1.0) as f32);
+        }
+        Ok(settings)
+    }
 }

@@ -59,9 +59,9 @@ impl LanguageModel for GraniteMoe {
 
     fn layers(&self, range: Range<usize>, mut x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
         let scale = self.config.residual_multiplier;
-        for layer in self.layers.iter().take(range.end).skip(range.start) {
+        for (index, layer) in self.layers.iter().enumerate().take(range.end).skip(range.start) {
             x = x.add(&layer.input_layernorm, scale, |x| layer.self_attn.forward(x, places, state))?;
-            x = x.add(&layer.post_attention_layernorm, scale, |x| layer.block_sparse_moe.forward(x))?;
+            x = x.add(&layer.post_attention_layernorm, scale, |x| layer.block_sparse_moe.forward(x, index, state))?;
         }
         Ok(x)
     }

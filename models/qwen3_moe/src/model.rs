@@ -48,13 +48,13 @@ pub(crate) enum Mixer {
 }
 
 impl Layer {
-    fn forward(&self, x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
+    fn forward(&self, x: Residual, index: usize, places: &Places, state: &mut State) -> Result<Residual> {
         let x = x.add(&self.input_layernorm, 1.0, |x| match &self.mixer {
             Mixer::Attention(attention) => attention.forward(x, places, state),
             Mixer::DeltaNet(delta_net) => delta_net.forward(x, KeySharing::Grouped, places, state),
             Mixer::CycledDeltaNet(delta_net) => delta_net.forward(x, KeySharing::Cycled, places, state),
         })?;
-        x.add(&self.post_attention_layernorm, 1.0, |x| self.mlp.forward(x))
+        x.add(&self.post_attention_layernorm, 1.0, |x| self.mlp.forward(x, index, state))
     }
 }
 
@@ -81,7 +81,8 @@ impl LanguageModel for Qwen3 {
     }
 
     fn layers(&self, range: Range<usize>, x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
-        self.layers.iter().take(range.end).skip(range.start).try_fold(x, |x, layer| layer.forward(x, places, state))
+        let mut layers = self.layers.iter().enumerate().take(range.end).skip(range.start);
+        layers.try_fold(x, |x, (index, layer)| layer.forward(x, index, places, state))
     }
 
     fn logits(&self, x: Residual) -> Result<Tensor<2>> {

@@ -3,7 +3,7 @@ use burn::tensor::Tensor;
 use burn_moe_rocm::{Experts, Op, Ops, Router, SparseBlock};
 
 use super::Linear;
-use crate::{Loader, Result, Role};
+use crate::{Loader, Result, Role, State};
 
 /// A dense block: `down(silu(gate(x)) · up(x))`.
 #[derive(Module, Debug)]
@@ -91,13 +91,15 @@ impl Moe {
         Self { shared_expert: Some(expert), shared_expert_gate: gate, ..self }
     }
 
-    /// The weighted sum of each token's experts.
-    pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
+    /// The weighted sum of each token's experts. If `state` records routes, they are noted as those of `layer`.
+    pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Tensor<2>> {
         let mut block = SparseBlock::new(self.gate.weight(), self.router, &self.experts);
         if let Some(shared) = &self.shared_expert {
             block = block.with_shared(&shared.weights, self.shared_expert_gate.as_ref().map(Linear::weight));
         }
-        Ok(self.ops.sparse_block(x, block)?.0)
+        let (result, routes) = self.ops.sparse_block(x, block)?;
+        state.routed(layer, self.gate.weight().dims()[1], &routes);
+        Ok(result)
     }
 }
 
@@ -113,10 +115,10 @@ pub enum FeedForward {
 
 impl FeedForward {
     /// Runs whichever it is.
-    pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
+    pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Tensor<2>> {
         match self {
             Self::Dense(mlp) => mlp.forward(x),
-            Self::Sparse(moe) => moe.forward(x),
+            Self::Sparse(moe) => moe.forward(x, layer, state),
         }
     }
 }

@@ -10,6 +10,7 @@ use super::source::{RowMap, Source};
 use super::tensors::Tensors;
 use super::upload::{floats, words};
 use super::{LoadOptions, Plan, PlannedTensor, Residency, Role};
+use crate::convert::{Named, Values};
 use crate::gguf::{Alias, Metadata, Rows, candidates};
 use crate::{Error, LanguageModel, Result};
 
@@ -18,6 +19,8 @@ use crate::{Error, LanguageModel, Result};
 pub struct Loader<'a> {
     tensors: Option<Tensors<'a>>,
     aliases: Vec<Alias>,
+    /// The name and shape of each tensor that the model has asked for.
+    asked: Vec<(String, Vec<usize>)>,
     options: LoadOptions,
     plan: Plan,
     /// The size of the weights that cannot stay as they are stored, by the name of that encoding.
@@ -45,6 +48,7 @@ impl<'a> Loader<'a> {
         Ok(Self {
             tensors: None,
             aliases: Vec::new(),
+            asked: Vec::new(),
             options: LoadOptions { ops, ..options.clone() },
             plan,
             expanded: BTreeMap::new(),
@@ -195,16 +199,27 @@ impl<'a> Loader<'a> {
         Ok(self.plan)
     }
 
+    /// The tensors that the model has asked for, by the names that it used, and how many others were skipped.
+    pub(crate) fn values(&mut self) -> Result<(Named, usize)> {
+        let mut named = Named::new();
+        for (name, shape) in std::mem::take(&mut self.asked) {
+            let source = self.source(&name, &shape, [0; 3])?;
+            named.insert(name, Values::stored(shape, move |row, wanted| source.row(row, wanted)));
+        }
+        Ok((named, self.tensors.as_ref().map_or(0, |tensors| tensors.skipped)))
+    }
+
     /// The file's name for a tensor, and which of its rows are meant.
     fn resolve(&self, name: &str) -> (String, Rows) {
         let found = self.gguf().and_then(|gguf| {
             let names = candidates(name, &self.aliases);
             names.iter().find(|(name, _)| gguf.has(name)).or(names.first()).cloned()
         });
-        found.unwrap_or_else(|| (name.to_owned(), Rows::All))
+        found.map_or_else(|| (name.to_owned(), Rows::All), |(name, alias)| (name, alias.rows))
     }
 
     fn source(&mut self, name: &str, stored: &[usize], shape: [usize; 3]) -> Result<Source> {
+        self.asked.push((name.to_owned(), stored.to_vec()));
         let ((name, rows), mut stored) = (self.resolve(name), stored.to_vec());
         let rows: Option<RowMap> = match rows {
             Rows::All => None,

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::integers::IntegerMatrix;
 use super::matrix::{Data, Matrix};
+use crate::convert::Row;
 
 pub type RowMap = Box<dyn Fn(usize) -> usize + Send + Sync>;
 
@@ -67,6 +68,17 @@ impl Source {
             (Some(DType::BF16), _) => TensorData::new(self.plain(as_stored, bf16::from_f32), [count]),
             _ => TensorData::new(self.plain(as_stored, |value| value), [count]),
         }
+    }
+
+    /// One row: as it is stored if that is the `wanted` encoding, and otherwise expanded.
+    pub fn row(&self, row: usize, wanted: Option<Encoding>) -> Row {
+        let (piece, row) = self.locate(row);
+        if wanted.is_some() && wanted == piece.encoding() && !matches!(piece.data, Data::Integers(_)) {
+            return Row::Encoded(piece.bytes(row).into_owned());
+        }
+        let mut values = vec![0.0; piece.depth];
+        piece.expand_row(row, &mut values);
+        Row::Floats(values)
     }
 
     /// The piece that holds a row, and its number there.

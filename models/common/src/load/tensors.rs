@@ -14,6 +14,8 @@ use crate::{Error, Result};
 pub struct Tensors<'a> {
     pub checkpoint: &'a Checkpoint,
     pub quantization: Option<Quantization>,
+    /// How many were left out on purpose.
+    pub skipped: usize,
     seen: BTreeSet<String>,
 }
 
@@ -28,7 +30,7 @@ impl<'a> Tensors<'a> {
         };
         let seen =
             checkpoint.names().filter(|name| quantization.is_some() && of_cache(name)).map(str::to_owned).collect();
-        Ok(Self { checkpoint, quantization, seen })
+        Ok(Self { checkpoint, quantization, skipped: 0, seen })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -36,7 +38,9 @@ impl<'a> Tensors<'a> {
     }
 
     pub fn skip(&mut self, prefix: &str) {
+        let before = self.seen.len();
         self.seen.extend(self.checkpoint.names().filter(|name| name.starts_with(prefix)).map(str::to_owned));
+        self.skipped += self.seen.len() - before;
     }
 
     /// A tensor that may be absent, unchecked.

@@ -44,22 +44,32 @@ pub fn words(
 }
 
 /// Fills each parameter while the one before is being copied, so that the host holds no more than two.
-#[derive(Default)]
-struct Upload {
+struct Upload<F> {
     /// Waits for the last one. Only a read tells whether its allocation failed.
     pending: Option<Box<dyn FnOnce() -> Option<String>>>,
     /// The bytes that have arrived, and those of the last.
     arrived: u64,
     last: u64,
     failure: Option<String>,
+    /// Is told the bytes of each parameter as it is filled, and says whether to go on.
+    filled: F,
+    stopped: bool,
 }
 
-impl Upload {
-    fn send<const D: usize, K: Basic + 'static>(&mut self, fill: impl FnOnce() -> Tensor<D, K>) {
-        let Some(tensor) = self.failure.is_none().then(fill) else { return };
+impl<F: FnMut(u64) -> bool> Upload<F> {
+    /// A parameter's tensor and its size, unless the upload has ended.
+    fn fill<const D: usize, K: Basic>(&mut self, value: impl FnOnce() -> Tensor<D, K>) -> Option<(Tensor<D, K>, u64)> {
+        let tensor = (self.failure.is_none() && !self.stopped).then(value)?;
+        let bytes = (tensor.dtype().size() * tensor.shape().num_elements()) as u64;
+        self.stopped = !(self.filled)(bytes);
+        Some((tensor, bytes))
+    }
+
+    fn send<const D: usize, K: Basic + 'static>(&mut self, value: impl FnOnce() -> Tensor<D, K>) {
+        let Some((tensor, bytes)) = self.fill(value) else { return };
         self.confirm();
         if self.failure.is_none() {
-            self.last = (tensor.dtype().size() * tensor.shape().num_elements()) as u64;
+            self.last = bytes;
             let first = move || tensor.slice([0; D].map(|_| 0..1)).try_into_data();
             self.pending = Some(Box::new(|| first().err().map(|error| one_line(&error))));
         }
@@ -73,14 +83,14 @@ impl Upload {
     }
 }
 
-impl ModuleVisitor for Upload {
+impl<F: FnMut(u64) -> bool> ModuleVisitor for Upload<F> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         self.send(|| param.val());
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
         // A weight's format tag is always on the host.
-        if param.lazy_device() == Device::flex() { drop(param.val()) } else { self.send(|| param.val()) }
+        if param.lazy_device() == Device::flex() { drop(self.fill(|| param.val())) } else { self.send(|| param.val()) }
     }
 }
 
@@ -88,13 +98,25 @@ impl Plan {
     /// Fills the parameters of the model that this is the plan of, unless it does not fit.
     /// The plan's notes are said through `tracing`.
     pub fn upload(&self, model: &impl Module) -> Result<()> {
+        self.upload_while(model, |_| true).map(|_| ())
+    }
+
+    /// The same, for as long as `go_on` says so. It is given the bytes filled so far, which end at
+    /// [`weight_bytes`](Self::weight_bytes). Returns whether it always did.
+    pub fn upload_while(&self, model: &impl Module, mut go_on: impl FnMut(u64) -> bool) -> Result<bool> {
         self.memory.check()?;
         self.notes.iter().for_each(|note| tracing::warn!("{note}"));
-        let mut upload = Upload::default();
+        let (mut done, total) = (0u64, self.weight_bytes());
+        let filled = |bytes: u64| {
+            done = total.min(done + bytes);
+            go_on(done)
+        };
+        let mut upload = Upload { pending: None, arrived: 0, last: 0, failure: None, filled, stopped: false };
         model.visit(&mut upload);
         upload.confirm();
-        let Some(cause) = upload.failure else { return Ok(()) };
-        let [last, arrived, all] = [upload.last, upload.arrived, self.weight_bytes()].map(ByteSize);
+        let Upload { arrived, last, failure, stopped, .. } = upload;
+        let Some(cause) = failure else { return Ok(!stopped && go_on(total)) };
+        let [last, arrived, all] = [last, arrived, total].map(ByteSize);
         Err(Error::Memory(format!(
             "the device could not allocate {last}, after {arrived} of {all} of weights: {cause}"
         )))

@@ -1,14 +1,19 @@
+mod greedy;
+
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::rc::Rc;
+use std::time::Duration;
 
-use burn::tensor::Tensor;
+use burn::tensor::kind::Basic;
+use burn::tensor::{Element, Tensor};
 use burn_moe_checkpoint::one_line;
 use burn_moe_common::{Pass, Snapshot, State};
 use burn_moe_rocm::Place;
 use bytesize::ByteSize;
 
+use crate::eval::ExpertUse;
 use crate::replay::Replay;
 use crate::{Error, Model, Result};
 
@@ -20,6 +25,15 @@ pub enum Logits {
     Last,
     /// All of them.
     All,
+}
+
+/// Some feeds, checked.
+struct Placed {
+    tokens: Vec<(u32, Place)>,
+    /// The indices of those that end a feed.
+    lasts: Vec<usize>,
+    /// Of every sequence, after them.
+    lengths: Vec<usize>,
 }
 
 /// Some sequences being run on a model: their caches, their lengths, and the captured decode steps.
@@ -35,6 +49,11 @@ pub struct Session<'m> {
     lengths: Vec<usize>,
     /// By number of sequences. `None` if the model cannot be captured.
     replays: Option<BTreeMap<usize, Replay<'m>>>,
+    /// Whether passes add to `experts`.
+    counting: bool,
+    experts: ExpertUse,
+    /// What a greedy step last took.
+    step_time: Option<Duration>,
 }
 
 impl<'m> Session<'m> {
@@ -51,6 +70,9 @@ impl<'m> Session<'m> {
             bytes: memory.total(),
             lengths: vec![0; sequences],
             replays: model.can_be_captured().then(BTreeMap::new),
+            counting: false,
+            experts: ExpertUse::default(),
+            step_time: None,
         })
     }
 
@@ -60,6 +82,16 @@ impl<'m> Session<'m> {
     /// One token for each sequence is a decode step, which a GPU replays as a graph. A feed that is
     /// refused changes nothing; after a failure of the device, reset or restore the sequences that were fed.
     pub fn feed(&mut self, feeds: &[(usize, &[u32])], logits: Logits) -> Result<Vec<f32>> {
+        let (model, bytes, Placed { tokens, lasts, lengths }) = (self.model, self.bytes, self.place(feeds)?);
+        let rows = model.in_turn(|| self.run(&tokens, &lasts, logits, |logits| read::<_, _, f32>(logits, bytes)))?;
+        self.lengths = lengths;
+        let mut rows = rows.into_iter();
+        let mut all = rows.next().unwrap_or_default();
+        rows.for_each(|next| all.extend(next));
+        Ok(all)
+    }
+
+    fn place(&self, feeds: &[(usize, &[u32])]) -> Result<Placed> {
         let mut lengths = self.lengths.clone();
         let (mut tokens, mut lasts) = (Vec::new(), Vec::new());
         for &(sequence, ids) in feeds {
@@ -72,21 +104,23 @@ impl<'m> Session<'m> {
             lasts.push(tokens.len() - 1);
             *length += ids.len();
         }
-
-        let model = self.model;
-        let out = model.in_turn(|| self.run(&tokens, &lasts, logits))?;
-        self.lengths = lengths;
-        Ok(out)
+        Ok(Placed { tokens, lasts, lengths })
     }
 
-    /// Runs tokens in as many passes as they need. `lasts` are the indices of those that end a feed.
-    fn run(&mut self, tokens: &[(u32, Place)], lasts: &[usize], logits: Logits) -> Result<Vec<f32>> {
+    /// Runs tokens in as many passes as they need, and gives what `take` makes of the logits of each.
+    fn run<T>(
+        &mut self,
+        tokens: &[(u32, Place)],
+        lasts: &[usize],
+        logits: Logits,
+        take: impl Fn(Tensor<2>) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let mut out = Vec::new();
         let decoding = tokens.len() == lasts.len();
         let most = if logits == Logits::All && !decoding { Pass::MAX_OUTPUTS } else { Pass::MAX_TOKENS };
         for (tokens, first) in tokens.chunks(most).zip((0..).step_by(most)) {
             if decoding || logits == Logits::All {
-                out.extend(read(self.forward_all(tokens, decoding)?, self.bytes)?);
+                out.push(take(self.forward_all(tokens, decoding)?)?);
                 continue;
             }
             let wanted = lasts.iter().filter_map(|last| last.checked_sub(first)).filter(|&last| last < tokens.len());
@@ -97,7 +131,12 @@ impl<'m> Session<'m> {
             } else {
                 &wanted
             })?;
-            out.extend_from_slice(&read(self.forward(&pass)?, self.bytes)?[..wanted.len() * self.model.vocab_size()]);
+            let rows = self.forward(&pass)?;
+            if wanted.is_empty() {
+                read::<_, _, f32>(rows, self.bytes)?;
+            } else {
+                out.push(take(rows)?);
+            }
         }
         Ok(out)
     }
@@ -134,20 +173,43 @@ impl<'m> Session<'m> {
         self.replays.as_ref().is_some_and(|replays| !replays.is_empty() && replays.values().all(Replay::is_hardware))
     }
 
-    fn forward_all(&mut self, tokens: &[(u32, Place)], decoding: bool) -> Result<Tensor<2>> {
-        match &mut self.replays {
-            Some(replays) if decoding => match replays.entry(tokens.len()) {
-                Entry::Occupied(known) => known.into_mut().run(tokens),
-                Entry::Vacant(new) => {
-                    new.insert(Replay::capture(self.model, self.state.clone(), tokens.len())?).run(tokens)
-                }
-            },
-            _ => self.forward(&Pass::new(tokens, &self.model.device())?),
-        }
+    /// Starts or pauses the counting of the routers' choices, which is off at first. While it is on, every pass
+    /// reads them back from the device, and none is replayed as a graph.
+    pub fn count_experts(&mut self, on: bool) {
+        self.counting = on;
     }
 
-    fn forward(&self, pass: &Pass) -> Result<Tensor<2>> {
-        Ok(self.model.network().forward(pass, &mut self.state.borrow_mut())?)
+    /// The experts that were chosen for all the tokens fed while [counting](Self::count_experts) was on.
+    pub fn expert_use(&self) -> &ExpertUse {
+        &self.experts
+    }
+
+    fn forward_all(&mut self, tokens: &[(u32, Place)], decoding: bool) -> Result<Tensor<2>> {
+        if decoding && let Some(replay) = self.replay(tokens.len())? {
+            return replay.run(|pass| pass.overwrite(tokens));
+        }
+        self.forward(&Pass::new(tokens, &self.model.device())?)
+    }
+
+    /// The decode step of this many sequences, if it can be replayed.
+    fn replay(&mut self, sequences: usize) -> Result<Option<&mut Replay<'m>>> {
+        let Some(replays) = self.replays.as_mut().filter(|_| !self.counting) else { return Ok(None) };
+        Ok(Some(match replays.entry(sequences) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Replay::capture(self.model, self.state.clone(), sequences)?),
+        }))
+    }
+
+    fn forward(&mut self, pass: &Pass) -> Result<Tensor<2>> {
+        let mut state = self.state.borrow_mut();
+        if self.counting {
+            state.record_routes();
+        }
+        let logits = self.model.network().forward(pass, &mut state);
+        for (layer, experts, ids) in state.take_routes() {
+            self.experts.count(layer, experts, read(ids, self.bytes)?);
+        }
+        Ok(logits?)
     }
 
     fn check(&self, ids: &[u32], length: usize) -> Result<()> {
@@ -174,7 +236,8 @@ impl Clone for Session<'_> {
     fn clone(&self) -> Self {
         let (state, replays) =
             (self.model.in_turn(|| self.state.borrow().clone()), self.replays.as_ref().map(|_| BTreeMap::new()));
-        Self { state: Rc::new(RefCell::new(state)), lengths: self.lengths.clone(), replays, ..*self }
+        let (lengths, experts) = (self.lengths.clone(), self.experts.clone());
+        Self { state: Rc::new(RefCell::new(state)), lengths, replays, experts, ..*self }
     }
 }
 
@@ -186,10 +249,14 @@ impl Drop for Session<'_> {
 }
 
 /// Waits for the device, which is where a failed kernel or allocation shows.
-fn read(logits: Tensor<2>, needed: u64) -> Result<Vec<f32>> {
-    let failed = |error: &dyn std::fmt::Display| {
-        let cause = one_line(error);
-        Error::Device(format!("the device failed, in a session that needs about {}: {cause}", ByteSize(needed)))
-    };
-    logits.try_into_data().map_err(|error| failed(&error))?.try_into_vec_as().map_err(|error| failed(&error))
+fn read<const D: usize, K: Basic, E: Element>(values: Tensor<D, K>, needed: u64) -> Result<Vec<E>> {
+    values
+        .try_into_data()
+        .map_err(|error| failed(&error, needed))?
+        .try_into_vec_as()
+        .map_err(|error| failed(&error, needed))
+}
+
+fn failed(error: &dyn std::fmt::Display, needed: u64) -> Error {
+    Error::Device(format!("the device failed, in a session that needs about {}: {}", ByteSize(needed), one_line(error)))
 }

@@ -1,0 +1,155 @@
+//! Files are written in a temporary folder on the destination's own file system, and renamed once all are whole.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use super::{Entry, TensorWriter};
+use crate::files::split_name;
+use crate::{Checkpoint, Error, INDEX_FILE, Result, WEIGHTS_FILE};
+
+const CONFIG_FILE: &str = "config.json";
+/// The two ends of a temporary folder's name.
+const TEMPORARY: [&str; 2] = ["burn-moe-", ".partial"];
+
+/// Where a checkpoint is being written. Nothing has its final name until [`commit`](Self::commit), and dropping it
+/// removes what was written.
+#[derive(Debug)]
+pub struct Destination {
+    path: PathBuf,
+    force: bool,
+    /// The source's files, with links followed.
+    protected: BTreeSet<PathBuf>,
+    temporary: TempDir,
+}
+
+impl Destination {
+    /// The files of a model's folder besides its weights and `config.json`.
+    pub const COMPANIONS: &[&str] = &[
+        "added_tokens.json",
+        "chat_template.jinja",
+        "generation_config.json",
+        "merges.txt",
+        "special_tokens_map.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "vocab.json",
+    ];
+
+    /// Whether `path` is written as a GGUF file, and not as a folder.
+    pub fn is_gguf(path: &Path) -> bool {
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+    }
+
+    /// `path` must be absent or an empty folder, unless `force` is set. Even then only a model's own files are
+    /// replaced, and never those of `source`.
+    pub fn new(path: &Path, force: bool, source: &Checkpoint) -> Result<Self> {
+        let mut files: BTreeSet<_> = source.tensors.values().map(|tensor| tensor.file.clone()).collect();
+        files.insert(source.config_file());
+        let protected: BTreeSet<_> = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
+        replaced(path, force, &protected)?;
+
+        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let within = if path.is_dir() { path } else { parent };
+        within.metadata().map_err(Error::io(within))?;
+        let temporary = tempfile::Builder::new().prefix(TEMPORARY[0]).suffix(TEMPORARY[1]).tempdir_in(within);
+        let destination =
+            Self { path: path.to_owned(), force, protected, temporary: temporary.map_err(Error::io(path))? };
+        if !Self::is_gguf(path) {
+            fs::create_dir(destination.staged()).map_err(Error::io(path))?;
+        }
+        Ok(destination)
+    }
+
+    /// The file or folder that takes the final name.
+    fn staged(&self) -> PathBuf {
+        self.temporary.path().join("model")
+    }
+
+    /// Starts a GGUF file.
+    #[cfg(feature = "gguf")]
+    pub fn gguf(&self, metadata: &[(String, super::Setting)], entries: &[Entry]) -> Result<TensorWriter> {
+        let layout = super::gguf::layout(metadata, entries).map_err(|problem| Error::invalid(&self.path, problem))?;
+        TensorWriter::new(File::create(self.staged()).map_err(Error::io(&self.path))?, self.path.clone(), layout)
+    }
+
+    /// Starts a folder's weights. They are aligned if the widest elements come first.
+    pub fn safetensors(&self, entries: &[Entry]) -> Result<TensorWriter> {
+        let path = self.path.join(WEIGHTS_FILE);
+        let layout = super::safetensors::layout(entries).map_err(|problem| Error::invalid(&path, problem))?;
+        let file = File::create(self.staged().join(WEIGHTS_FILE)).map_err(Error::io(&path))?;
+        TensorWriter::new(file, path, layout)
+    }
+
+    /// Writes another file of a folder.
+    pub fn write(&self, name: &str, contents: &[u8]) -> Result<()> {
+        let file = File::create(self.staged().join(name));
+        let written = file.and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_all()));
+        written.map_err(Error::io(&self.path.join(name)))
+    }
+
+    /// Gives what was written its final name.
+    pub fn commit(self) -> Result<()> {
+        // Something else may have taken the name meanwhile.
+        let (staged, mut old) = (self.staged(), replaced(&self.path, self.force, &self.protected)?);
+        if !self.path.is_dir() {
+            return fs::rename(staged, &self.path).map_err(Error::io(&self.path));
+        }
+        // `config.json` goes first and comes last, so that a folder with parts of two models never loads.
+        old.sort_by_key(|file| !file.ends_with(CONFIG_FILE));
+        let mut new = names_in(&staged)?;
+        new.sort_by_key(|name| name.ends_with(CONFIG_FILE));
+        for file in &old {
+            fs::remove_file(file).map_err(Error::io(file))?;
+        }
+        for name in new {
+            let file = self.path.join(&name);
+            fs::rename(staged.join(&name), &file).map_err(Error::io(&file))?;
+        }
+        Ok(())
+    }
+}
+
+fn names_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = folder.read_dir().map_err(Error::io(folder))?;
+    entries.map(|entry| entry.map(|entry| PathBuf::from(entry.file_name())).map_err(Error::io(folder))).collect()
+}
+
+fn is_temporary(name: &Path) -> bool {
+    name.to_str().is_some_and(|name| name.starts_with(TEMPORARY[0]) && name.ends_with(TEMPORARY[1]))
+}
+
+/// Whether a file of this name, left by an older model, would be read as part of the new one or be its shard.
+fn is_of_a_model(name: &Path) -> bool {
+    let is_shard = split_name(name).is_some_and(|(stem, ..)| stem == "model" || stem == WEIGHTS_FILE)
+        && name.extension().is_some_and(|extension| extension == "safetensors");
+    let mut known = Destination::COMPANIONS.iter().copied().chain([CONFIG_FILE, WEIGHTS_FILE, INDEX_FILE]);
+    is_shard || known.any(|known| name == Path::new(known))
+}
+
+/// The files that writing to `path` replaces, if it may.
+fn replaced(path: &Path, force: bool, protected: &BTreeSet<PathBuf>) -> Result<Vec<PathBuf>> {
+    if path.symlink_metadata().is_err() {
+        return Ok(Vec::new());
+    }
+    let (taken, files) = match (Destination::is_gguf(path), path.is_dir()) {
+        (true, true) => return Err(Error::invalid(path, "is a folder, but its name calls for a GGUF file")),
+        (false, false) => return Err(Error::invalid(path, "is a file, but a name without .gguf calls for a folder")),
+        (true, false) => (true, vec![path.to_owned()]),
+        (false, true) => {
+            let names = names_in(path)?;
+            let of_a_model = names.iter().filter(|name| is_of_a_model(name));
+            (!names.iter().all(|name| is_temporary(name)), of_a_model.map(|name| path.join(name)).collect())
+        }
+    };
+    if files.iter().any(|file| file.canonicalize().is_ok_and(|file| protected.contains(&file))) {
+        return Err(Error::invalid(path, "holds the model that is being read, so it cannot be written to"));
+    }
+    if taken && !force {
+        return Err(Error::invalid(path, "already exists; use --force to replace it"));
+    }
+    Ok(files)
+}

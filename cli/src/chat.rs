@@ -1,0 +1,117 @@
+use std::io::{IsTerminal, Write};
+
+use anyhow::{Context, Result};
+use burn_moe::chat::{self, ChatTemplate, Piece, Reply};
+use burn_moe::{Cancel, Error, FinishReason, Tokenizer};
+use clap::Args;
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+
+use crate::options::ModelOptions;
+use crate::progress;
+use crate::sampling::{ConversationOptions, SamplingOptions};
+
+const DEFAULT_CONTEXT: usize = 8192;
+/// What a shell reports for a program that SIGINT ended.
+const INTERRUPTED: i32 = 130;
+
+#[derive(Args)]
+pub struct Chat {
+    /// The most tokens in a reply [default: as many as the context holds]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    #[command(flatten)]
+    conversation: ConversationOptions,
+    #[command(flatten)]
+    sampling: SamplingOptions,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Chat {
+    pub fn run(self) -> Result<()> {
+        let (path, options) = self.model.prepare()?;
+        let tokenizer = Tokenizer::load(&path)?;
+        let (template, sampling) = (ChatTemplate::of(&tokenizer)?, self.sampling.over(&tokenizer)?);
+        let model = progress::load(&path, &options.with_room_for(1, self.model.context().unwrap_or(DEFAULT_CONTEXT)))?;
+        let context = self.model.context().unwrap_or(DEFAULT_CONTEXT.min(model.max_context()));
+
+        let cancel = cancel_on_interrupt()?;
+        let mut chat = chat::Chat::with_template(&model, &tokenizer, template, context)?;
+        (chat.messages, chat.options.thinking) = (self.conversation.opening(), self.conversation.thinking());
+        (chat.sampling, chat.stop) = (sampling, self.sampling.stop.clone());
+        (chat.max_tokens, chat.cancel) = (self.max_tokens.unwrap_or(usize::MAX), Some(cancel.clone()));
+
+        let mut editor = DefaultEditor::new().context("cannot use the terminal")?;
+        let interactive = std::io::stdin().is_terminal();
+        if interactive {
+            eprintln!("Ctrl-C ends a reply, /clear starts again, and Ctrl-D or /exit leaves.");
+        }
+        loop {
+            let line = match editor.readline(if interactive { "> " } else { "" }) {
+                Ok(line) => line,
+                Err(ReadlineError::Interrupted) => continue,
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(error) => return Err(error).context("cannot read standard input"),
+            };
+            editor.add_history_entry(line.as_str())?;
+            cancel.reset();
+            match line.trim_start_matches('\u{feff}').trim() {
+                "" => {}
+                "/exit" => return Ok(()),
+                "/clear" => chat.messages = self.conversation.opening(),
+                text => match chat.say(text) {
+                    Ok(reply) => show(reply)?,
+                    // A person can go on from a full context. A script should stop.
+                    Err(error @ (Error::Input(_) | Error::Template(_))) if interactive => {
+                        eprintln!("error: {error}; /clear starts again");
+                    }
+                    Err(error) => return Err(error.into()),
+                },
+            }
+            cancel.reset();
+        }
+    }
+}
+
+/// Ctrl-C cancels. A second one, before the first has had its effect, ends the program.
+fn cancel_on_interrupt() -> Result<Cancel> {
+    let cancel = Cancel::default();
+    let shared = cancel.clone();
+    let handler = move || {
+        if shared.is_cancelled() {
+            std::process::exit(INTERRUPTED);
+        }
+        shared.cancel();
+    };
+    ctrlc::set_handler(handler).context("cannot catch Ctrl-C")?;
+    Ok(cancel)
+}
+
+/// Writes the answer to standard output, and the reasoning, dimmed, to standard error.
+fn show(mut reply: Reply<'_, '_>) -> Result<()> {
+    let (mut out, mut aside) = (std::io::stdout(), std::io::stderr());
+    let (dim, plain) = if aside.is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+    let mut reasoning = false;
+    for piece in reply.by_ref() {
+        match piece? {
+            Piece::Reasoning(text) => {
+                reasoning = true;
+                write!(aside, "{dim}{text}{plain}")?;
+            }
+            Piece::Answer(text) => {
+                if std::mem::take(&mut reasoning) {
+                    writeln!(aside, "\n")?;
+                }
+                write!(out, "{text}")?;
+                out.flush()?;
+            }
+            _ => {}
+        }
+    }
+    writeln!(out)?;
+    if reply.finish_reason() == Some(FinishReason::Length) {
+        tracing::warn!("the reply was cut short by --max-tokens or --context");
+    }
+    Ok(())
+}

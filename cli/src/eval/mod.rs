@@ -1,0 +1,164 @@
+mod report;
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use burn::tensor::Device;
+use burn_moe::eval::{self, EvalOptions, Item, Progress};
+use burn_moe::hub::Files;
+use burn_moe::{Model, Tokenizer};
+use clap::{Args, Subcommand};
+
+use crate::options::ModelOptions;
+use report::{Output, Report};
+
+#[derive(Args)]
+pub struct Eval {
+    #[command(subcommand)]
+    measure: Measure,
+}
+
+#[derive(Subcommand)]
+enum Measure {
+    /// How well the model predicts a text
+    Perplexity(Perplexity),
+    /// How far its predictions are from a reference model's: KL(reference ‖ model), and top-1 agreement
+    Kl(Kl),
+    /// Its accuracy on multiple-choice items, by log-likelihood
+    Choice(Choice),
+}
+
+impl Eval {
+    pub fn run(self) -> Result<()> {
+        match self.measure {
+            Measure::Perplexity(command) => command.run(),
+            Measure::Kl(command) => command.run(),
+            Measure::Choice(command) => command.run(),
+        }
+    }
+}
+
+#[derive(Args)]
+struct Text {
+    /// A UTF-8 text
+    file: PathBuf,
+    /// Tokens in each window [default: 512, or the context if that is shorter]
+    #[arg(long, value_name = "N")]
+    window: Option<usize>,
+    /// Tokens from the start of one window to the start of the next [default: half a window]
+    #[arg(long, value_name = "N")]
+    stride: Option<usize>,
+}
+
+impl Text {
+    /// Its options, and the most tokens that a window of `ids` can have.
+    fn options(&self, ids: &[u32], output: &Output, model: &ModelOptions) -> (EvalOptions, usize) {
+        let mut options = output.options(model);
+        (options.window, options.stride) = (self.window, self.stride);
+        (options, room(self.window.unwrap_or(EvalOptions::DEFAULT_WINDOW).min(ids.len()), model))
+    }
+}
+
+#[derive(Args)]
+struct Perplexity {
+    #[command(flatten)]
+    text: Text,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Perplexity {
+    fn run(self) -> Result<()> {
+        self.output.check()?;
+        let text = eval::read_text(&self.text.file)?;
+        let (path, load) = self.model.prepare()?;
+        let ids = Tokenizer::load(&path)?.encode(&text, true)?;
+        let (options, context) = self.text.options(&ids, &self.output, &self.model);
+        let model = Model::load(path, &load.with_room_for(1, context))?;
+        let found = with_bar("tokens", |progress| eval::perplexity(&model, &ids, &options, progress))?;
+        self.output.write(Report::perplexity(found), &model, &self.text.file)
+    }
+}
+
+#[derive(Args)]
+struct Kl {
+    #[command(flatten)]
+    text: Text,
+    /// The reference, such as the model before it was quantised: a folder, a GGUF file or a hub name
+    #[arg(long, value_name = "MODEL")]
+    against: PathBuf,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Kl {
+    fn run(self) -> Result<()> {
+        self.output.check()?;
+        let text = eval::read_text(&self.text.file)?;
+        let (path, load) = self.model.prepare()?;
+        let against = self.model.path_of(&self.against, Files::All)?;
+        let ids = eval::encode_for_both(&text, &Tokenizer::load(&path)?, &Tokenizer::load(&against)?)?;
+        let (options, context) = self.text.options(&ids, &self.output, &self.model);
+
+        let mut load = load.with_room_for(1, context);
+        let model = Model::load(path, &load)?;
+        // The reference gets what is left. On the CPU, a limit that nobody set would count mapped files against it.
+        if load.memory_limit.is_some() || load.device != Device::flex() {
+            let memory = &model.plan().memory;
+            load.memory_limit = memory.limit.map(|limit| limit.saturating_sub(memory.total()));
+        }
+        let reference = Model::load(against, &load).context("cannot load the reference beside the model")?;
+        let found = with_bar("tokens", |progress| eval::kl(&model, &reference, &ids, &options, progress))?;
+        self.output.write(Report::kl(found), &model, &self.text.file)
+    }
+}
+
+#[derive(Args)]
+struct Choice {
+    /// JSON Lines of {"context", "choices", "answer"}, where the answer is an index from 0
+    file: PathBuf,
+    /// Items run together, up to 256
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
+    sequences: u16,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Choice {
+    fn run(self) -> Result<()> {
+        self.output.check()?;
+        // Items need the tokenizer, but a file that cannot be read should cost no download.
+        eval::read_text(&self.file)?;
+        let (path, load) = self.model.prepare()?;
+        let items = eval::read_items(&self.file, &Tokenizer::load(&path)?)?;
+        let options = self.output.options(&self.model).with_sequences(self.sequences.into());
+        let context = room(items.iter().map(Item::length).max().unwrap_or(1), &self.model);
+        // Each sequence may have a snapshot.
+        let model = Model::load(path, &load.with_room_for(2 * options.sequences.min(items.len()), context))?;
+        let found = with_bar("items", |progress| eval::choice(&model, &items, &options, progress))?;
+        self.output.write(Report::choice(found), &model, &self.file)
+    }
+}
+
+/// The tokens to plan for. What does not fit `--context` is refused by the measurement, which can name it.
+fn room(tokens: usize, model: &ModelOptions) -> usize {
+    tokens.clamp(1, model.context().unwrap_or(usize::MAX))
+}
+
+fn with_bar<T>(unit: &str, measure: impl FnOnce(&mut dyn FnMut(Progress) -> ControlFlow<()>) -> T) -> T {
+    let bar = crate::progress::bar(&format!("{{wide_bar}} {{pos}}/{{len}} {unit} {{eta}}"));
+    let result = measure(&mut |progress: Progress| {
+        bar.set_length(progress.total as u64);
+        bar.set_position(progress.done as u64);
+        ControlFlow::Continue(())
+    });
+    bar.finish_and_clear();
+    result
+}

@@ -1,0 +1,149 @@
+//! A measurement's result, as text, JSON or an image.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use burn_moe::Model;
+use burn_moe::eval::{Accuracy, Divergence, Estimate, EvalOptions, ExpertUse, LayerUse, Perplexity, Windows};
+use clap::Args;
+use serde_json::{Value, json};
+
+use crate::options::ModelOptions;
+
+#[derive(Args)]
+pub struct Output {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Also report how evenly each layer's experts were used
+    #[arg(long)]
+    experts: bool,
+    /// Write a heat map of layers by experts
+    #[arg(long, value_name = "FILE")]
+    experts_svg: Option<PathBuf>,
+}
+
+impl Output {
+    /// Finds a mistyped path now, and not after the measurement.
+    pub fn check(&self) -> Result<()> {
+        let Some(path) = &self.experts_svg else { return Ok(()) };
+        let placed = path.parent().is_some_and(|folder| folder.as_os_str().is_empty() || folder.is_dir());
+        ensure!(placed && !path.is_dir(), "cannot write {}: it must be a file in a folder that exists", path.display());
+        Ok(())
+    }
+
+    pub fn options(&self, model: &ModelOptions) -> EvalOptions {
+        let mut options = EvalOptions::default();
+        (options.context, options.experts) = (model.context(), self.experts || self.experts_svg.is_some());
+        options
+    }
+
+    /// Reports what `model` did on `file`. The figures and the image are each written even if the other cannot be.
+    pub fn write(&self, report: Report, model: &Model, file: &Path) -> Result<()> {
+        let printed = self.print(&report);
+        if let (Some(path), Some(experts)) = (&self.experts_svg, &report.experts) {
+            let name = file.file_name().unwrap_or_default().to_string_lossy();
+            let image = experts.heat_map(&format!("{} on {name}", model.architecture()));
+            std::fs::write(path, image).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(printed?)
+    }
+
+    fn print(&self, report: &Report) -> std::io::Result<()> {
+        let (mut out, experts) = (std::io::stdout().lock(), report.experts.as_ref().filter(|_| self.experts));
+        if self.json {
+            let mut object = report.json.clone();
+            if let Some(experts) = experts {
+                object["experts"] = Value::Array(experts.layers.iter().map(layer_json).collect());
+            }
+            return writeln!(out, "{object}");
+        }
+        for (name, value) in &report.lines {
+            writeln!(out, "{name:<22} {value}")?;
+        }
+        experts.map_or(Ok(()), |experts| table(&mut out, &experts.layers))
+    }
+}
+
+fn layer_json(layer: &LayerUse) -> Value {
+    json!({
+        "layer": layer.layer,
+        "evenness": layer.evenness(),
+        "peak": layer.peak(),
+        "unused": layer.unused(),
+        "counts": layer.counts,
+    })
+}
+
+fn table(out: &mut impl Write, layers: &[LayerUse]) -> std::io::Result<()> {
+    if layers.is_empty() {
+        return writeln!(out, "\nthe model has no experts");
+    }
+    writeln!(out, "\nlayer  experts  unused  evenness    peak")?;
+    for layer in layers {
+        let (index, experts, unused) = (layer.layer, layer.counts.len(), layer.unused());
+        writeln!(out, "{index:>5}  {experts:>7}  {unused:>6}  {:>8.3}  {:>6.2}", layer.evenness(), layer.peak())?;
+    }
+    Ok(())
+}
+
+pub struct Report {
+    lines: Vec<(&'static str, String)>,
+    json: Value,
+    experts: Option<ExpertUse>,
+}
+
+impl Report {
+    pub fn perplexity(found: Perplexity) -> Self {
+        Self::new(found.experts).headline("perplexity", "perplexity", found.perplexity, 4).windows(found.windows)
+    }
+
+    pub fn kl(found: Divergence) -> Self {
+        Self::new(found.experts)
+            .headline("KL(reference ‖ model)", "kl", found.kl, 6)
+            .figure("top-1 agreement", "top1_agreement", found.top1_agreement)
+            .figure("perplexity", "perplexity", found.perplexity)
+            .figure("reference perplexity", "reference_perplexity", found.reference_perplexity)
+            .windows(found.windows)
+    }
+
+    pub fn choice(found: Accuracy) -> Self {
+        let report = Self::new(found.experts).headline("accuracy", "accuracy", found.accuracy, 4);
+        let mut report = report.figure("length-normalised", "normalized_accuracy", found.normalized_accuracy);
+        report.json["log_likelihoods"] = json!(found.log_likelihoods);
+        report.count("items", "items", found.log_likelihoods.len())
+    }
+
+    fn new(experts: Option<ExpertUse>) -> Self {
+        Self { lines: Vec::new(), json: json!({}), experts }
+    }
+
+    /// The main figure, whose error is plain `standard_error`.
+    fn headline(mut self, name: &'static str, key: &str, estimate: Estimate, places: usize) -> Self {
+        self.lines.push((name, format!("{estimate:.places$}")));
+        self.json[key] = json!(estimate.value);
+        self.json["standard_error"] = json!(estimate.standard_error);
+        self
+    }
+
+    fn figure(mut self, name: &'static str, key: &str, estimate: Estimate) -> Self {
+        self.lines.push((name, estimate.to_string()));
+        self.json[key] = json!(estimate.value);
+        self.json[format!("{key}_standard_error")] = json!(estimate.standard_error);
+        self
+    }
+
+    fn count(mut self, name: &'static str, key: &str, count: usize) -> Self {
+        self.lines.push((name, count.to_string()));
+        self.json[key] = json!(count);
+        self
+    }
+
+    fn windows(self, windows: Windows) -> Self {
+        self.count("tokens scored", "tokens", windows.tokens)
+            .count("windows", "windows", windows.count)
+            .count("window", "window", windows.window)
+            .count("stride", "stride", windows.stride)
+    }
+}

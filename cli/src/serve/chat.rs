@@ -1,0 +1,179 @@
+//! `/v1/chat/completions`.
+
+use std::collections::BTreeMap;
+
+use burn_moe::chat::{Json, Message, ReplyParser, TemplateOptions, ToolCall};
+use burn_moe::{FinishReason, Logprobs, Tokenizer};
+use serde_json::{Value, json};
+
+use super::Server;
+use super::error::{ApiError, Result};
+use super::parameters::Parameters;
+use super::response::{Choice, Kind, Pending, finite};
+use super::sequence::Step;
+
+const KIND: Kind =
+    Kind { id_prefix: "chatcmpl", object: "chat.completion", chunk: "chat.completion.chunk", prompt: "messages" };
+
+pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Result<Pending> {
+    let messages = parameters.require::<Vec<Message>>("messages")?;
+    if messages.is_empty() {
+        return Err(ApiError::invalid("messages", "the list is empty"));
+    }
+    let options = template_options(&mut parameters)?;
+    let alternatives = match (parameters.take::<bool>("logprobs")?, parameters.alternatives("top_logprobs")?) {
+        (Some(true), count) => Some(count.unwrap_or(0)),
+        (_, None | Some(0)) => None,
+        _ => return Err(ApiError::invalid("top_logprobs", "logprobs must be true as well")),
+    };
+    let mut settings = parameters.settings(server.tokenizer.sampling(), usize::MAX)?;
+    settings.alternatives = alternatives;
+
+    let template = server.template.as_ref().map_err(|error| ApiError::invalid("messages", error))?;
+    let prompt = template.render(&messages, &options).map_err(|error| ApiError::invalid("messages", error))?;
+    let choice: Box<dyn Choice> = Box::new(ChatChoice {
+        tokenizer: &server.tokenizer,
+        parser: Some(ReplyParser::new(&prompt, &options.tools)),
+        stream: settings.stream,
+        logprobs: alternatives.is_some(),
+        started: false,
+        calls: 0,
+    });
+    Pending::start(server, &KIND, &settings, vec![server.tokenizer.encode(&prompt, false)?], vec![choice])
+}
+
+fn template_options(parameters: &mut Parameters) -> Result<TemplateOptions> {
+    let unsupported = |name: &str, problem: &str| ApiError::invalid(name, problem).with_code("unsupported_parameter");
+    let mut options = TemplateOptions::default();
+    options.tools = parameters.take::<Vec<Json>>("tools")?.unwrap_or_default();
+    options.variables = parameters.take::<BTreeMap<String, Json>>("chat_template_kwargs")?.unwrap_or_default();
+    match parameters.take::<Value>("tool_choice")? {
+        Some(choice) if choice == "none" => options.tools.clear(),
+        Some(choice) if choice != "auto" => return Err(unsupported("tool_choice", "only auto and none are supported")),
+        _ => {}
+    }
+    match parameters.take::<String>("reasoning_effort")?.as_deref() {
+        Some("none") => options.thinking = Some(false),
+        Some(_) => return Err(unsupported("reasoning_effort", "only none is supported")),
+        None => {}
+    }
+    Ok(options)
+}
+
+struct ChatChoice {
+    tokenizer: &'static Tokenizer,
+    /// `None` once the reply has ended.
+    parser: Option<ReplyParser>,
+    stream: bool,
+    logprobs: bool,
+    started: bool,
+    /// Tool calls so far.
+    calls: usize,
+}
+
+impl Choice for ChatChoice {
+    fn entry(&mut self, step: &Step) -> burn_moe::Result<Value> {
+        let mut pieces = self.parser.as_mut().map(|parser| parser.push(&step.text)).unwrap_or_default();
+        if step.finish.is_some() {
+            pieces.extend(self.parser.take().map(ReplyParser::finish).unwrap_or_default());
+        }
+        let mut message = Message::default();
+        for piece in pieces {
+            message.push(piece);
+        }
+        let message = self.message(&message);
+        let reason = step.finish.map(|finish| match finish {
+            FinishReason::Stop if self.calls > 0 => "tool_calls",
+            FinishReason::Stop => "stop",
+            _ => "length",
+        });
+        let logprobs = self.logprobs.then(|| self.scores(&step.logprobs)).transpose()?;
+        let mut entry = json!({ "index": step.choice, "logprobs": logprobs, "finish_reason": reason });
+        entry[if self.stream { "delta" } else { "message" }] = message;
+        Ok(entry)
+    }
+}
+
+impl ChatChoice {
+    /// A whole message, or what a chunk adds to it.
+    fn message(&mut self, message: &Message) -> Value {
+        let first = !std::mem::replace(&mut self.started, true);
+        let mut json = json!({});
+        if first {
+            json["role"] = json!("assistant");
+            json["content"] = if message.tool_calls.is_empty() { json!("") } else { Value::Null };
+        }
+        if !message.content.is_empty() {
+            json["content"] = json!(message.content);
+        }
+        if let Some(reasoning) = &message.reasoning {
+            json["reasoning_content"] = json!(reasoning);
+        }
+        if !message.tool_calls.is_empty() {
+            json["tool_calls"] = Value::Array(message.tool_calls.iter().map(|call| self.call(call)).collect());
+        }
+        json
+    }
+
+    fn call(&mut self, call: &ToolCall) -> Value {
+        let id = format!("call_{:016x}", rand::random::<u64>());
+        let function = json!({ "name": call.name, "arguments": call.arguments.to_string() });
+        let mut json = json!({ "id": id, "type": "function", "function": function });
+        if self.stream {
+            json["index"] = json!(self.calls);
+        }
+        self.calls += 1;
+        json
+    }
+
+    fn scores(&self, scores: &[Logprobs]) -> burn_moe::Result<Value> {
+        let mut content = Vec::new();
+        for score in scores.iter().filter(|score| !self.tokenizer.end_tokens().contains(&score.id)) {
+            let top: burn_moe::Result<Vec<Value>> =
+                score.top.iter().map(|&(id, logprob)| self.token(id, logprob)).collect();
+            let mut entry = self.token(score.id, score.logprob)?;
+            entry["top_logprobs"] = Value::Array(top?);
+            content.push(entry);
+        }
+        Ok(json!({ "content": content }))
+    }
+
+    fn token(&self, id: u32, logprob: f32) -> burn_moe::Result<Value> {
+        let text = self.tokenizer.decode(&[id])?;
+        let bytes = (!text.contains(char::REPLACEMENT_CHARACTER)).then_some(text.as_bytes());
+        Ok(json!({ "token": text, "logprob": finite(logprob), "bytes": bytes }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REPLY: &str =
+        "Hm.\n</think>\n\n<tool_call>\n{\"name\": \"add\", \"arguments\": {\"b\": 0.5, \"a\": 1}}\n</tool_call>";
+
+    fn entries(texts: &[&str]) -> Vec<Value> {
+        let tokenizer = Box::leak(Box::new(Tokenizer::load("../tests/fixtures/qwen3").unwrap()));
+        let parser = Some(ReplyParser::new("<think>\n", &["{}".parse::<Json>().unwrap()]));
+        let stream = texts.len() > 1;
+        let mut choice = ChatChoice { tokenizer, parser, stream, logprobs: false, started: false, calls: 0 };
+        let mut steps: Vec<Step> = texts.iter().map(|&text| Step { text: text.into(), ..Step::default() }).collect();
+        steps[texts.len() - 1].finish = Some(FinishReason::Stop);
+        steps.iter().map(|step| choice.entry(step).unwrap()).collect()
+    }
+
+    #[test]
+    fn reasoning_and_calls_stand_apart_from_the_answer() {
+        let function = json!({ "name": "add", "arguments": r#"{"b": 0.5, "a": 1}"# });
+        let whole = entries(&[REPLY]).remove(0);
+        assert_eq!(whole["message"]["tool_calls"][0]["function"], function);
+        assert!(whole["message"]["content"].is_null() && whole["message"]["reasoning_content"] == "Hm.");
+        assert_eq!(whole["finish_reason"], "tool_calls");
+
+        let chunks = entries(&[&REPLY[..7], &REPLY[7..], ""]);
+        assert_eq!(chunks[0]["delta"], json!({ "role": "assistant", "content": "", "reasoning_content": "Hm." }));
+        let call = &chunks[1]["delta"]["tool_calls"][0];
+        assert!(call["index"] == 0 && call["function"] == function && chunks[1]["finish_reason"].is_null());
+        assert_eq!(chunks[2]["finish_reason"], "tool_calls");
+    }
+}

@@ -1,0 +1,107 @@
+//! `/v1/completions`.
+
+use burn_moe::{FinishReason, Logprobs, TextStream, Tokenizer};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::Server;
+use super::error::{ApiError, Result};
+use super::parameters::Parameters;
+use super::response::{Choice, Kind, Pending, finite};
+use super::sequence::Step;
+
+const KIND: Kind = Kind { id_prefix: "cmpl", object: "text_completion", chunk: "text_completion", prompt: "prompt" };
+/// The protocol's default.
+const MAX_TOKENS: usize = 16;
+const MAX_PROMPTS: usize = 1024;
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+enum Prompts {
+    Text(String),
+    Ids(Vec<u32>),
+    Texts(Vec<String>),
+    Lists(Vec<Vec<u32>>),
+}
+
+pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Result<Pending> {
+    let tokenizer = &server.tokenizer;
+    let prompts = parameters.require::<Prompts>("prompt")?;
+    let echo = parameters.take::<bool>("echo")?.unwrap_or(false);
+    let alternatives = parameters.alternatives("logprobs")?;
+    let mut settings = parameters.settings(tokenizer.sampling(), MAX_TOKENS)?;
+    (settings.alternatives, settings.score_prompt) = (alternatives, echo && alternatives.is_some());
+
+    let (texts, mut prompts) = match prompts {
+        Prompts::Text(text) => (vec![text], Vec::new()),
+        Prompts::Texts(texts) => (texts, Vec::new()),
+        Prompts::Ids(ids) => (Vec::new(), vec![ids]),
+        Prompts::Lists(lists) => (Vec::new(), lists),
+    };
+    if texts.len() + prompts.len() > MAX_PROMPTS {
+        return Err(ApiError::invalid("prompt", format!("a request may have {MAX_PROMPTS} prompts at most")));
+    }
+    for text in &texts {
+        prompts.push(tokenizer.encode(text, true)?);
+    }
+    let mut choices: Vec<Box<dyn Choice>> = Vec::new();
+    for (index, ids) in prompts.iter().enumerate() {
+        let echo = echo.then(|| texts.get(index).cloned().map_or_else(|| tokenizer.decode(ids), Ok)).transpose()?;
+        choices.push(Box::new(TextChoice {
+            tokenizer,
+            echo: echo.unwrap_or_default(),
+            unscored: ids.first().copied().filter(|_| settings.score_prompt),
+            logprobs: alternatives.is_some(),
+            text: tokenizer.stream(),
+            offset: 0,
+        }));
+    }
+    Pending::start(server, &KIND, &settings, prompts, choices)
+}
+
+struct TextChoice {
+    tokenizer: &'static Tokenizer,
+    /// The prompt, until it has been echoed.
+    echo: String,
+    /// Likewise its first token, which follows nothing and so has no probability.
+    unscored: Option<u32>,
+    logprobs: bool,
+    /// Decodes the tokens that have been listed, to count their characters in `offset`.
+    text: TextStream<'static>,
+    offset: usize,
+}
+
+impl Choice for TextChoice {
+    fn entry(&mut self, step: &Step) -> burn_moe::Result<Value> {
+        let mut text = std::mem::take(&mut self.echo);
+        text.push_str(&step.text);
+        let logprobs = if self.logprobs { self.scores(step)? } else { Value::Null };
+        let reason = step.finish.map(|finish| if finish == FinishReason::Stop { "stop" } else { "length" });
+        Ok(json!({ "index": step.choice, "text": text, "logprobs": logprobs, "finish_reason": reason }))
+    }
+}
+
+impl TextChoice {
+    /// An end token is listed too: evaluation harnesses ask for one token, and drop the last entry unseen.
+    fn scores(&mut self, step: &Step) -> burn_moe::Result<Value> {
+        let (mut tokens, mut logprobs, mut tops, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let first: Option<(u32, Option<&Logprobs>)> = self.unscored.take().map(|id| (id, None));
+        for (id, score) in first.into_iter().chain(step.logprobs.iter().map(|score| (score.id, Some(score)))) {
+            tokens.push(self.tokenizer.decode(&[id])?);
+            offsets.push(self.offset);
+            self.offset += self.text.push(id)?.chars().count();
+            logprobs.push(score.map(|score| finite(score.logprob)));
+            tops.push(score.map(|score| self.by_text(&score.top, (id, score.logprob))).transpose()?);
+        }
+        Ok(json!({ "tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets }))
+    }
+
+    /// Parts of characters all read U+FFFD, so the likelier of two tokens keeps a name that they share.
+    fn by_text(&self, top: &[(u32, f32)], chosen: (u32, f32)) -> burn_moe::Result<Value> {
+        let mut map = Map::new();
+        for (id, logprob) in top.iter().copied().chain([chosen]) {
+            map.entry(self.tokenizer.decode(&[id])?).or_insert(Value::from(finite(logprob)));
+        }
+        Ok(Value::Object(map))
+    }
+}

@@ -1,0 +1,74 @@
+use std::io::Write;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use serde_json::Value;
+
+use crate::{MODEL, assert_fails, burn_moe, chat_model, stdout};
+
+fn on(model: &Path, arguments: &[&str]) -> Command {
+    let mut command = burn_moe(arguments);
+    command.args(["--device", "cpu", "--model"]).arg(model);
+    command
+}
+
+fn generate(model: &Path, arguments: &[&str]) -> Value {
+    let output = on(model, &["generate", "--json", "--max-tokens", "12"]).args(arguments).output().unwrap();
+    serde_json::from_str(&stdout(output)).unwrap()
+}
+
+fn start_chat(model: &Path, arguments: &[&str], input: &str) -> Child {
+    let mut command = on(model, &["chat"]);
+    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    child.stdin.as_mut().unwrap().write_all(input.as_bytes()).unwrap();
+    child
+}
+
+#[test]
+fn generate_puts_a_message_in_the_template() {
+    let model = chat_model();
+    let prompt = "system:\nBe brief.\nuser:\nHi\nassistant:\n<think>\n";
+    let reply = generate(model.path(), &["Hi", "--chat", "--system", "Be brief.", "--thinking", "on"]);
+    assert_eq!(reply, generate(model.path(), &[prompt]));
+    assert_fails(&mut on(Path::new(MODEL), &["generate", "Hi", "--chat"]), "no chat template");
+    assert_eq!(on(model.path(), &["generate", "Hi", "--system", "a"]).output().unwrap().status.code(), Some(2));
+}
+
+#[test]
+fn generate_takes_filters_and_stop_strings() {
+    let model = chat_model();
+    let greedy = generate(model.path(), &["The"]);
+    for filter in ["--top-k=1", "--top-p=0", "--min-p=1"] {
+        assert_eq!(generate(model.path(), &["The", "--temperature", "5", filter]), greedy);
+    }
+    let text = greedy["text"].as_str().unwrap();
+    let (at, letter) = text.char_indices().find(|(_, letter)| letter.is_ascii_graphic()).unwrap();
+    let stopped = generate(model.path(), &["The", &format!("--stop={letter}")]);
+    assert!(stopped["text"] == text[..at] && stopped["finish_reason"] == "stop", "{stopped}");
+    assert_fails(&mut on(model.path(), &["generate", "a", "--top-p", "2"]), "top_p is 2");
+}
+
+#[test]
+fn chat_answers_each_line_and_clear_starts_again() {
+    let model = chat_model();
+    let first = format!("{}\n", generate(model.path(), &["Hi", "--chat"])["text"].as_str().unwrap());
+    let chat = start_chat(model.path(), &["--max-tokens", "12"], "Hi\n\nHi\r\n/clear\nHi\n");
+    let output = stdout(chat.wait_with_output().unwrap());
+    let second = output.strip_prefix(first.as_str()).and_then(|rest| rest.strip_suffix(first.as_str()));
+    assert!(second.is_some_and(|second| !second.is_empty() && second != first), "{output:?}");
+}
+
+#[cfg(unix)]
+#[test]
+fn chat_survives_an_interrupt_during_a_reply() {
+    use std::io::Read;
+
+    let model = chat_model();
+    let mut chat = start_chat(model.path(), &["--temperature", "5", "--seed", "1"], "Hi\n");
+    chat.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", chat.id())]).status().unwrap().success());
+    let output = chat.wait_with_output().unwrap();
+    // A reply that ran to the end of the context would have a warning.
+    assert_eq!((output.status.code(), String::from_utf8(output.stderr).unwrap()), (Some(0), String::new()));
+}

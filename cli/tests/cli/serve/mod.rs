@@ -1,0 +1,175 @@
+mod client;
+
+use std::fs;
+
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
+
+use crate::{assert_fails, burn_moe, chat_model, stdout};
+use client::Server;
+
+const CHAT: &str = "POST /v1/chat/completions";
+const TEXT: &str = "POST /v1/completions";
+const VOCABULARY: usize = 323;
+
+/// The fixture's prompt, and what transformers gave for it: logits and greedy ids.
+fn reference() -> (Vec<usize>, Vec<f32>, Vec<usize>) {
+    let file = fs::read("../tests/fixtures/qwen3_5_moe/reference.safetensors").unwrap();
+    let tensors = SafeTensors::deserialize(&file).unwrap();
+    let bytes = |name: &str| tensors.tensor(name).unwrap().data().to_vec();
+    let ids = |name: &str| -> Vec<usize> {
+        bytes(name).as_chunks().0.iter().map(|&id| i64::from_le_bytes(id) as usize).collect()
+    };
+    let logits: Vec<f32> = bytes("logits").as_chunks().0.iter().map(|&logit| f32::from_le_bytes(logit)).collect();
+    (ids("input_ids"), logits, ids("greedy_ids"))
+}
+
+fn joined(chunks: &[Value], pointer: &str) -> String {
+    chunks.iter().filter_map(|chunk| chunk.pointer(pointer)?.as_str()).collect()
+}
+
+#[test]
+fn a_chat_reply_is_what_generate_gives_whole_or_streamed() {
+    let server = Server::start(&[]);
+    let mut generate = burn_moe(&["generate", "Hi", "--chat", "--json", "--max-tokens", "9", "--device", "cpu"]);
+    let output = generate.args(["--dtype", "f32", "--model"]).arg(server.model.path()).output().unwrap();
+    let expected: Value = serde_json::from_str(&stdout(output)).unwrap();
+    let prompt = expected["prompt_ids"].as_array().unwrap().len();
+    let usage = json!({ "prompt_tokens": prompt, "completion_tokens": 9, "total_tokens": prompt + 9 });
+
+    let messages = json!([{ "role": "user", "content": [{ "type": "text", "text": "Hi" }] }]);
+    let mut request = json!({ "model": "any", "messages": messages, "max_tokens": 9, "top_p": 0.5, "n": 1 });
+    let whole = server.post(CHAT, &request);
+    assert_eq!(whole["choices"][0]["message"], json!({ "role": "assistant", "content": expected["text"] }));
+    assert!(whole["choices"][0]["finish_reason"] == "length" && whole["usage"] == usage, "{whole}");
+
+    request["stream_options"] = json!({ "include_usage": true });
+    let chunks = server.stream(CHAT, request.clone());
+    assert_eq!(expected["text"], joined(&chunks, "/choices/0/delta/content"));
+    assert_eq!(joined(&chunks, "/choices/0/finish_reason"), "length");
+    assert_eq!(chunks.last().unwrap()["usage"], usage);
+
+    request["chat_template_kwargs"] = json!({ "enable_thinking": true });
+    let thought = server.post(CHAT, &request);
+    let message = &thought["choices"][0]["message"];
+    assert!(message["content"] == "" && message["reasoning_content"].is_string(), "{thought}");
+    assert_eq!(server.get("/v1/models")["data"][0]["id"], whole["model"]);
+}
+
+#[test]
+fn echo_scores_a_batch_of_prompts_as_transformers_does() {
+    let (server, (ids, logits, _)) = (Server::start(&[]), reference());
+    // More tokens than one pass scores, and more prompts than there are slots.
+    let prompts: Vec<&[usize]> = (0..12).map(|cut| &ids[..ids.len() - cut]).collect();
+    for max_tokens in [0usize, 1] {
+        let request = json!({ "prompt": prompts, "echo": true, "logprobs": 1, "max_tokens": max_tokens });
+        let reply = server.post(TEXT, &request);
+        for (index, prompt) in prompts.iter().enumerate() {
+            let scores = &reply["choices"][index]["logprobs"];
+            let found = scores["token_logprobs"].as_array().unwrap();
+            assert!(found.len() == prompt.len() + max_tokens && found[0].is_null(), "{scores}");
+            for (at, (row, &next)) in logits.chunks(VOCABULARY).zip(&prompt[1..]).enumerate() {
+                let log_sum = f64::from(row.iter().map(|logit| logit.exp()).sum::<f32>().ln());
+                assert!((found[at + 1].as_f64().unwrap() + log_sum - f64::from(row[next])).abs() < 2e-3);
+                let top = scores["top_logprobs"][at + 1].as_object().unwrap();
+                let best = top.values().map(|value| value.as_f64().unwrap()).fold(f64::MIN, f64::max);
+                assert!((best + log_sum - f64::from(row.iter().copied().fold(f32::MIN, f32::max))).abs() < 2e-3);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_end_token_or_a_stop_string_ends_a_completion() {
+    let (model, (ids, _, greedy)) = (chat_model(), reference());
+    fs::write(model.path().join("generation_config.json"), json!({ "eos_token_id": greedy[0] }).to_string()).unwrap();
+    let ended = Server::of(model, &[]).post(TEXT, &json!({ "prompt": ids, "logprobs": 0 }));
+    let choice = &ended["choices"][0];
+    assert!(choice["text"] == "" && choice["finish_reason"] == "stop", "{choice}");
+    assert_eq!(choice["logprobs"]["token_logprobs"].as_array().unwrap().len(), 1);
+
+    let server = Server::start(&[]);
+    let whole = server.post(TEXT, &json!({ "prompt": "The" }));
+    let text = whole["choices"][0]["text"].as_str().unwrap();
+    let (at, letter) = text.char_indices().find(|(_, letter)| letter.is_ascii_graphic()).unwrap();
+    let chunks = server.stream(TEXT, json!({ "prompt": "The", "stop": letter.to_string(), "echo": true }));
+    assert_eq!(joined(&chunks, "/choices/0/text"), format!("The{}", &text[..at]));
+    assert_eq!(joined(&chunks, "/choices/0/finish_reason"), "stop");
+}
+
+#[test]
+fn sixteen_clients_at_once_get_what_each_gets_alone() {
+    let server = Server::start(&["--sequences", "6", "--context", "1024"]);
+    let ask = |client: usize| {
+        let (prompt, temperature) = (format!("{client} 🦀 ").repeat(1 + 3 * client), client % 2);
+        let request = json!({ "prompt": prompt, "max_tokens": 8 + client, "temperature": temperature, "seed": client });
+        server.post(TEXT, &request)["choices"].clone()
+    };
+    let ask = &ask;
+    let alone: Vec<Value> = (0..16).map(ask).collect();
+    let together: Vec<Value> = std::thread::scope(|scope| {
+        let clients: Vec<_> = (0..16).map(|client| scope.spawn(move || ask(client))).collect();
+        clients.into_iter().map(|client| client.join().unwrap()).collect()
+    });
+    assert_eq!(together, alone);
+}
+
+#[test]
+fn a_request_that_cannot_be_honoured_is_refused_by_name() {
+    let server = Server::start(&["--context", "16", "--max-body", "1KiB"]);
+    let image = json!([{ "role": "user", "content": [{ "type": "image_url" }] }]);
+    let refused = [
+        (TEXT, json!([]), "not a JSON object"),
+        (TEXT, json!({}), "prompt: this parameter is required"),
+        (TEXT, json!({ "prompt": "" }), "the prompt is empty"),
+        (TEXT, json!({ "prompt": [[1], [323]] }), "the token id 323"),
+        (TEXT, json!({ "prompt": vec![1; 16] }), "the context of 16"),
+        (TEXT, json!({ "prompt": "a", "temperature": -0.5 }), "the temperature is -0.5"),
+        (TEXT, json!({ "prompt": "a", "max_tokens": -1 }), "max_tokens: invalid value"),
+        (TEXT, json!({ "prompt": "a", "n": 2 }), "n: only 1"),
+        (TEXT, json!({ "prompt": "a", "guided_regex": "a" }), "guided_regex: this parameter is not supported"),
+        (CHAT, json!({ "messages": image }), "image_url"),
+        (CHAT, json!({ "messages": [{ "role": "system", "content": "a" }] }), "Nobody has asked anything."),
+        (CHAT, json!({ "messages": [{ "role": "user" }], "tool_choice": "required" }), "tool_choice"),
+    ];
+    for (line, body, cause) in refused {
+        server.assert_refuses(line, &body.to_string(), 400, cause);
+    }
+    server.assert_refuses(TEXT, &" ".repeat(1 << 22), 413, "1024 bytes");
+    server.assert_refuses("GET /v1/completions", "", 405, "GET");
+    server.assert_refuses("GET /v2", "", 404, "/v2");
+    let cut = server.post(TEXT, &json!({ "prompt": vec![1; 14], "max_tokens": 99 }));
+    assert!(cut["usage"]["total_tokens"] == 16 && cut["choices"][0]["finish_reason"] == "length", "{cut}");
+
+    let port = server.address.rsplit(':').next().unwrap();
+    assert_fails(&mut burn_moe(&["serve", "--port", port]), "cannot listen on");
+}
+
+#[test]
+fn a_key_guards_everything_but_health() {
+    let server = Server::start(&["--api-key", "secret"]);
+    server.assert_refuses(TEXT, r#"{"prompt": "a"}"#, 401, "API key");
+    for (key, status) in [("secret", 200), ("secre", 401), ("secretsecret", 401), ("Secret", 401), ("", 401)] {
+        assert_eq!(
+            server.request("GET /v1/models", &format!("Authorization: Bearer {key}\r\n"), "").0,
+            status,
+            "{key}"
+        );
+    }
+    assert_eq!(server.get("/health")["status"], "ok");
+}
+
+#[test]
+fn a_full_queue_refuses_until_a_client_leaves() {
+    let server = Server::start(&["--sequences", "1", "--queue", "0"]);
+    for stream in [false, true] {
+        let endless = json!({ "prompt": vec!["a"; 1000], "max_tokens": 4000, "stream": stream });
+        let client = server.send(TEXT, "", &endless.to_string());
+        server.wait_until_running(1);
+        server.assert_refuses(TEXT, r#"{"prompt": "a"}"#, 429, "the queue is full");
+        drop(client);
+        server.wait_until_running(0);
+        server.post(TEXT, &json!({ "prompt": "a" }));
+        server.wait_until_running(0);
+    }
+}

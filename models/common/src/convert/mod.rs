@@ -1,0 +1,134 @@
+//! A checkpoint's settings and tensors as the other format names and arranges them.
+//!
+//! The tensors are those that the model asks its [`Loader`] for, so whatever loads can be converted, after the
+//! same checks. Nothing here chooses an encoding or writes a file.
+
+mod change;
+mod experts;
+mod settings;
+mod values;
+
+use std::collections::BTreeMap;
+
+use burn::tensor::Device;
+pub use burn_moe_checkpoint::Setting;
+pub use change::Change;
+pub use experts::FUSED_EXPERTS;
+use serde_json::Value;
+pub use settings::Settings;
+pub use values::{Reader, Row, Values};
+
+use crate::gguf::{Alias, Rows, candidates};
+use crate::{Architecture, Checkpoint, Error, LoadOptions, Loader, Result};
+
+/// Tensors by their names on the hub.
+pub type Named = BTreeMap<String, Values>;
+
+/// How a model is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// A folder in Hugging Face layout.
+    Hub,
+    /// A GGUF file.
+    Gguf,
+}
+
+/// How one model lies in each format.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    /// Its settings, as a `config.json` that transformers loads.
+    pub config: Value,
+    /// Where a GGUF file keeps the tensors that the shared layers do not name. The first alias of each is written.
+    pub aliases: Vec<Alias>,
+    /// The hub's names within a layer for its two stacks of experts, unless it stores them apart.
+    pub fused_experts: Option<[&'static str; 2]>,
+}
+
+/// An architecture that can be written in either format.
+pub trait Convertible: Architecture {
+    /// From a [`Checkpoint::config`] of either format, and the loader that has built the model from it.
+    fn mapping(config: &Value, loader: &mut Loader) -> Result<Mapping>;
+
+    /// A [`Mapping::config`] as GGUF metadata. A setting that would be lost is refused by name.
+    fn settings(config: &Value) -> Result<Settings>;
+
+    /// Renames, cuts or joins tensors for `format`, where aliases cannot. Their names must then start with
+    /// `model.layers.N`, if they are a layer's.
+    fn arrange(_config: &Value, tensors: Named, _format: Format) -> Result<Named> {
+        Ok(tensors)
+    }
+}
+
+/// What is to be written, but for the tokenizer.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Contents {
+    /// The settings as a `config.json`.
+    pub config: Value,
+    /// The settings as metadata, if the format is GGUF.
+    pub metadata: Vec<(String, Setting)>,
+    /// The tensors under the format's names, layer by layer.
+    pub tensors: Vec<(String, Values)>,
+    /// What the user should know.
+    pub notes: Vec<String>,
+}
+
+impl Contents {
+    /// Checks a checkpoint of the architecture `A`, and arranges it for `format`. No weight is read.
+    pub fn of<A: Convertible>(checkpoint: &Checkpoint, format: Format) -> Result<Self> {
+        Self::arranged::<A>(checkpoint, format).map_err(|error| error.in_file(&checkpoint.config_file()))
+    }
+
+    fn arranged<A: Convertible>(checkpoint: &Checkpoint, format: Format) -> Result<Self> {
+        let mut loader = Loader::new(checkpoint, &LoadOptions::new(&Device::flex()))?;
+        let model = A::build(checkpoint.config(), &mut loader)?;
+        let (tensors, skipped) = loader.values()?;
+        let Mapping { config, aliases, fused_experts } = A::mapping(checkpoint.config(), &mut loader)?;
+        loader.finish(&model)?;
+
+        let (metadata, mut notes) = match format {
+            Format::Gguf => A::settings(&config).map(|settings| (settings.entries, settings.notes))?,
+            Format::Hub => (Vec::new(), Vec::new()),
+        };
+        if skipped > 0 {
+            notes.push(format!("{skipped} tensors that burn-moe does not run, such as a vision model's, are left out"));
+        }
+
+        let mut tensors = A::arrange(&config, tensors, format)?;
+        for layer in (0..model.config().num_hidden_layers).map(|layer| format!("model.layers.{layer}")) {
+            experts::stack(&mut tensors, &layer, fused_experts);
+            if format == Format::Hub {
+                experts::unstack(&mut tensors, &layer, fused_experts);
+            }
+        }
+
+        let crosses = checkpoint.is_gguf() != (format == Format::Gguf);
+        let mut written = Vec::new();
+        for (name, mut values) in tensors {
+            let alias = candidates(&name, &aliases).into_iter().next();
+            if let Some((_, alias)) = alias.as_ref().filter(|_| crosses) {
+                values = alias.change.apply(values, format);
+            }
+            written.push(match (format, alias) {
+                (Format::Hub, _) => (name, values),
+                (Format::Gguf, Some((name, alias))) => (name, for_gguf(values, alias.rows)),
+                (Format::Gguf, None) => return Err(Error::Request(format!("GGUF has no name for the tensor {name}"))),
+            });
+        }
+        written.sort_by_key(|(name, _)| layer_of(name));
+        Ok(Self { config, metadata, tensors: written, notes })
+    }
+}
+
+/// The layer that a tensor belongs to, from its name in either format.
+pub fn layer_of(name: &str) -> Option<usize> {
+    name.split('.').find_map(|part| part.parse().ok())
+}
+
+/// Puts the rows back in the order that the loader undoes, and drops outer axes of length 1, as llama.cpp expects.
+fn for_gguf(values: Values, rows: Rows) -> Values {
+    let outer = &values.shape()[..values.shape().len() - 1];
+    let shape: Vec<usize> = outer.iter().copied().filter(|&size| size != 1).chain([values.depth()]).collect();
+    let Rows::Interleaved { head_dim: width } = rows else { return values.reshaped(&shape) };
+    Values::gather(vec![values], shape, move |row| (0, row / width * width + row % 2 * (width / 2) + row % width / 2))
+}

@@ -1,0 +1,47 @@
+//! Writing what [`Metadata`](crate::gguf::Metadata) reads.
+
+use burn_moe_checkpoint::Setting;
+
+use crate::config::{AttentionConfig, DecoderConfig};
+
+/// A GGUF file's settings for one architecture. Keys are given without its prefix.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    architecture: String,
+    pub(super) entries: Vec<(String, Setting)>,
+    pub(super) notes: Vec<String>,
+}
+
+impl Settings {
+    /// Those that every decoder has.
+    pub fn new(architecture: &str, decoder: &DecoderConfig) -> Self {
+        let entries = vec![("general.architecture".to_owned(), Setting::from(architecture))];
+        let mut settings = Self { architecture: architecture.to_owned(), entries, notes: Vec::new() };
+        settings.set("vocab_size", decoder.vocab_size);
+        settings.set("embedding_length", decoder.hidden_size);
+        settings.set("block_count", decoder.num_hidden_layers);
+        settings.set("context_length", decoder.max_position_embeddings);
+        settings.set("attention.layer_norm_rms_epsilon", decoder.rms_norm_eps);
+        settings
+    }
+
+    /// Adds one.
+    pub fn set(&mut self, key: &str, value: impl Into<Setting>) {
+        self.entries.push((format!("{}.{key}", self.architecture), value.into()));
+    }
+
+    /// Adds those of grouped-query attention.
+    pub fn add_attention(&mut self, attention: &AttentionConfig) {
+        self.set("attention.head_count", attention.num_attention_heads);
+        self.set("attention.head_count_kv", attention.num_key_value_heads);
+        self.set("attention.key_length", attention.head_dim);
+        self.set("attention.value_length", attention.head_dim);
+        self.set("rope.dimension_count", 2 * attention.frequencies().len());
+        self.set("rope.freq_base", attention.rope_theta);
+    }
+
+    /// Tells the user of something that the file records, but llama.cpp does not follow.
+    pub fn beyond_llama_cpp(&mut self, what: &str) {
+        self.notes.push(format!("llama.cpp does not support {what}, so only burn-moe runs this file as it should"));
+    }
+}

@@ -1,0 +1,169 @@
+//! Tensors that are read a row at a time, so that cutting, joining and reordering them copies nothing.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn_moe_rocm::Encoding;
+use rayon::prelude::*;
+
+/// One row of a tensor.
+#[derive(Clone, Debug)]
+pub enum Row {
+    /// Its values.
+    Floats(Vec<f32>),
+    /// Its stored bytes, which are in the encoding that was asked for.
+    Encoded(Vec<u8>),
+}
+
+type Read = Arc<dyn Fn(usize, Option<Encoding>) -> Row + Send + Sync>;
+
+/// The rows of an opened tensor. A stack's are numbered among those of all its matrices.
+pub struct Reader(Read);
+
+impl Reader {
+    /// A row, left as it is if it is stored in the `wanted` encoding.
+    pub fn row(&self, row: usize, wanted: Encoding) -> Row {
+        (self.0)(row, Some(wanted))
+    }
+
+    /// A row's values.
+    pub fn floats(&self, row: usize) -> Vec<f32> {
+        let Row::Floats(values) = (self.0)(row, None) else { unreachable!("no encoding was asked for") };
+        values
+    }
+}
+
+/// A tensor that has not been read yet. Cloning it copies no data.
+#[derive(Clone)]
+pub struct Values {
+    shape: Vec<usize>,
+    open: Arc<dyn Fn() -> Read + Send + Sync>,
+}
+
+impl fmt::Debug for Values {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Values").field("shape", &self.shape).finish_non_exhaustive()
+    }
+}
+
+impl Values {
+    fn new<R>(shape: Vec<usize>, open: impl Fn() -> R + Send + Sync + 'static) -> Self
+    where
+        R: Fn(usize, Option<Encoding>) -> Row + Send + Sync + 'static,
+    {
+        Self { shape, open: Arc::new(move || -> Read { Arc::new(open()) }) }
+    }
+
+    pub(crate) fn stored(
+        shape: Vec<usize>,
+        read: impl Fn(usize, Option<Encoding>) -> Row + Send + Sync + 'static,
+    ) -> Self {
+        let read: Read = Arc::new(read);
+        Self { shape, open: Arc::new(move || Arc::clone(&read)) }
+    }
+
+    /// Its shape, row-major.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The length of a row.
+    pub fn depth(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.shape[..self.shape.len() - 1].iter().product()
+    }
+
+    /// Prepares to read it. Only a tensor that was [`transposed`](Self::transposed) is held in memory.
+    pub fn open(&self) -> Reader {
+        Reader((self.open)())
+    }
+
+    /// The same rows under another shape.
+    ///
+    /// # Panics
+    /// If that changes the rows' length or number.
+    #[must_use]
+    pub fn reshaped(self, shape: &[usize]) -> Self {
+        let before = (self.rows(), self.depth());
+        let reshaped = Self { shape: shape.to_vec(), ..self };
+        assert_eq!((reshaped.rows(), reshaped.depth()), before);
+        reshaped
+    }
+
+    /// A tensor whose each row is the part, and the row of it, that `locate` names.
+    pub(crate) fn gather(
+        parts: Vec<Self>,
+        shape: Vec<usize>,
+        locate: impl Fn(usize) -> (usize, usize) + Copy + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(shape, move || {
+            let readers: Vec<Reader> = parts.iter().map(Self::open).collect();
+            move |row: usize, wanted: Option<Encoding>| {
+                let (part, row) = locate(row);
+                (readers[part].0)(row, wanted)
+            }
+        })
+    }
+
+    /// The same tensor with each row passed through `edit`.
+    pub(crate) fn edited(self, edit: impl Fn(Vec<f32>) -> Vec<f32> + Copy + Send + Sync + 'static) -> Self {
+        Self::new(self.shape.clone(), move || {
+            let reader = self.open();
+            move |row: usize, _: Option<Encoding>| Row::Floats(edit(reader.floats(row)))
+        })
+    }
+
+    /// `[matrices, rows in each, depth]`.
+    fn as_stack(&self) -> [usize; 3] {
+        let out = self.shape.iter().rev().nth(1).copied().unwrap_or(1);
+        [self.rows() / out, out, self.depth()]
+    }
+
+    /// A stack of matrices of one shape.
+    pub(crate) fn stack(matrices: Vec<Self>) -> Self {
+        let (count, out, depth) = (matrices.len(), matrices[0].rows(), matrices[0].depth());
+        Self::gather(matrices, vec![count, out, depth], move |row| (row / out, row % out))
+    }
+
+    /// One matrix of a stack.
+    pub(crate) fn matrix(&self, index: usize) -> Self {
+        let [_, out, depth] = self.as_stack();
+        Self::gather(vec![self.clone()], vec![out, depth], move |row| (0, index * out + row))
+    }
+
+    /// These rows of each matrix of a stack.
+    #[must_use]
+    pub fn part(&self, rows: Range<usize>) -> Self {
+        let ([count, out, depth], first, taken) = (self.as_stack(), rows.start, rows.len());
+        let locate = move |row: usize| (0, row / taken * out + first + row % taken);
+        Self::gather(vec![self.clone()], vec![count, taken, depth], locate)
+    }
+
+    /// Each matrix of a stack, followed by the rows of its counterpart in `other`.
+    #[must_use]
+    pub fn above(self, other: Self) -> Self {
+        let ([count, upper, depth], [_, lower, _]) = (self.as_stack(), other.as_stack());
+        Self::gather(vec![self, other], vec![count, upper + lower, depth], move |row| {
+            let (matrix, row) = (row / (upper + lower), row % (upper + lower));
+            if row < upper { (0, matrix * upper + row) } else { (1, matrix * lower + row - upper) }
+        })
+    }
+
+    /// Each matrix of a stack, transposed.
+    #[must_use]
+    pub fn transposed(self) -> Self {
+        let [count, out, depth] = self.as_stack();
+        Self::new(vec![count, depth, out], move || {
+            let reader = self.open();
+            let rows: Vec<Vec<f32>> = (0..count * out).into_par_iter().map(|row| reader.floats(row)).collect();
+            move |row: usize, _: Option<Encoding>| {
+                Row::Floats(rows[row / depth * out..][..out].iter().map(|stored| stored[row % depth]).collect())
+            }
+        })
+    }
+}

@@ -1,0 +1,18 @@
+//! Conversations.
+//!
+//! [`Chat`] is all that most applications need. Its parts serve those that drive a [`Session`](crate::Session)
+//! themselves: a [`ChatTemplate`] turns [`Message`]s into a prompt, and a [`ReplyParser`] splits what comes back.
+
+mod calls;
+mod conversation;
+mod json;
+mod message;
+mod parser;
+mod python;
+mod template;
+
+pub use conversation::{Chat, Reply};
+pub use json::Json;
+pub use message::{Message, ToolCall};
+pub use parser::{Piece, ReplyParser};
+pub use template::{ChatTemplate, TemplateOptions};

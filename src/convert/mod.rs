@@ -1,0 +1,163 @@
+//! Conversion between safetensors and GGUF, with or without quantising.
+//!
+//! ```
+//! use std::ops::ControlFlow;
+//!
+//! use burn_moe::convert::{ConvertOptions, WeightType, convert};
+//!
+//! # let (folder, scratch) = ("tests/fixtures/granite_moe", tempfile::tempdir().unwrap());
+//! # let out = scratch.path().join("model.gguf");
+//! convert(folder, &out, &ConvertOptions::new(WeightType::Q8_0), |progress| {
+//!     println!("{} of {} bytes", progress.done, progress.total);
+//!     ControlFlow::Continue(())
+//! })?;
+//! # Ok::<(), burn_moe::Error>(())
+//! ```
+
+mod encode;
+mod folder;
+mod metadata;
+mod recipe;
+mod search;
+mod vocabulary;
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use burn::tensor::Device;
+use burn_moe_checkpoint::{Checkpoint, Destination, Entry, TensorWriter};
+use burn_moe_common::convert::{Contents, Format, Row};
+use burn_moe_deepseek_v2::DeepSeekV2;
+use burn_moe_granite::GraniteMoe;
+use burn_moe_qwen3::Qwen3;
+use rayon::prelude::*;
+use recipe::Planned;
+pub use recipe::WeightType;
+
+use crate::{Error, LoadOptions, Model, Result};
+
+/// The values that are encoded between two writes.
+const BATCH: usize = 1 << 23;
+
+/// What to write, and whether it may replace anything.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ConvertOptions {
+    /// The type of the weights.
+    pub weights: WeightType,
+    /// Whether to replace a file, or the model in a folder. A folder's other files stay, and so does the source.
+    pub force: bool,
+}
+
+impl ConvertOptions {
+    /// Weights of this type, replacing nothing.
+    pub fn new(weights: WeightType) -> Self {
+        Self { weights, force: false }
+    }
+
+    /// Sets [`force`](Self::force).
+    #[must_use]
+    pub fn with_force(self, force: bool) -> Self {
+        Self { force, ..self }
+    }
+}
+
+/// How far a conversion has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The tensor that is being written.
+    pub tensor: &'a str,
+    /// The bytes of all tensors so far.
+    pub done: u64,
+    /// The bytes of all tensors.
+    pub total: u64,
+}
+
+/// What a conversion wrote.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Converted {
+    /// The number of tensors.
+    pub tensors: usize,
+    /// Their size.
+    pub bytes: u64,
+}
+
+/// Writes the model at `source`, which is anything that [`Model::load`] takes, to `out`: a GGUF file if that ends in
+/// `.gguf`, and else a folder of safetensors. The tokenizer, chat template and sampling defaults go with it.
+///
+/// It runs on rayon's threads, and holds less than one large tensor in memory. Nothing has its final name until all
+/// is written. If `progress` breaks, it ends with [`Error::Cancelled`]. Warnings are said through `tracing`.
+pub fn convert(
+    source: impl AsRef<Path>,
+    out: impl AsRef<Path>,
+    options: &ConvertOptions,
+    mut progress: impl FnMut(Progress<'_>) -> ControlFlow<()>,
+) -> Result<Converted> {
+    run(source.as_ref(), out.as_ref(), options, &mut progress)
+}
+
+type Report<'a> = &'a mut dyn FnMut(Progress<'_>) -> ControlFlow<()>;
+
+fn run(source: &Path, out: &Path, options: &ConvertOptions, progress: Report<'_>) -> Result<Converted> {
+    let format = if Destination::is_gguf(out) { Format::Gguf } else { Format::Hub };
+    let arrange = match Model::open(source, &LoadOptions::new(&Device::flex()))?.architecture() {
+        "deepseek_v2" | "deepseek2" => Contents::of::<DeepSeekV2>,
+        "granitemoe" => Contents::of::<GraniteMoe>,
+        _ => Contents::of::<Qwen3>,
+    };
+    let checkpoint = Checkpoint::open(source)?;
+    let Contents { config, mut metadata, tensors, mut notes, .. } = arrange(&checkpoint, format)?;
+    let tensors = recipe::plan(tensors, options.weights, format)?;
+    let entries: Vec<_> =
+        tensors.iter().map(|it| Entry::new(&it.name, encode::element(it.encoding), it.values.shape())).collect();
+
+    let destination = Destination::new(out, options.force, &checkpoint)?;
+    let mut writer = match format {
+        Format::Gguf => {
+            metadata.extend(metadata::describe(&checkpoint, &config, options.weights, &mut notes)?);
+            destination.gguf(&metadata, &entries)?
+        }
+        Format::Hub => {
+            folder::write(&destination, &checkpoint, config, options.weights)?;
+            destination.safetensors(&entries)?
+        }
+    };
+    notes.iter().for_each(|note| tracing::warn!("{note}"));
+
+    let total = writer.remaining();
+    let mut done = 0;
+    for tensor in &tensors {
+        write_tensor(tensor, &mut writer, |bytes| {
+            done += bytes;
+            progress(Progress { tensor: &tensor.name, done, total })
+        })?;
+    }
+    writer.finish()?;
+    destination.commit()?;
+    Ok(Converted { tensors: tensors.len(), bytes: total })
+}
+
+fn write_tensor(
+    Planned { name, values, encoding }: &Planned,
+    writer: &mut TensorWriter,
+    mut written: impl FnMut(u64) -> ControlFlow<()>,
+) -> Result<()> {
+    let (reader, rows, batch) = (values.open(), values.rows(), BATCH.div_ceil(values.depth()));
+    let encoded = |row: usize| match reader.row(row, *encoding) {
+        Row::Encoded(bytes) => Ok(bytes),
+        Row::Floats(floats) => encode::row(&floats, *encoding)
+            .map_err(|value| Error::Convert(format!("the tensor {name} holds {value}, which {encoding} cannot"))),
+    };
+    for first in (0..rows).step_by(batch) {
+        let parts: Vec<Vec<u8>> =
+            (first..rows.min(first + batch)).into_par_iter().map(&encoded).collect::<Result<_>>()?;
+        let bytes = parts.concat();
+        writer.write(&bytes)?;
+        if written(bytes.len() as u64).is_break() {
+            return Err(Error::Cancelled);
+        }
+    }
+    Ok(())
+}

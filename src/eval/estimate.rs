@@ -1,0 +1,51 @@
+use std::fmt;
+
+/// A figure measured on a sample. It displays as `value ± error`, to 4 decimal places unless told otherwise.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Estimate {
+    /// The figure.
+    pub value: f64,
+    /// Its standard error, taking the tokens or items as independent. `None` if there was only one.
+    pub standard_error: Option<f64>,
+}
+
+impl Estimate {
+    /// `e` to its power, with the error carried over to first order.
+    pub(super) fn exp(self) -> Self {
+        let value = self.value.exp();
+        Self { value, standard_error: self.standard_error.map(|error| error * value) }
+    }
+}
+
+impl fmt::Display for Estimate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let places = f.precision().unwrap_or(4);
+        write!(f, "{:.places$}", self.value)?;
+        self.standard_error.map_or(Ok(()), |error| write!(f, " ± {error:.places$}"))
+    }
+}
+
+/// A running mean and variance.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Mean {
+    count: f64,
+    sum: f64,
+    /// Of the distances from the mean, by Welford's update, which does not cancel.
+    squares: f64,
+}
+
+impl Mean {
+    pub fn push(&mut self, value: f64) {
+        if self.count > 0.0 {
+            self.squares += (value - self.sum / self.count).powi(2) * self.count / (self.count + 1.0);
+        }
+        self.count += 1.0;
+        self.sum += value;
+    }
+
+    pub fn estimate(self) -> Estimate {
+        let standard_error = (self.count > 1.0).then(|| (self.squares / (self.count - 1.0) / self.count).sqrt());
+        Estimate { value: self.sum / self.count, standard_error }
+    }
+}

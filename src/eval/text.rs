@@ -1,0 +1,86 @@
+//! The measurements that take a text.
+
+use std::ops::ControlFlow;
+
+use super::windows::slide;
+use super::{Estimate, EvalOptions, ExpertUse, Progress, Windows};
+use crate::{Error, Model, Result, Tokenizer};
+
+/// What [`perplexity`] measured.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Perplexity {
+    /// `e` to the mean negative log-likelihood of the scored tokens.
+    pub perplexity: Estimate,
+    /// Which tokens those were.
+    pub windows: Windows,
+    /// If asked for, the routers' choices at each position that predicts a scored token.
+    pub experts: Option<ExpertUse>,
+}
+
+/// What [`kl`] measured.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Divergence {
+    /// The mean over the scored tokens of `KL(reference ‖ model) = Σ p·ln(p / q)`, in nats, where `p` is the
+    /// reference's distribution and `q` is the model's.
+    pub kl: Estimate,
+    /// The share of them for which both have the same likeliest token.
+    pub top1_agreement: Estimate,
+    /// The model's perplexity on them.
+    pub perplexity: Estimate,
+    /// The reference's.
+    pub reference_perplexity: Estimate,
+    /// Which tokens those were.
+    pub windows: Windows,
+    /// As in [`Perplexity::experts`], for the model and not the reference.
+    pub experts: Option<ExpertUse>,
+}
+
+/// How well `model` predicts the tokens of a text, in [`Windows`]. Progress is in scored tokens.
+pub fn perplexity(
+    model: &Model,
+    ids: &[u32],
+    options: &EvalOptions,
+    progress: impl FnMut(Progress) -> ControlFlow<()>,
+) -> Result<Perplexity> {
+    let ([loss], windows, experts) =
+        slide(&[model], ids, options, progress, |rows, id| [-rows[0].log_probability(id)])?;
+    Ok(Perplexity { perplexity: loss.exp(), windows, experts })
+}
+
+/// How far the predictions of `model` are from those of `reference`, such as the model that it was quantised
+/// from, on ids from [`encode_for_both`]. Progress is in scored tokens.
+pub fn kl(
+    model: &Model,
+    reference: &Model,
+    ids: &[u32],
+    options: &EvalOptions,
+    progress: impl FnMut(Progress) -> ControlFlow<()>,
+) -> Result<Divergence> {
+    let (found, expected) = (model.vocab_size(), reference.vocab_size());
+    if found != expected {
+        return Err(Error::Input(format!(
+            "the vocabularies differ: the model has {found} tokens, and the reference has {expected}"
+        )));
+    }
+    let ([kl, top1_agreement, loss, reference_loss], windows, experts) =
+        slide(&[model, reference], ids, options, progress, |rows, id| {
+            let (q, p) = (&rows[0], &rows[1]);
+            [p.divergence(q), f64::from(p.top == q.top), -q.log_probability(id), -p.log_probability(id)]
+        })?;
+    let (perplexity, reference_perplexity) = (loss.exp(), reference_loss.exp());
+    Ok(Divergence { kl, top1_agreement, perplexity, reference_perplexity, windows, experts })
+}
+
+/// The ids of `text`, special tokens included, unless the two tokenizers disagree on them.
+pub fn encode_for_both(text: &str, model: &Tokenizer, reference: &Tokenizer) -> Result<Vec<u32>> {
+    let (ids, expected) = (model.encode(text, true)?, reference.encode(text, true)?);
+    if ids != expected {
+        let at = ids.iter().zip(&expected).take_while(|(found, expected)| found == expected).count() + 1;
+        return Err(Error::Input(format!(
+            "the model and the reference tokenise the text differently, from token {at}"
+        )));
+    }
+    Ok(ids)
+}

@@ -1,0 +1,110 @@
+//! Running models over a text in overlapping windows.
+
+use std::ops::{ControlFlow, Range};
+
+use burn_moe_common::Pass;
+use rayon::prelude::*;
+
+use super::estimate::Mean;
+use super::row::{Row, not_finite};
+use super::{Estimate, EvalOptions, ExpertUse, Progress, check_ids};
+use crate::{Error, Logits, Model, Result, Session};
+
+/// How a text was divided. Each window starts from empty state, `stride` tokens after the one before, and scores
+/// the tokens that no earlier window reached. It cannot score its own first token, which nothing predicts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Windows {
+    /// The tokens in a window. The last may have fewer.
+    pub window: usize,
+    /// The tokens from the start of one to the start of the next.
+    pub stride: usize,
+    /// The number of windows.
+    pub count: usize,
+    /// The tokens that were scored.
+    pub tokens: usize,
+}
+
+/// One window: where it starts, and the tokens that it scores, which end it.
+struct Span {
+    start: usize,
+    scored: Range<usize>,
+}
+
+fn divide(length: usize, limit: usize, options: &EvalOptions) -> Result<(Windows, Vec<Span>)> {
+    let window = options.window.unwrap_or(limit.min(EvalOptions::DEFAULT_WINDOW));
+    let stride = options.stride.unwrap_or(window / 2);
+    if window < 2 {
+        return Err(Error::Input(format!("a window needs at least 2 tokens, not {window}")));
+    } else if window > limit {
+        return Err(Error::Input(format!("a window of {window} tokens does not fit the context of {limit}")));
+    } else if !(1..=window).contains(&stride) {
+        return Err(Error::Input(format!("the stride is {stride}, but must be from 1 to the window's {window}")));
+    } else if length < 2 {
+        return Err(Error::Input(format!("a text needs at least 2 tokens to be scored, and this has {length}")));
+    }
+    let (mut spans, mut start, mut reached) = (Vec::new(), 0, 0);
+    while reached < length {
+        let scored = usize::max(reached, start + 1)..length.min(start + window);
+        reached = scored.end;
+        if !scored.is_empty() {
+            spans.push(Span { start, scored });
+        }
+        start += stride;
+    }
+    let tokens = spans.iter().map(|span| span.scored.len()).sum();
+    Ok((Windows { window, stride, count: spans.len(), tokens }, spans))
+}
+
+/// The means of `score` over the scored tokens. It gets each model's prediction, and the token that came.
+/// `models` are one, or one and its reference, which has as many logits. Experts are counted in the first.
+pub(super) fn slide<const N: usize>(
+    models: &[&Model],
+    ids: &[u32],
+    options: &EvalOptions,
+    mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    score: impl Fn(&[Row], u32) -> [f64; N] + Sync,
+) -> Result<([Estimate; N], Windows, Option<ExpertUse>)> {
+    let (windows, spans) = divide(ids.len(), options.limit(models), options)?;
+    check_ids(models[0], ids)?;
+    let (vocabulary, chunk) = (models[0].vocab_size(), Pass::MAX_OUTPUTS / models.len());
+    let sessions = models.iter().map(|&model| Session::new(model, 1, windows.window.min(ids.len())));
+    let mut sessions = sessions.collect::<Result<Vec<_>>>()?;
+    let (mut means, mut so_far) = ([Mean::default(); N], Progress { done: 0, total: windows.tokens });
+    so_far.report(&mut progress)?;
+
+    for Span { start, scored } in spans {
+        // The overlap needs no logits, and its experts were counted in an earlier window.
+        let overlap = &ids[start..scored.start - 1];
+        for session in &mut sessions {
+            session.reset(0)?;
+            session.count_experts(false);
+            if !overlap.is_empty() {
+                session.feed(&[(0, overlap)], Logits::Last)?;
+            }
+        }
+        sessions[0].count_experts(options.experts);
+
+        for first in scored.clone().step_by(chunk) {
+            let end = scored.end.min(first + chunk);
+            let logits = sessions.iter_mut().map(|session| session.feed(&[(0, &ids[first - 1..end - 1])], Logits::All));
+            let logits = logits.collect::<Result<Vec<_>>>()?;
+            let reduce = |at: usize| -> Result<[f64; N]> {
+                let mut rows = Vec::new();
+                for (all, name) in logits.iter().zip(["the model", "the reference model"]) {
+                    let row = Row::new(&all[(at - first) * vocabulary..][..vocabulary]);
+                    rows.push(row.ok_or_else(|| not_finite(name, format!("token {} of the text", at + 1)))?);
+                }
+                Ok(score(&rows, ids[at]))
+            };
+            // Added in order, so that the number of threads cannot change the result.
+            for values in (first..end).into_par_iter().map(reduce).collect::<Vec<_>>() {
+                means.iter_mut().zip(values?).for_each(|(mean, value)| mean.push(value));
+            }
+            so_far.done += end - first;
+            so_far.report(&mut progress)?;
+        }
+    }
+    let experts = options.experts.then(|| sessions[0].expert_use().clone());
+    Ok((means.map(Mean::estimate), windows, experts))
+}

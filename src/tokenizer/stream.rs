@@ -1,0 +1,82 @@
+use super::Tokenizer;
+use crate::Result;
+
+/// Decodes tokens as they arrive, holding back a character until it is whole. Its pieces add up to
+/// what [`Tokenizer::decode`] gives for all the tokens, up to any stop string.
+pub struct TextStream<'t> {
+    tokenizer: &'t Tokenizer,
+    /// The tokens of the last piece, which a decoder may need to space the next, then those held back.
+    ids: Vec<u32>,
+    shown: usize,
+    stop: Vec<String>,
+    /// Text that may be the start of a stop string.
+    held: String,
+    stopped: bool,
+}
+
+impl Tokenizer {
+    /// A decoder for tokens that arrive one at a time.
+    pub fn stream(&self) -> TextStream<'_> {
+        TextStream { tokenizer: self, ids: Vec::new(), shown: 0, stop: Vec::new(), held: String::new(), stopped: false }
+    }
+}
+
+impl TextStream<'_> {
+    /// Ends the text before the first of these strings, no part of which is ever given out. Empty ones are ignored.
+    #[must_use]
+    pub fn until(self, stop: &[impl AsRef<str>]) -> Self {
+        let stop = stop.iter().map(|text| text.as_ref().to_owned()).filter(|text| !text.is_empty()).collect();
+        Self { stop, ..self }
+    }
+
+    /// The text that `id` completes, which may be empty.
+    pub fn push(&mut self, id: u32) -> Result<String> {
+        self.ids.push(id);
+        let text = self.unshown()?;
+        if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
+            return Ok(String::new());
+        }
+        self.ids.drain(..self.shown);
+        self.shown = self.ids.len();
+        Ok(self.release(&text))
+    }
+
+    /// Whether a stop string has come, after which there is no more text.
+    pub fn stopped(&self) -> bool {
+        self.stopped
+    }
+
+    /// Whatever is still held back.
+    pub fn finish(mut self) -> Result<String> {
+        let text = self.unshown()?;
+        let mut text = self.release(&text);
+        text.push_str(&self.held);
+        Ok(text)
+    }
+
+    fn unshown(&self) -> Result<String> {
+        let (shown, all) = (self.tokenizer.decode(&self.ids[..self.shown])?, self.tokenizer.decode(&self.ids)?);
+        Ok(all.chars().skip(shown.chars().count()).collect())
+    }
+
+    /// Adds `text` to what is held, and takes out what cannot be part of a stop string.
+    fn release(&mut self, text: &str) -> String {
+        if self.stopped {
+            return String::new();
+        }
+        self.held.push_str(text);
+        if let Some(start) = self.stop.iter().filter_map(|stop| self.held.find(stop.as_str())).min() {
+            self.stopped = true;
+            self.held.truncate(start);
+            return std::mem::take(&mut self.held);
+        }
+        let end = settled_length(&self.held, self.stop.iter().map(String::as_str));
+        self.held.drain(..end).collect()
+    }
+}
+
+/// The length of `text` without its longest end that one of `markers` starts with.
+pub fn settled_length<'a>(text: &str, markers: impl Iterator<Item = &'a str> + Clone) -> usize {
+    let mut starts = text.char_indices().map(|(start, _)| start);
+    starts.find(|&start| markers.clone().any(|marker| marker.starts_with(&text[start..]))).unwrap_or(text.len())
+}
