@@ -60,6 +60,7 @@ pub struct Block<B: Backend> {
 /// A layer's shared expert.
 #[derive(ExtensionType)]
 #[extension_type(fusion: cfg(feature = "gpu"))]
+#[allow(clippy::large_enum_variant, reason = "the extension macro takes no boxes")]
 pub enum Shared<B: Backend> {
     Absent,
     Plain(#[extension_type] Block<B>),

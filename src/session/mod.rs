@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use burn::tensor::kind::Basic;
-use burn::tensor::{Element, Tensor};
+use burn::tensor::{Device, Element, Tensor};
 use burn_moe_checkpoint::one_line;
 use burn_moe_common::{Pass, Snapshot, State};
 use burn_moe_rocm::Place;
@@ -205,7 +205,13 @@ impl<'m> Session<'m> {
         if self.counting {
             state.record_routes();
         }
-        let logits = self.model.network().forward(pass, &mut state);
+        let (network, state) = (self.model.network(), &mut *state);
+        let logits = if self.model.device() == Device::flex() {
+            // On one of the pool's threads, since from outside it every op would put this thread to sleep and wake it.
+            rayon::scope(|_| network.forward(pass, state))
+        } else {
+            network.forward(pass, state)
+        };
         for (layer, experts, ids) in state.take_routes() {
             self.experts.count(layer, experts, read(ids, self.bytes)?);
         }

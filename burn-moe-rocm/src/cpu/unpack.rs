@@ -148,10 +148,10 @@ impl<const DOT: bool> Unpack<'_, DOT> {
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn prefetch(words: &[u32], start: usize, count: usize) {
     #[cfg(target_arch = "x86_64")]
-    for line in (start..start + count).step_by(16) {
+    for line in 0..count.div_ceil(16) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 processor has the instruction, and it never faults, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(words.as_ptr().wrapping_add(line).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(words.as_ptr().wrapping_add(start + 16 * line).cast()) };
     }
 }
 

@@ -7,6 +7,11 @@
 //! they are in range.
 
 #![allow(clippy::too_many_arguments, reason = "a kernel's buffers and dtypes are separate arguments")]
+#![allow(
+    clippy::needless_range_loop,
+    clippy::manual_is_multiple_of,
+    reason = "kernels have no iterators, and few methods"
+)]
 
 mod argmax;
 mod attention;

@@ -174,7 +174,7 @@ impl Packing {
         matches!(self.scales, Scales::Nested(Fine::TwoScales | Fine::TwoPairs))
     }
 
-    #[cfg(feature = "gpu")]
+    #[cfg(any(feature = "gpu", target_arch = "x86_64"))]
     pub fn has_minimum(&self) -> bool {
         matches!(self.scales, Scales::WithMinimum | Scales::Nested(Fine::ScaleAndMinimum | Fine::TwoPairs))
     }

@@ -4,13 +4,14 @@ use bytemuck::{Zeroable, cast_slice_mut};
 use rayon::prelude::*;
 
 use super::vectors::{Bytes, Work};
-use crate::packed::packing::{LARGEST_DIGITS, UNIT};
+use crate::packed::packing::{LARGEST_DIGITS, Packing, UNIT};
 
-/// The vectors that a group of units takes: two of high digits, two of low ones, and each word's scale. In each
+/// The vectors that a group of units takes: two of high digits, two of low ones, each word's scale, and what the
+/// packing's zero takes from that word's product. In each
 /// 128 bits, the first of two holds a unit's values 0 to 7 and 16 to 23, and the second the rest.
-pub const GROUP: usize = 5;
+pub const GROUP: usize = 6;
 
-/// For each row: its groups, then the sum of each half of each unit.
+/// For each row: its groups, then the sum of the values that each scale of a weight applies to.
 pub struct Inputs<B: Bytes> {
     pub bytes: B,
     vectors: Vec<B::Vector>,
@@ -20,12 +21,13 @@ pub struct Inputs<B: Bytes> {
 }
 
 impl<B: Bytes> Inputs<B> {
-    pub fn new(bytes: B, x: &[f32], depth: usize) -> Self {
-        let groups = (depth / UNIT).div_ceil(B::UNITS);
-        let (sums, pitch) = (groups.div_ceil(2), GROUP * groups + groups.div_ceil(2));
+    pub fn new(bytes: B, x: &[f32], packing: &Packing) -> Self {
+        let (depth, groups) = (packing.shape[2], packing.units().div_ceil(B::UNITS));
+        let sums = groups.div_ceil(if packing.scales_halves() { 2 } else { 4 });
+        let pitch = GROUP * groups + sums;
         let mut vectors = vec![B::Vector::zeroed(); x.len() / depth * pitch];
         let rows = vectors.par_chunks_mut(pitch).zip(x.par_chunks(depth)).with_min_len(16);
-        rows.for_each(|(out, x)| bytes.run(Quantise { x, out, groups }));
+        rows.for_each(|(out, x)| bytes.run(Quantise { x, out, groups, packing }));
         Self { bytes, vectors, groups, sums }
     }
 
@@ -39,13 +41,14 @@ struct Quantise<'a, V> {
     x: &'a [f32],
     out: &'a mut [V],
     groups: usize,
+    packing: &'a Packing,
 }
 
 impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
     #[inline(always)]
     fn with(self, _: B) {
         let (groups, sums) = self.out.split_at_mut(GROUP * self.groups);
-        let (runs, sums): (&mut [[u64; 2]], &mut [[f32; 2]]) = (cast_slice_mut(groups), cast_slice_mut(sums));
+        let (runs, sums): (&mut [[u64; 2]], &mut [f32]) = (cast_slice_mut(groups), cast_slice_mut(sums));
         for (unit, values) in self.x.as_chunks::<UNIT>().0.iter().enumerate() {
             // Compared as integers, so that NaN wins, and reaches the result through the scale.
             let mut peak = 1e-30f32.to_bits();
@@ -59,8 +62,18 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
                 whole[i] = values[i].mul_add(factor, 12_582_912.0).to_bits().wrapping_sub(0x4b40_0000).cast_signed();
                 (high[i], low[i]) = ((whole[i].wrapping_add(128) >> 8) as u8, whole[i] as u8);
             }
-            for (sum, half) in sums[unit].iter_mut().zip(whole.as_chunks::<16>().0) {
-                *sum = half.iter().fold(0i32, |sum, &value| sum.wrapping_add(value)) as f32 * scale;
+            // A word has the first or the second four of both eights of a half.
+            let mut taken = [0.0f32; 4];
+            for (word, taken) in taken.iter_mut().enumerate() {
+                let at = word / 2 * 16 + word % 2 * 4;
+                let own = whole[at..at + 4].iter().chain(&whole[at + 8..at + 12]);
+                *taken = own.fold(0i32, |sum, &value| sum.wrapping_add(value)) as f32 * scale;
+            }
+            let halves = [taken[0] + taken[1], taken[2] + taken[3]];
+            if self.packing.scales_halves() {
+                sums[2 * unit..][..2].copy_from_slice(&halves);
+            } else {
+                sums[unit] = halves[0] + halves[1];
             }
             let [high, low]: [[u64; 4]; 2] = bytemuck::cast([high, low]);
             let own = [
@@ -69,6 +82,7 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
                 [low[0], low[2]],
                 [low[1], low[3]],
                 bytemuck::cast([scale; 4]),
+                bytemuck::cast(taken.map(|sum| sum * -f32::from(self.packing.zero))),
             ];
             for (vector, run) in own.into_iter().enumerate() {
                 runs[(unit / B::UNITS * GROUP + vector) * B::UNITS + unit % B::UNITS] = run;

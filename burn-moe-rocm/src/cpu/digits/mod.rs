@@ -26,7 +26,7 @@ impl Digits {
     }
 
     fn with<B: Bytes + 'static>(bytes: Option<B>, x: &[f32], packing: &Packing) -> Option<Self> {
-        bytes.filter(|_| !packing.is_shuffled()).map(|bytes| Self(Box::new(Inputs::new(bytes, x, packing.shape[2]))))
+        bytes.filter(|_| !packing.is_shuffled()).map(|bytes| Self(Box::new(Inputs::new(bytes, x, packing))))
     }
 
     /// `out[t][r]` is the input `chosen[t]` times the row `r`.

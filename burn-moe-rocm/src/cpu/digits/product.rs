@@ -7,12 +7,12 @@ use super::inputs::{GROUP, Inputs};
 use super::vectors::{Bytes, Work};
 use crate::cpu::scales::{OFFSET, RowScales};
 use crate::cpu::unpack::{PackedRows, prefetch};
-use crate::packed::packing::quad_mask;
+use crate::packed::packing::{Packing, Scales, quad_mask};
 
 /// Words past a row's end that its last group may read.
 const OVERHANG: usize = 32;
 /// The fewest words between what is read and what is prefetched.
-const AHEAD: usize = 512;
+const AHEAD: usize = 768;
 
 pub struct Product<'a, 'b, B: Bytes> {
     pub rows: PackedRows<'a>,
@@ -52,7 +52,7 @@ impl<B: Bytes> Product<'_, '_, B> {
             padded.extend(stored[..count * packing.row_words].iter().chain(&[0; OVERHANG]));
             stored = &padded;
         }
-        // For each row, and each half of each unit: its scale, then what it adds to every value. With one input,
+        // For each row, and each unit or half of one: its scale, then what else it adds to every value. With one input,
         // all rows use the same room in turn.
         let (size, kept) = (2 * sums + 1, if self.chosen.len() == 1 { 0 } else { 1 });
         let mut all = vec![B::Vector::zeroed(); size + kept * (count - 1) * size];
@@ -70,8 +70,8 @@ impl<B: Bytes> Product<'_, '_, B> {
                 let (own, affine) = (&stored[row * packing.row_words..], &mut all[kept * row * size..][..size]);
                 if done == 0 {
                     decoded.read(bytes.simd(), packing, own);
-                    let (scales, bases) = cast_slice_mut::<_, [f32; 2]>(affine).split_at_mut(2 * B::UNITS * sums);
-                    flatten(&decoded, usize::from(packing.scales_halves()), scales, bases);
+                    let (scales, bases) = cast_slice_mut(affine).split_at_mut(4 * B::UNITS * sums);
+                    flatten(&decoded, packing, scales, bases);
                 }
                 match taken {
                     6 => self.row::<LOW, HIGH, TABLE, 6>(bytes, own, affine, done, row),
@@ -100,13 +100,15 @@ impl<B: Bytes> Product<'_, '_, B> {
         for t in 0..T {
             let (digits, halves) = self.inputs.row(self.chosen[first + t]).split_at(GROUP * groups);
             x[t] = &digits.as_chunks().0[..groups];
-            for (&half, &base) in halves.iter().zip(&affine[summed..]) {
+            for (&half, &base) in halves.iter().zip(if has_bases(packing) { &affine[summed..] } else { &[] }) {
                 sums[t] = simd.mul_add_e_f32s(cast(half), cast(base), sums[t]);
             }
         }
+        let per_unit = 1 + usize::from(packing.scales_halves());
+        let owners = bytes.load(&const { [each_word(1, 4, 0), each_word(2, 2, 0)] }[per_unit - 1]);
         let table = bytes.load(&[packing.table.unwrap_or_default(); 4]);
         let (highs, scales) = (&words[packing.units() * LOW..], cast_slice::<_, f32>(affine));
-        let (ahead, step) = (packing.row_words * AHEAD.div_ceil(packing.row_words), packing.row_words.div_ceil(groups));
+        let (ahead, step) = (packing.row_words.max(AHEAD), packing.row_words.div_ceil(groups));
         for group in 0..groups {
             // A little at a time: a whole row at once would stall for as long as the work takes.
             prefetch(words, ahead + group * step, B::UNITS * (LOW + HIGH + 1));
@@ -121,14 +123,13 @@ impl<B: Bytes> Product<'_, '_, B> {
                 }
             }
             let codes = bytes.interleave(codes);
-            let scale =
-                cast(bytes.permute_words(bytes.load(&scales[2 * unit..]), bytes.load(&const { each_word(2, 2, 0) })));
+            let scale = cast(bytes.permute_words(bytes.load(&scales[per_unit * unit..]), owners));
             for t in 0..T {
-                let [a, b, c, d, own] = x[t][group];
+                let [a, b, c, d, own, taken] = x[t][group];
                 let high =
                     simd.wrapping_dyn_shl_u32s(cast(bytes.dot(B::Vector::zeroed(), codes, [a, b])), simd.splat_u32s(8));
                 let product = bytes.to_floats(bytes.dot(cast(high), codes, [c, d]));
-                sums[t] = simd.mul_add_e_f32s(product, simd.mul_f32s(scale, cast(own)), sums[t]);
+                sums[t] = simd.mul_add_e_f32s(simd.mul_add_e_f32s(product, cast(own), cast(taken)), scale, sums[t]);
             }
         }
         for t in 0..T {
@@ -137,19 +138,37 @@ impl<B: Bytes> Product<'_, '_, B> {
     }
 }
 
-/// `second` is where the second half of a unit finds its scales.
+/// Whether there are minima, or zeros other than the packing's.
 #[inline(always)]
-fn flatten(decoded: &RowScales, second: usize, scales: &mut [[f32; 2]], bases: &mut [[f32; 2]]) {
-    let units = decoded.zeros.len();
-    let (scales, bases) = (&mut scales[..units], &mut bases[..units]);
-    let (own, minima) = (
-        [&decoded.scales[0][..units], &decoded.scales[second][..units]],
-        [&decoded.minima[0][..units], &decoded.minima[second][..units]],
-    );
-    for unit in 0..units {
-        let zero = OFFSET - decoded.zeros[unit];
-        scales[unit] = [own[0][unit], own[1][unit]];
-        bases[unit] = [zero.mul_add(own[0][unit], minima[0][unit]), zero.mul_add(own[1][unit], minima[1][unit])];
+fn has_bases(packing: &Packing) -> bool {
+    packing.has_minimum() || matches!(packing.scales, Scales::Grouped(format) if format.zeros)
+}
+
+#[inline(always)]
+fn flatten(decoded: &RowScales, packing: &Packing, scales: &mut [f32], bases: &mut [f32]) {
+    let units = packing.units();
+    if packing.scales_halves() {
+        interleave(&decoded.scales, scales);
+        if packing.has_minimum() {
+            interleave(&decoded.minima, bases);
+        }
+        return;
+    }
+    let (zeros, own, minima) = (&decoded.zeros[..units], &decoded.scales[0][..units], &decoded.minima[0][..units]);
+    scales[..units].copy_from_slice(own);
+    if packing.has_minimum() {
+        bases[..units].copy_from_slice(minima);
+    } else if has_bases(packing) {
+        for (unit, base) in bases[..units].iter_mut().enumerate() {
+            *base = (OFFSET + f32::from(packing.zero) - zeros[unit]) * own[unit];
+        }
+    }
+}
+
+#[inline(always)]
+fn interleave([first, second]: &[Vec<f32>; 2], out: &mut [f32]) {
+    for (out, (&first, &second)) in out.as_chunks_mut().0.iter_mut().zip(first.iter().zip(second)) {
+        *out = [first, second];
     }
 }
 

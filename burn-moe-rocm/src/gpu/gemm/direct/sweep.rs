@@ -108,10 +108,8 @@ impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
                     }
                 }
             }
-            if comptime!(batches > 1) {
-                if batch + 1 < batches {
-                    self.load::<NX, NW, NU>(job, place, batch + 1);
-                }
+            if comptime!(batches > 1) && batch + 1 < batches {
+                self.load::<NX, NW, NU>(job, place, batch + 1);
             }
         }
     }
