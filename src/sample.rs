@@ -56,13 +56,16 @@ impl Sampling {
 
     /// Fails with the first setting that is out of range.
     pub fn check(&self) -> Result<()> {
+        // Far beyond any use, and far short of making a logit infinite.
+        let factor = |name, value: f32| (name, value, (0.001..=1000.0).contains(&value), "from 0.001 to 1000");
+        let term = |name, value: f32| (name, value, value.abs() <= 1000.0, "from -1000 to 1000");
         let rules = [
             ("the temperature", self.temperature, self.temperature >= 0.0, "0 or more"),
             ("top_p", self.top_p, (0.0..=1.0).contains(&self.top_p), "from 0 to 1"),
             ("min_p", self.min_p, (0.0..=1.0).contains(&self.min_p), "from 0 to 1"),
-            ("repetition_penalty", self.repetition_penalty, self.repetition_penalty > 0.0, "more than 0"),
-            ("presence_penalty", self.presence_penalty, true, "finite"),
-            ("frequency_penalty", self.frequency_penalty, true, "finite"),
+            factor("repetition_penalty", self.repetition_penalty),
+            term("presence_penalty", self.presence_penalty),
+            term("frequency_penalty", self.frequency_penalty),
         ];
         match rules.into_iter().find(|&(_, value, in_range, _)| !(in_range && value.is_finite())) {
             Some((name, value, _, range)) => Err(Error::Input(format!("{name} is {value}, but must be {range}"))),

@@ -1,19 +1,17 @@
-use std::io::{IsTerminal, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 
 use anyhow::{Context, Result};
 use burn_moe::chat::{self, ChatTemplate, Piece, Reply};
 use burn_moe::{Cancel, Error, FinishReason, Tokenizer};
 use clap::Args;
-use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
 
 use crate::options::ModelOptions;
 use crate::progress;
 use crate::sampling::{ConversationOptions, SamplingOptions};
 
 const DEFAULT_CONTEXT: usize = 8192;
-/// What a shell reports for a program that SIGINT ended.
-const INTERRUPTED: i32 = 130;
 
 #[derive(Args)]
 pub struct Chat {
@@ -36,15 +34,19 @@ impl Chat {
         let model = progress::load(&path, &options.with_room_for(1, self.model.context().unwrap_or(DEFAULT_CONTEXT)))?;
         let context = self.model.context().unwrap_or(DEFAULT_CONTEXT.min(model.max_context()));
 
-        let cancel = cancel_on_interrupt()?;
+        let cancel = Cancel::default();
         let mut chat = chat::Chat::with_template(&model, &tokenizer, template, context)?;
         (chat.messages, chat.options.thinking) = (self.conversation.opening(), self.conversation.thinking());
         (chat.sampling, chat.stop) = (sampling, self.sampling.stop.clone());
         (chat.max_tokens, chat.cancel) = (self.max_tokens.unwrap_or(usize::MAX), Some(cancel.clone()));
 
-        let mut editor = DefaultEditor::new().context("cannot use the terminal")?;
         let interactive = std::io::stdin().is_terminal();
+        // The prompt belongs on the terminal, wherever standard output goes.
+        let config = Config::builder().behavior(if interactive { Behavior::PreferTerm } else { Behavior::Stdio });
+        let mut editor = DefaultEditor::with_config(config.build()).context("cannot use the terminal")?;
         if interactive {
+            let cancel = cancel.clone();
+            ctrlc::set_handler(move || cancel.cancel()).context("cannot catch Ctrl-C")?;
             eprintln!("Ctrl-C ends a reply, /clear starts again, and Ctrl-D or /exit leaves.");
         }
         loop {
@@ -52,6 +54,10 @@ impl Chat {
                 Ok(line) => line,
                 Err(ReadlineError::Interrupted) => continue,
                 Err(ReadlineError::Eof) => return Ok(()),
+                Err(ReadlineError::Io(error)) if interactive && error.kind() == ErrorKind::InvalidData => {
+                    eprintln!("error: that line is not UTF-8, so it was dropped");
+                    continue;
+                }
                 Err(error) => return Err(error).context("cannot read standard input"),
             };
             editor.add_history_entry(line.as_str())?;
@@ -72,20 +78,6 @@ impl Chat {
             cancel.reset();
         }
     }
-}
-
-/// Ctrl-C cancels. A second one, before the first has had its effect, ends the program.
-fn cancel_on_interrupt() -> Result<Cancel> {
-    let cancel = Cancel::default();
-    let shared = cancel.clone();
-    let handler = move || {
-        if shared.is_cancelled() {
-            std::process::exit(INTERRUPTED);
-        }
-        shared.cancel();
-    };
-    ctrlc::set_handler(handler).context("cannot catch Ctrl-C")?;
-    Ok(cancel)
 }
 
 /// Writes the answer to standard output, and the reasoning, dimmed, to standard error.

@@ -34,7 +34,7 @@ pub fn describe(source: &Checkpoint, config: &Value, kind: WeightType, notes: &m
             }
         }
     } else {
-        add_sampling(&mut metadata, &optional_json(source.path(), "generation_config.json")?);
+        add_sampling(&mut metadata, &optional_json(source.path(), "generation_config.json")?, notes);
         if source.path().join("tokenizer.json").exists() {
             vocabulary::add(&mut metadata, source.path(), config, notes)?;
         } else {
@@ -47,7 +47,12 @@ pub fn describe(source: &Checkpoint, config: &Value, kind: WeightType, notes: &m
     Ok(metadata)
 }
 
-fn add_sampling(metadata: &mut Metadata, generation: &Value) {
+fn add_sampling(metadata: &mut Metadata, generation: &Value, notes: &mut Vec<String>) {
+    for key in ["presence_penalty", "frequency_penalty"] {
+        if let Some(penalty) = generation[key].as_f64().filter(|&penalty| penalty != 0.0) {
+            notes.push(format!("GGUF has no key for {key}, so its default of {penalty} is left out"));
+        }
+    }
     for (hub, file) in SAMPLING {
         if let Some(number) = generation[hub].as_f64() {
             let setting = if hub == "top_k" { Setting::Integer(number as i32) } else { Setting::Number(number as f32) };

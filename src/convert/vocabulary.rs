@@ -6,6 +6,7 @@ use burn_moe_checkpoint::{Setting, read_json};
 use serde_json::Value;
 
 use super::metadata::Metadata;
+use crate::tokenizer::gguf::END_TOKENS;
 use crate::tokenizer::splits;
 use crate::{Error, Result, Tokenizer};
 
@@ -76,8 +77,10 @@ pub fn add(metadata: &mut Metadata, folder: &Path, config: &Value, notes: &mut V
     for (name, id) in ids.into_iter().filter_map(|(name, id)| Some((name, id?))) {
         set(&format!("{name}_token_id"), Setting::Count(id));
     }
-    if ends.len() > 2 {
-        notes.push(format!("GGUF has room for three end tokens, so {:?} will not end a text", &ends[2..]));
+    let known_by_name = |id: usize| kinds[id] == CONTROL && END_TOKENS.contains(&tokens[id].as_str());
+    let lost: Vec<u32> = ends.iter().copied().skip(2).filter(|&id| !known_by_name(id as usize)).collect();
+    if !lost.is_empty() {
+        notes.push(format!("GGUF has room for three end tokens, so {lost:?} will not end a text"));
     }
     set("tokens", Setting::Texts(tokens));
     set("token_type", Setting::Integers(kinds));

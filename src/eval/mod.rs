@@ -34,7 +34,7 @@ use std::ops::ControlFlow;
 pub use accuracy::{Accuracy, choice};
 pub use estimate::Estimate;
 pub use experts::{ExpertUse, LayerUse};
-pub use files::{read_items, read_text};
+pub use files::{ItemFile, read_text};
 pub use item::Item;
 pub use text::{Divergence, Perplexity, encode_for_both, kl, perplexity};
 pub use windows::Windows;

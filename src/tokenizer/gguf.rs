@@ -19,7 +19,7 @@ const USER_DEFINED: u8 = 4;
 const UNUSED: u8 = 5;
 
 /// A file names only one end of text, where Qwen has both of these.
-const END_TOKENS: [&str; 2] = ["<|im_end|>", "<|endoftext|>"];
+pub const END_TOKENS: [&str; 2] = ["<|im_end|>", "<|endoftext|>"];
 
 fn read<'a, T: Deserialize<'a>>(metadata: &'a Value, key: &str) -> Result<T> {
     let key = format!("tokenizer.ggml.{key}");

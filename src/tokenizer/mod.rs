@@ -1,5 +1,5 @@
 mod defaults;
-mod gguf;
+pub(crate) mod gguf;
 pub(crate) mod splits;
 mod stream;
 
@@ -24,6 +24,14 @@ pub struct Tokenizer {
 
 fn failed(error: tokenizers::Error) -> Error {
     Error::Tokenizer(format!("the tokenizer failed: {error}"))
+}
+
+/// The setting is one template, or a list of named ones.
+fn default_template(setting: &Value) -> Option<&str> {
+    match setting.as_array() {
+        Some(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
+        None => setting.as_str(),
+    }
 }
 
 impl Tokenizer {
@@ -69,7 +77,8 @@ impl Tokenizer {
         let file = folder.join("chat_template.jinja");
         let unreadable = |error| Error::Tokenizer(format!("{}: {error}", file.display()));
         let apart = file.exists().then(|| std::fs::read_to_string(&file)).transpose().map_err(unreadable)?;
-        let chat_template = apart.or(config["chat_template"].as_str().map(str::to_owned));
+        let apart = apart.as_deref().map(|text| text.trim_start_matches('\u{feff}'));
+        let chat_template = apart.or(default_template(&config["chat_template"])).map(str::to_owned);
         Ok(Self {
             inner,
             end_tokens,

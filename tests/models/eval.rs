@@ -234,13 +234,14 @@ fn bad_requests_and_nan_logits_are_named() {
 }
 
 #[test]
-fn a_text_loses_its_mark_and_carriage_returns_but_not_its_blank_lines() {
+fn a_text_loses_its_mark_carriage_returns_and_outer_blank_lines() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let read = |bytes: &[u8]| {
         fs::write(file.path(), bytes).unwrap();
         eval::read_text(file.path())
     };
-    assert_eq!(read(b"\xef\xbb\xbfa\r\n\r\nb\r\n").unwrap(), "a\n\nb\n");
+    assert_eq!(read(b"\xef\xbb\xbfa\r\n\r\nb\r\n").unwrap(), "a\n\nb");
+    assert_eq!(read(b"\n \t\r\n  a\n \nb \n\t\n").unwrap(), "  a\n \nb");
     assert_error(read(b"a\nb\xe9\n"), "line 2 is not UTF-8");
     assert_error(read(b"\xef\xbb\xbf\r\n"), "the file is empty");
 }

@@ -139,3 +139,12 @@ fn a_load_reports_its_progress_and_can_be_cancelled() {
         assert!(matches!(cancelled, Err(Error::Cancelled)) && calls == 1);
     }
 }
+
+#[test]
+fn a_template_is_the_default_of_a_list_or_a_file_without_its_mark() {
+    let named = json!([{ "name": "tool_use", "template": "a" }, { "name": "default", "template": "b" }]);
+    let copy = Copy::of("qwen3").edit_json("tokenizer_config.json", |config| config["chat_template"] = named);
+    assert_eq!(Tokenizer::load(copy.path()).unwrap().chat_template(), Some("b"));
+    std::fs::write(copy.path().join("chat_template.jinja"), "\u{feff}c").unwrap();
+    assert_eq!(Tokenizer::load(copy.path()).unwrap().chat_template(), Some("c"));
+}

@@ -47,6 +47,8 @@ impl Destination {
     /// `path` must be absent or an empty folder, unless `force` is set. Even then only a model's own files are
     /// replaced, and never those of `source`.
     pub fn new(path: &Path, force: bool, source: &Checkpoint) -> Result<Self> {
+        let path = final_name(path)?;
+        let path = path.as_path();
         let mut files: BTreeSet<_> = source.tensors.values().map(|tensor| tensor.file.clone()).collect();
         files.insert(source.config_file());
         let protected: BTreeSet<_> = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
@@ -111,6 +113,18 @@ impl Destination {
         }
         Ok(())
     }
+}
+
+/// `path` without a last `/` or `/.`, which a rename would refuse, unless it is misleading.
+fn final_name(path: &Path) -> Result<PathBuf> {
+    let name = path.file_name().unwrap_or_default();
+    if Destination::is_gguf(path) && !path.as_os_str().as_encoded_bytes().ends_with(name.as_encoded_bytes()) {
+        return Err(Error::invalid(path, "ends as a folder does, but its name calls for a GGUF file"));
+    }
+    if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors")) && !path.is_dir() {
+        return Err(Error::invalid(path, "the output is a folder, with model.safetensors in it, so name a folder"));
+    }
+    Ok(path.components().collect())
 }
 
 fn names_in(folder: &Path) -> Result<Vec<PathBuf>> {

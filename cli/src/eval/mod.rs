@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use burn::tensor::Device;
-use burn_moe::eval::{self, EvalOptions, Item, Progress};
+use burn_moe::eval::{self, EvalOptions, Item, ItemFile, Progress};
 use burn_moe::hub::Files;
 use burn_moe::{Model, Tokenizer};
 use clap::{Args, Subcommand};
@@ -72,7 +72,7 @@ struct Perplexity {
 
 impl Perplexity {
     fn run(self) -> Result<()> {
-        self.output.check()?;
+        self.output.check(&self.text.file)?;
         let text = eval::read_text(&self.text.file)?;
         let (path, load) = self.model.prepare()?;
         let ids = Tokenizer::load(&path)?.encode(&text, true)?;
@@ -98,7 +98,7 @@ struct Kl {
 
 impl Kl {
     fn run(self) -> Result<()> {
-        self.output.check()?;
+        self.output.check(&self.text.file)?;
         let text = eval::read_text(&self.text.file)?;
         let (path, load) = self.model.prepare()?;
         let against = self.model.path_of(&self.against, Files::All)?;
@@ -133,11 +133,11 @@ struct Choice {
 
 impl Choice {
     fn run(self) -> Result<()> {
-        self.output.check()?;
+        self.output.check(&self.file)?;
         // Items need the tokenizer, but a file that cannot be read should cost no download.
-        eval::read_text(&self.file)?;
+        let file = ItemFile::read(&self.file)?;
         let (path, load) = self.model.prepare()?;
-        let items = eval::read_items(&self.file, &Tokenizer::load(&path)?)?;
+        let items = file.items(&Tokenizer::load(&path)?)?;
         let options = self.output.options(&self.model).with_sequences(self.sequences.into());
         let context = room(items.iter().map(Item::length).max().unwrap_or(1), &self.model);
         // Each sequence may have a snapshot.

@@ -25,11 +25,13 @@ pub struct Output {
 }
 
 impl Output {
-    /// Finds a mistyped path now, and not after the measurement.
-    pub fn check(&self) -> Result<()> {
+    /// Finds a mistyped path now, and not after the measurement of `input`.
+    pub fn check(&self, input: &Path) -> Result<()> {
         let Some(path) = &self.experts_svg else { return Ok(()) };
         let placed = path.parent().is_some_and(|folder| folder.as_os_str().is_empty() || folder.is_dir());
         ensure!(placed && !path.is_dir(), "cannot write {}: it must be a file in a folder that exists", path.display());
+        let is_input = path.is_file() && identity(path).is_some_and(|image| Some(image) == identity(input));
+        ensure!(!is_input, "cannot write {}: it is the file that is being read", path.display());
         Ok(())
     }
 
@@ -64,6 +66,18 @@ impl Output {
         }
         experts.map_or(Ok(()), |experts| table(&mut out, &experts.layers))
     }
+}
+
+/// What all the names of a file share.
+#[cfg(unix)]
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    use std::os::unix::fs::MetadataExt;
+    path.metadata().ok().map(|file| (file.dev(), file.ino()))
+}
+
+#[cfg(not(unix))]
+fn identity(path: &Path) -> Option<PathBuf> {
+    path.canonicalize().ok()
 }
 
 fn layer_json(layer: &LayerUse) -> Value {

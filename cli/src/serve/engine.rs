@@ -28,7 +28,8 @@ pub struct Engine<'m> {
     slots: usize,
     /// With their slots, oldest first.
     running: Vec<(usize, Sequence)>,
-    waiting: VecDeque<Sequence>,
+    /// The sequences of each request that have no slot, oldest request first.
+    waiting: Vec<VecDeque<Sequence>>,
 }
 
 impl<'m> Engine<'m> {
@@ -39,20 +40,20 @@ impl<'m> Engine<'m> {
             prompt_tokens: PROMPT_TOKENS[usize::from(model.device() != Device::flex())],
             slots,
             running: Vec::new(),
-            waiting: VecDeque::new(),
+            waiting: Vec::new(),
         })
     }
 
     /// Serves for as long as requests can come.
     pub fn run(mut self, requests: &Receiver<Vec<Sequence>>, load: &Load) {
         loop {
-            self.waiting.extend(requests.try_iter().flatten());
+            self.waiting.extend(requests.try_iter().map(VecDeque::from));
             self.fill_slots();
             load.running.store(self.running.len(), Ordering::Relaxed);
-            load.waiting.store(self.waiting.len(), Ordering::Relaxed);
+            load.waiting.store(self.waiting.iter().map(VecDeque::len).sum(), Ordering::Relaxed);
             if self.running.is_empty() {
                 let Ok(sequences) = requests.recv() else { return };
-                self.waiting.extend(sequences);
+                self.waiting.push(sequences.into());
             } else {
                 self.feed(Logits::Last, self.prompt_tokens);
                 self.feed(Logits::All, SCORED_TOKENS);
@@ -62,15 +63,26 @@ impl<'m> Engine<'m> {
 
     fn fill_slots(&mut self) {
         self.running.retain(|(_, sequence)| sequence.is_live());
-        self.waiting.retain(Sequence::is_live);
+        self.waiting.retain_mut(|request| {
+            request.retain(Sequence::is_live);
+            !request.is_empty()
+        });
         while let Some(slot) = self.free_slot()
-            && let Some(mut sequence) = self.waiting.pop_front()
+            && let Some(mut sequence) = self.next_waiting()
         {
             match self.session.reset(slot) {
                 Ok(()) => self.running.push((slot, sequence)),
                 Err(error) => sequence.fail(&error),
             }
         }
+    }
+
+    /// From the oldest of the requests with the fewest sequences running, so that a large one shares the slots.
+    fn next_waiting(&mut self) -> Option<Sequence> {
+        let running = |next: &Sequence| self.running.iter().filter(|(_, other)| other.shares_request(next)).count();
+        let ranks = self.waiting.iter().enumerate().filter_map(|(at, request)| Some((running(request.front()?), at)));
+        let (_, at) = ranks.min()?;
+        self.waiting[at].pop_front()
     }
 
     fn free_slot(&self) -> Option<usize> {

@@ -2,6 +2,7 @@ use std::sync::atomic::Ordering;
 
 use axum::Router;
 use axum::body::Body;
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
@@ -43,10 +44,11 @@ async fn models(State(server): State<&'static Server>, headers: HeaderMap) -> Re
 
 async fn model(
     State(server): State<&'static Server>,
-    Path(name): Path<String>,
+    name: std::result::Result<Path<String>, PathRejection>,
     headers: HeaderMap,
 ) -> Result<Response> {
     authorize(server, &headers)?;
+    let Path(name) = name.map_err(|error| ApiError::new(error.status(), error.body_text()))?;
     if name != server.name {
         let message = format!("there is no model {name:?}, only {:?}", server.name);
         return Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"));

@@ -90,6 +90,10 @@ impl Sequence {
         self.text.is_some() && !self.client.is_closed()
     }
 
+    pub fn shares_request(&self, other: &Self) -> bool {
+        self.client.same_channel(&other.client)
+    }
+
     pub fn is_reading_prompt(&self) -> bool {
         self.fed < self.prompt_length
     }
@@ -181,7 +185,7 @@ impl Sequence {
     }
 
     fn send(&self, step: Result<Step>) {
-        // A client that has left is noticed before the next pass.
+        // A client that has left is noticed after this pass or burst of steps.
         let _ = self.client.send(step);
     }
 }

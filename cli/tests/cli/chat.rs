@@ -61,14 +61,49 @@ fn chat_answers_each_line_and_clear_starts_again() {
 
 #[cfg(unix)]
 #[test]
-fn chat_survives_an_interrupt_during_a_reply() {
+fn an_interrupt_ends_a_chat_that_is_not_interactive() {
     use std::io::Read;
+    use std::os::unix::process::ExitStatusExt;
 
     let model = chat_model();
     let mut chat = start_chat(model.path(), &["--temperature", "5", "--seed", "1"], "Hi\n");
     chat.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", chat.id())]).status().unwrap().success());
-    let output = chat.wait_with_output().unwrap();
-    // A reply that ran to the end of the context would have a warning.
-    assert_eq!((output.status.code(), String::from_utf8(output.stderr).unwrap()), (Some(0), String::new()));
+    assert_eq!(chat.wait_with_output().unwrap().status.signal(), Some(2));
+}
+
+/// util-linux's `script` supplies the terminal.
+#[cfg(target_os = "linux")]
+#[test]
+fn chat_on_a_terminal_survives_stray_bytes_and_interrupts_and_writes_only_answers() {
+    use std::io::Read;
+    use std::time::Duration;
+
+    let model = chat_model();
+    let answers = model.path().join("answers");
+    let line = r#"exec "$PROGRAM" chat --device cpu --model "$MODEL" --temperature 5 --seed 1 > "$MODEL/answers""#;
+    let mut command = Command::new("timeout");
+    command.args(["120", "script", "-qefc", line, "/dev/null"]).envs([("SHELL", "/bin/sh"), ("TERM", "xterm")]);
+    command.env("PROGRAM", env!("CARGO_BIN_EXE_burn-moe")).env("MODEL", model.path());
+    let mut chat = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut keys, mut screen) = (chat.stdin.take().unwrap(), chat.stdout.take().unwrap());
+    let mut exchange = |typed: &[u8], awaited: &str| {
+        keys.write_all(typed).unwrap();
+        let (mut shown, mut byte) = (Vec::new(), [0u8]);
+        while !shown.ends_with(awaited.as_bytes()) {
+            screen.read_exact(&mut byte).unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&shown)));
+            shown.extend(byte);
+        }
+    };
+    exchange(b"", "> ");
+    exchange(b"\xff", "not UTF-8");
+    exchange(b"", "> ");
+    exchange(b"Hi\r", "\n");
+    while answers.metadata().unwrap().len() == 0 && chat.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    exchange(b"\x03\x03\x03", "> ");
+    exchange(b"/exit\r", "\n");
+    assert!(chat.wait().unwrap().success());
+    assert!(!std::fs::read_to_string(answers).unwrap().contains("\x1b[?2004"));
 }

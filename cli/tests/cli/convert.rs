@@ -1,4 +1,4 @@
-use crate::{MODEL, assert_fails, burn_moe, stdout};
+use crate::{MODEL, assert_fails, burn_moe, chat_model, stdout};
 
 fn greedy(model: &str) -> String {
     let arguments = ["generate", "The", "--temperature", "0", "--max-tokens", "8", "--dtype", "f32", "--json"];
@@ -29,9 +29,26 @@ fn a_wrong_type_or_place_is_named() {
     };
     assert_fails(&mut convert("folder", "q4_k_m"), "cannot hold q4_k_m");
     assert_fails(&mut convert("absent/a.gguf", "f16"), "absent");
+    assert_fails(&mut convert("a.safetensors", "f16"), "the output is a folder");
+    assert_fails(&mut convert("a.gguf/", "f16"), "calls for a GGUF file");
     let output = convert("a.gguf", "q3").output().unwrap();
     assert!(output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains("q4_k_m"));
     assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+    stdout(convert("new/.", "f16").output().unwrap());
+    assert!(scratch.path().join("new/config.json").is_file());
+}
+
+#[test]
+fn gguf_warns_of_just_the_defaults_that_it_loses() {
+    let model = chat_model();
+    // 298 is `<|endoftext|>`, which ends a text by its name.
+    let generation = r#"{"eos_token_id": [1, 2, 3, 4, 298], "presence_penalty": 1.5, "frequency_penalty": 0}"#;
+    std::fs::write(model.path().join("generation_config.json"), generation).unwrap();
+    let mut command = burn_moe(&["convert", "--type", "f32", "--model"]);
+    let output = command.arg(model.path()).arg("--out").arg(model.path().join("a.gguf")).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(log.contains("presence_penalty") && !log.contains("frequency_penalty"), "{log}");
+    assert!(log.contains("so [4] will not end a text"), "{log}");
 }
 
 /// A limit on the size of files stops the program midway: by a failed write if it ignores the signal, as on a full

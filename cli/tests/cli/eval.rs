@@ -80,7 +80,7 @@ fn choice_reports_both_accuracies() {
 fn a_byte_order_mark_crlf_and_blank_lines_change_nothing() {
     let untidy = file(format!("\u{feff}{}\r\n\r\n \t\r\n{}\r\n\r\n", ITEMS[0], ITEMS[1]));
     assert_eq!(run_json("choice", &untidy, &[]), run_json("choice", &file(ITEMS.join("\n")), &[]));
-    let (untidy, clean) = (file("\u{feff}The router\r\n\r\nrests.\r\n"), file("The router\n\nrests.\n"));
+    let (untidy, clean) = (file("\u{feff}\r\n \r\nThe router\r\n\r\nrests.\r\n\r\n"), file("The router\n\nrests."));
     assert_eq!(run_json("perplexity", &untidy, &[]), run_json("perplexity", &clean, &[]));
 }
 
@@ -91,13 +91,16 @@ fn a_bad_line_is_reported_by_number() {
         ("{", "line 3: EOF while parsing an object at column 1"),
         (r#"{"context": "a", "choices": [" b"]}"#, "line 3: missing field `answer`"),
         (r#"{"context": "a", "choices": [" b", " c"], "answer": 2}"#, "line 3: the answer is 2, but there are 2"),
-        (r#"{"context": "a", "choices": [" b", " c"], "answer": -1}"#, "line 3: invalid"),
+        (r#"{"context": "a", "choices": [" b", " c"], "answer": -1}"#, "line 3: `answer` is -1,"),
+        (r#"{"context": "a", "choices": [" b", " c"], "answer": 1.0}"#, "line 3: `answer` is 1.0,"),
+        (r#"{"context": "a", "choices": [" b", " c"], "answer": "1"}"#, r#"line 3: `answer` is "1","#),
         (r#"{"context": "a", "choices": [" b", ""], "answer": 0}"#, "line 3: the choice 1"),
         (long.as_str(), "line 3: the item has 41 tokens, more than the context of 32"),
     ] {
         let items = file(format!("{}\n\n{line}\n", ITEMS[0]));
         assert_fails(&mut eval("choice", &items, &["--context", "32"]), cause);
     }
+    assert_fails(&mut eval("choice", &file("\n\n{"), &[]), "line 3: EOF");
     for measure in ["perplexity", "choice"] {
         assert_fails(&mut eval(measure, &file(""), &[]), "the file is empty");
         assert_fails(&mut eval(measure, &file(b"\xff\xfea\0"), &[]), "line 1 is not UTF-8");
@@ -118,4 +121,26 @@ fn the_use_of_experts_is_a_table_a_list_or_an_image() {
     assert_eq!(table.lines().last().unwrap().split_whitespace().collect::<Vec<_>>(), ["1", "16", "3", "0.727", "4.10"]);
     let dense = run("perplexity", &prompt(), &["--experts", "--model", "../tests/fixtures/qwen3"]);
     assert!(dense.ends_with("the model has no experts\n"), "{dense}");
+}
+
+#[test]
+fn the_image_never_replaces_the_input() {
+    let input = file(ITEMS[0]);
+    for measure in ["perplexity", "choice"] {
+        assert_fails(&mut eval(measure, &input, &["--experts-svg", input.path().to_str().unwrap()]), "is being read");
+    }
+    assert_eq!(fs::read_to_string(input.path()).unwrap(), ITEMS[0]);
+}
+
+#[cfg(unix)]
+#[test]
+fn choice_reads_a_pipe() {
+    use std::io::Write;
+    use std::process::Stdio;
+
+    let mut command = burn_moe(&["eval", "choice", "/dev/stdin", "--json", "--device", "cpu", "--model", MODEL]);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(ITEMS.join("\n").as_bytes()).unwrap();
+    let report: Value = serde_json::from_str(&stdout(child.wait_with_output().unwrap())).unwrap();
+    assert_eq!(report["items"], 2);
 }

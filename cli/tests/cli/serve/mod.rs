@@ -125,6 +125,8 @@ fn a_request_that_cannot_be_honoured_is_refused_by_name() {
         (TEXT, json!({ "prompt": [[1], [323]] }), "the token id 323"),
         (TEXT, json!({ "prompt": vec![1; 16] }), "the context of 16"),
         (TEXT, json!({ "prompt": "a", "temperature": -0.5 }), "the temperature is -0.5"),
+        (TEXT, json!({ "prompt": "a", "repetition_penalty": 1e-45 }), "repetition_penalty is"),
+        (TEXT, json!({ "prompt": "a", "frequency_penalty": -3e38 }), "frequency_penalty is"),
         (TEXT, json!({ "prompt": "a", "max_tokens": -1 }), "max_tokens: invalid value"),
         (TEXT, json!({ "prompt": "a", "n": 2 }), "n: only 1"),
         (TEXT, json!({ "prompt": "a", "guided_regex": "a" }), "guided_regex: this parameter is not supported"),
@@ -138,6 +140,7 @@ fn a_request_that_cannot_be_honoured_is_refused_by_name() {
     server.assert_refuses(TEXT, &" ".repeat(1 << 22), 413, "1024 bytes");
     server.assert_refuses("GET /v1/completions", "", 405, "GET");
     server.assert_refuses("GET /v2", "", 404, "/v2");
+    server.assert_refuses("GET /v1/models/%ff", "", 400, "UTF-8");
     let cut = server.post(TEXT, &json!({ "prompt": vec![1; 14], "max_tokens": 99 }));
     assert!(cut["usage"]["total_tokens"] == 16 && cut["choices"][0]["finish_reason"] == "length", "{cut}");
 
@@ -172,4 +175,13 @@ fn a_full_queue_refuses_until_a_client_leaves() {
         server.post(TEXT, &json!({ "prompt": "a" }));
         server.wait_until_running(0);
     }
+}
+
+#[test]
+fn a_request_of_many_prompts_shares_the_slots() {
+    let server = Server::start(&["--sequences", "2"]);
+    let _many = server.send(TEXT, "", &json!({ "prompt": vec!["a"; 1024], "max_tokens": 64 }).to_string());
+    server.wait_until_running(2);
+    server.post(TEXT, &json!({ "prompt": "a", "max_tokens": 1 }));
+    assert_ne!(server.get("/health")["waiting"], 0);
 }
