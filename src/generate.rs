@@ -45,7 +45,7 @@ impl GenerateOptions {
     }
 }
 
-/// A switch that ends a generation before its next forward pass, even within the prompt. Clones share it.
+/// A switch that ends a generation before its next token, or its next part of the prompt. Clones share it.
 #[derive(Clone, Debug, Default)]
 pub struct Cancel(Arc<AtomicBool>);
 
@@ -86,7 +86,7 @@ pub(crate) struct Continuation {
     greedy: bool,
     /// Whether the session may be fed tokens that come after the end, and those that are chosen but not yet given out.
     runs_ahead: bool,
-    ahead: VecDeque<u32>,
+    ahead: VecDeque<Result<u32>>,
     end_tokens: Vec<u32>,
     cancel: Option<Cancel>,
     /// The most tokens in a feed.
@@ -155,14 +155,14 @@ impl Continuation {
         } else if self.ahead.is_empty() {
             let (length, most) = (self.ids.len(), if self.runs_ahead { self.remaining } else { 1 });
             let chosen = if self.greedy {
-                self.feed(session, length, |session, feeds| Ok(session.feed_greedy(feeds, most)?.concat()))?
+                self.feed(session, length, |session, feeds| Ok(session.feed_greedy(feeds, most)?.remove(0)))?
             } else {
                 let logits = self.feed(session, length, |session, feeds| session.feed(feeds, Logits::Last))?;
-                logits.map(|logits| self.sampler.sample(&logits)).transpose()?.map(|id| vec![id])
+                logits.map(|logits| vec![self.sampler.sample(&logits)])
             };
             self.ahead = chosen.unwrap_or_default().into();
         }
-        let Some(id) = self.ahead.pop_front() else { return Ok(None) };
+        let Some(id) = self.ahead.pop_front().transpose()? else { return Ok(None) };
         if self.end_tokens.contains(&id) {
             self.finish = Some(FinishReason::Stop);
             return Ok(None);

@@ -38,9 +38,11 @@
 //! ```
 //!
 //! The default build runs on the CPU. Features add AMD GPUs (`rocm`), NVIDIA GPUs (`cuda`, or
-//! `cuda-cpp` for CubeCL's NVRTC compiler), GGUF files (`gguf`) and downloads from the Hugging Face hub (`hub`).
+//! `cuda-cpp` for CubeCL's NVRTC compiler), any GPU through Vulkan (`vulkan`),
+//! GGUF files (`gguf`) and downloads from the Hugging Face hub (`hub`).
 
 pub mod chat;
+mod contain;
 #[cfg(feature = "gguf")]
 pub mod convert;
 mod device;
@@ -57,7 +59,9 @@ mod session;
 mod tokenizer;
 mod turn;
 
-pub use burn_moe_common::{LoadOptions, Memory, Plan, PlannedTensor, Residency, Role, Snapshot};
+pub use burn_moe_common::{
+    CpuExperts, DeviceMemory, LoadOptions, Memory, Plan, PlannedTensor, Residency, Role, Snapshot,
+};
 pub use burn_moe_rocm::{Encoding, Implementation, Integers, Op, Ops, Policy, Schedule};
 pub use device::DeviceChoice;
 pub use error::{Error, Result};

@@ -46,17 +46,19 @@ enum Network {
 }
 
 impl Network {
-    fn build(config: &Value, loader: &mut Loader) -> burn_moe_common::Result<Self> {
-        let key = architecture_key(loader);
+    fn plan(config: &Value, loader: Loader) -> burn_moe_common::Result<(Self, Plan)> {
+        let key = architecture_key(&loader);
         let (deepseek, qwen) = if loader.gguf().is_some() {
             ("deepseek2", Qwen3::GGUF_ARCHITECTURES)
         } else {
             ("deepseek_v2", Qwen3::MODEL_TYPES)
         };
         match config[key].as_str() {
-            Some(name) if name == deepseek => DeepSeekV2::build(config, loader).map(Self::DeepSeekV2),
-            Some("granitemoe") => GraniteMoe::build(config, loader).map(Self::GraniteMoe),
-            Some(name) if qwen.contains(&name) => Qwen3::build(config, loader).map(Self::Qwen3),
+            Some(name) if name == deepseek => {
+                DeepSeekV2::plan(config, loader).map(|(it, plan)| (Self::DeepSeekV2(it), plan))
+            }
+            Some("granitemoe") => GraniteMoe::plan(config, loader).map(|(it, plan)| (Self::GraniteMoe(it), plan)),
+            Some(name) if qwen.contains(&name) => Qwen3::plan(config, loader).map(|(it, plan)| (Self::Qwen3(it), plan)),
             _ => Err(burn_moe_common::Error::Config(format!(
                 "unknown architecture: {key} is {}, not one of {deepseek}, granitemoe, {}",
                 config[key],
@@ -104,21 +106,27 @@ impl Model {
     /// also the model to load the record of a GGUF or quantised one into.
     pub fn open(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let checkpoint = Checkpoint::open(path)?;
-        Self::build(checkpoint.config(), &checkpoint.config_file(), Loader::new(&checkpoint, options)?)
+        Self::build(checkpoint.config(), &checkpoint.config_file(), Loader::new(&checkpoint, options)?, options)
     }
 
     /// The model that a `config.json` describes, with zeros for weights, to load a Burn record into.
     /// The zeros take no memory unless they are used.
     pub fn empty(config: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        Self::build(&burn_moe_checkpoint::read_json(config.as_ref())?, config.as_ref(), Loader::empty(options)?)
+        Self::build(
+            &burn_moe_checkpoint::read_json(config.as_ref())?,
+            config.as_ref(),
+            Loader::empty(options)?,
+            options,
+        )
     }
 
-    fn build(config: &Value, file: &Path, mut loader: Loader) -> Result<Self> {
-        let (device, stream) = (loader.device().clone(), StreamId::current());
-        let network = in_turn(&device, stream, || Network::build(config, &mut loader));
-        let network = network.map_err(|error| error.in_file(file))?;
+    fn build(config: &Value, file: &Path, loader: Loader, options: &LoadOptions) -> Result<Self> {
+        let (ops, stream) = (loader.ops(), StreamId::current());
         let architecture = config[architecture_key(&loader)].as_str().unwrap_or_default().to_owned();
-        Ok(Self { ops: loader.ops(), plan: loader.finish(network.as_dyn())?, network, architecture, stream })
+        let devices = [std::slice::from_ref(&options.device), &options.more_devices].concat();
+        let planned = in_turn(&devices, stream, || Network::plan(config, loader));
+        let (network, plan) = planned.map_err(|error| error.in_file(file))?;
+        Ok(Self { network, plan, ops, architecture, stream })
     }
 
     /// The checkpoint's own name for its architecture.
@@ -146,7 +154,7 @@ impl Model {
         self.network().vocabulary().dtype()
     }
 
-    /// Its device.
+    /// Its device, or the first of several.
     pub fn device(&self) -> Device {
         self.network().vocabulary().device()
     }
@@ -160,15 +168,13 @@ impl Model {
     }
 
     pub(crate) fn in_turn<T>(&self, work: impl FnOnce() -> T) -> T {
-        in_turn(&self.device(), self.stream, work)
+        in_turn(&self.network().stage_devices(), self.stream, work)
     }
 
     /// Whether a pass is all GPU kernels. Composable ops read back to the host, which a graph cannot hold.
     pub(crate) fn can_be_captured(&self) -> bool {
-        let (dtype, device) = (self.dtype(), self.device());
-        self.plan
-            .ops
-            .iter()
-            .all(|&op| matches!(self.ops.implementation(op, None, dtype, &device), Ok(Implementation::Gpu)))
+        let on_gpu =
+            |op, device| matches!(self.ops.implementation(op, None, self.dtype(), device), Ok(Implementation::Gpu));
+        self.network().stage_devices().iter().all(|device| self.plan.ops.iter().all(|&op| on_gpu(op, device)))
     }
 }

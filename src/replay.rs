@@ -1,57 +1,89 @@
 //! A decode step, captured once and replayed. Launching a step's few hundred kernels one by one takes
 //! several times as long as running them.
+//!
+//! Each stage of the step is a graph. There is one, unless layers or experts are on other devices.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use burn::tensor::{Graph, Tensor, capture};
-use burn_moe_common::{Error, Pass, State};
-use burn_moe_rocm::Place;
+use burn::tensor::{Device, Graph, Tensor, capture};
+use burn_moe_common::{Boundary, Error, Pass, Reached, State};
+use burn_moe_rocm::{Inlet, Place};
 
+use crate::contain::contain;
 use crate::{Model, Result};
 
-type Step<'m> = Box<dyn FnMut() -> Option<Tensor<2>> + 'm>;
+type Step<'m> = Box<dyn FnMut() -> Option<Reached> + 'm>;
 
 /// A graph holds raw buffers and belongs to one thread's stream; the `Rc`s keep it on that thread.
 pub struct Replay<'m> {
-    graph: Graph<Option<Tensor<2>>, Step<'m>>,
+    stages: Vec<Stage<'m>>,
     pass: Rc<RefCell<Pass>>,
     failure: Rc<RefCell<Option<Error>>>,
 }
 
+struct Stage<'m> {
+    graph: Graph<Option<Reached>, Step<'m>>,
+    /// Its first layer and where the stream comes in, unless it starts from the ids.
+    from: Option<(usize, Rc<RefCell<Inlet>>)>,
+}
+
 impl<'m> Replay<'m> {
     /// Captures a pass of `tokens` tokens. Capturing runs it several times, all outside the caches.
-    pub fn capture(model: &'m Model, state: Rc<RefCell<State>>, tokens: usize) -> Result<Self> {
-        let device = model.device();
-        let pass = Rc::new(RefCell::new(Pass::new(&vec![(0, Place::SCRATCH); tokens], &device)?));
-        let failure = Rc::new(RefCell::new(None));
-        let step: Step = Box::new({
-            let (pass, failure) = (pass.clone(), failure.clone());
-            move || {
-                let logits = model.network().forward(&pass.borrow(), &mut state.borrow_mut());
-                logits.map_err(|error| failure.replace(Some(error))).ok()
-            }
-        });
-        let graph = capture(&device, step);
-        if !graph.is_hardware() {
+    pub fn capture(model: &'m Model, state: &Rc<RefCell<State>>, tokens: usize) -> Result<Self> {
+        let pass = Rc::new(RefCell::new(Pass::new(&vec![(0, Place::SCRATCH); tokens], &model.device())?));
+        let mut replay = Self { stages: Vec::new(), pass, failure: Rc::default() };
+        let mut reached = replay.add_stage(model, state, &model.device(), None)?;
+        while let Reached::Boundary(Boundary { layer, device, .. }) = reached {
+            let inlet = Inlet::new([tokens, model.network().config().hidden_size], model.dtype(), &device);
+            reached = replay.add_stage(model, state, &device, Some((layer, Rc::new(RefCell::new(inlet)))))?;
+        }
+        if !replay.is_hardware() {
             tracing::warn!("the decode step could not be captured as a graph, so its kernels are launched one by one");
         }
-        Ok(Self { graph, pass, failure })
+        Ok(replay)
+    }
+
+    fn add_stage(
+        &mut self,
+        model: &'m Model,
+        state: &Rc<RefCell<State>>,
+        device: &Device,
+        from: Option<(usize, Rc<RefCell<Inlet>>)>,
+    ) -> Result<Reached> {
+        let (pass, failure, state, inlet) = (self.pass.clone(), self.failure.clone(), state.clone(), from.clone());
+        let step: Step = Box::new(move || {
+            let from = inlet.as_ref().map(|(layer, inlet)| (*layer, inlet.borrow().tensor()));
+            let reached = model.network().stage(from, &pass.borrow(), &mut state.borrow_mut());
+            reached.map_err(|error| failure.replace(Some(error))).ok()
+        });
+        let stage = self.stages.push_mut(Stage { graph: capture(device, step), from });
+        stage.graph.output().clone().ok_or_else(|| failed(&self.failure))
     }
 
     pub fn is_hardware(&self) -> bool {
-        self.graph.is_hardware()
+        self.stages.iter().all(|stage| stage.graph.is_hardware())
     }
 
     /// The logits of the tokens that `overwrite` puts into its pass, valid until the next run.
     pub fn run(&mut self, overwrite: impl FnOnce(&mut Pass) -> burn_moe_common::Result<()>) -> Result<Tensor<2>> {
         overwrite(&mut self.pass.borrow_mut())?;
-        // SAFETY: the step owns the pass and the state and borrows the model, so every buffer that it
-        // touched is alive, and native ops never move them. `Replay` cannot leave this thread, and the
-        // model's weights, which other threads may share, are only read.
-        let logits = unsafe { self.graph.replay() }.clone();
-        logits.ok_or_else(|| {
-            self.failure.take().unwrap_or_else(|| Error::Request("the captured step failed".into())).into()
-        })
+        let mut reached = None;
+        for Stage { graph, from } in &mut self.stages {
+            if let (Some(Reached::Boundary(Boundary { stream, device, .. })), Some((_, inlet))) = (reached, from) {
+                inlet.borrow_mut().overwrite(stream.hand_over(&device)?).map_err(Error::from)?;
+            }
+            // SAFETY: the step owns the pass, the inlet and the state and borrows the model, so every buffer that it
+            // touched is alive, and native ops never move them. `Replay` cannot leave this thread, and the
+            // model's weights, which other threads may share, are only read.
+            let replayed = contain(|| unsafe { graph.replay() }.clone());
+            let replayed = replayed.map_err(|cause| Error::Device(format!("the device failed: {cause}")))?;
+            reached = Some(replayed.ok_or_else(|| failed(&self.failure))?);
+        }
+        if let Some(Reached::Logits(logits)) = reached { Ok(logits) } else { Err(failed(&self.failure)) }
     }
+}
+
+fn failed(failure: &RefCell<Option<Error>>) -> crate::Error {
+    failure.take().unwrap_or_else(|| Error::Request("the captured step failed".into())).into()
 }

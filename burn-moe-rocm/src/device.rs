@@ -5,10 +5,16 @@ use burn::tensor::Device;
 #[cfg(feature = "gpu")]
 use burn_cubecl::CubeDevice;
 
-/// `cpu`, `rocm:N` or `cuda:N`, or Burn's own description of any other device.
+/// `cpu`, `rocm:N`, `cuda:N` or `vulkan:N`, or Burn's own description of any other device.
 pub fn device_name(device: &Device) -> String {
     match device.clone().without_autodiff().as_dispatch() {
         DispatchDevice::Flex(_) => "cpu".into(),
+        #[cfg(feature = "vulkan")]
+        DispatchDevice::Cube(CubeDevice::Wgpu(_))
+            if let Some(index) = crate::gpu::vulkan::DEVICES.iter().position(|known| known == device) =>
+        {
+            format!("vulkan:{index}")
+        }
         #[cfg(feature = "gpu")]
         DispatchDevice::Cube(CubeDevice::Hip(device)) => format!("rocm:{}", device.index),
         #[cfg(feature = "gpu")]

@@ -13,7 +13,7 @@ use burn::backend::{Backend, ExtensionType, backend_extension};
 use burn::tensor::{DType, Shape};
 
 use crate::packed::Packing;
-use crate::{KeySharing, Ops, Router, Schedule};
+use crate::{Encoding, KeySharing, Ops, Router, Schedule};
 
 /// The output rows of a stored weight that an op reads.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +43,8 @@ pub enum Operand<B: Backend> {
     /// Of rank 2 or 3, in its stored dtype.
     Plain(FloatTensor<B>, Rows),
     Packed(IntTensor<B>, Rows, Packing),
+    /// GGML's blocks as bytes, and the packing that they would take.
+    Blocks(IntTensor<B>, Rows, Packing, Encoding),
 }
 
 /// The weights of a SwiGLU block, or of a layer of them.

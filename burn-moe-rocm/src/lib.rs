@@ -1,8 +1,8 @@
 //! Mixture-of-experts ops for [Burn](https://burn.dev): a router, grouped GEMM, and the few other
 //! ops that a decoder-only model needs, over weights that stay in their stored form.
 //!
-//! Every op is a method of [`Ops`] and exists three ways: as CubeCL kernels (features `rocm` and
-//! `cuda`), as SIMD code for the Flex CPU backend, and as composable tensor code, which is its
+//! Every op is a method of [`Ops`] and exists three ways: as CubeCL kernels (features `rocm`, `cuda`
+//! and `vulkan`), as SIMD code for the Flex CPU backend, and as composable tensor code, which is its
 //! definition and runs everywhere else, under autodiff too. The tensors' device picks among them.
 //!
 //! ```
@@ -59,10 +59,12 @@ pub use error::{Error, Result};
 pub use gpu::open::open_cuda;
 #[cfg(feature = "rocm")]
 pub use gpu::open::open_rocm;
+#[cfg(feature = "vulkan")]
+pub use gpu::open::open_vulkan;
 pub use ops::attention::Rotary;
 pub use ops::cache::Cache;
 pub use ops::experts::Experts;
-pub use ops::ids::Ids;
+pub use ops::ids::{Ids, Inlet};
 pub use ops::places::{Place, Places};
 pub use ops::recurrent::KeySharing;
 pub use ops::router::{Router, Routes};

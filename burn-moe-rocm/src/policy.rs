@@ -188,9 +188,9 @@ fn native(op: Op, dtype: DType, device: &Device) -> std::result::Result<Implemen
     match device.as_dispatch() {
         DispatchDevice::Flex(_) => Ok(Implementation::Cpu),
         #[cfg(feature = "gpu")]
-        DispatchDevice::Cube(device) => crate::gpu::supports(op, device).map(|()| Implementation::Gpu),
+        DispatchDevice::Cube(device) => crate::gpu::supports(op, dtype, device).map(|()| Implementation::Gpu),
         #[allow(unreachable_patterns, reason = "the application's Burn features decide which backends exist")]
-        _ => Err("this backend has no native ops; GPUs need the `rocm` or `cuda` feature".into()),
+        _ => Err("this backend has no native ops; GPUs need the `rocm`, `cuda` or `vulkan` feature".into()),
     }
 }
 

@@ -11,12 +11,22 @@ use crate::{Error, Result, StoredTensor};
 
 pub type Tensors = BTreeMap<String, StoredTensor>;
 
+/// In all shards. Quantised models that store each expert apart reach about a tenth of it.
+const MAX_TENSORS: usize = 1 << 20;
+
 pub fn map(path: &Path) -> Result<Bytes> {
+    // Opening a pipe would wait for ever.
+    if !path.metadata().map_err(Error::io(path))?.is_file() {
+        return Err(Error::invalid(path, "not a regular file"));
+    }
     let file = File::open(path).map_err(Error::io(path))?;
     // SAFETY: the map is read-only, and `Checkpoint::open` requires that nobody changes the file meanwhile.
     let bytes = Bytes::from_owner(unsafe { Mmap::map(&file) }.map_err(Error::io(path))?);
-    if bytes.starts_with(b"version https://git-lfs") {
-        return Err(Error::invalid(path, "this is a Git LFS pointer, not the weights; run `git lfs pull`"));
+    let start = bytes[..bytes.len().min(64)].trim_ascii_start().to_ascii_lowercase();
+    if start.starts_with(b"version https://git-lfs") {
+        return Err(Error::invalid(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));
+    } else if start.starts_with(b"<!doctype html") || start.starts_with(b"<html") {
+        return Err(Error::invalid(path, "this is an HTML page, not the file itself; download it again"));
     }
     Ok(bytes)
 }
@@ -27,6 +37,9 @@ pub fn insert(tensors: &mut Tensors, name: String, tensor: StoredTensor) -> Resu
             &tensor.file,
             format_args!("the tensor {name:?} is also in {}", first.file.display()),
         ));
+    }
+    if tensors.len() >= MAX_TENSORS {
+        return Err(Error::invalid(&tensor.file, format_args!("the checkpoint has more than {MAX_TENSORS} tensors")));
     }
     tensors.insert(name, tensor);
     Ok(())

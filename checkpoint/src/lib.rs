@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 pub use error::{Error, Result, one_line};
 pub use files::gguf_file;
-pub use json::read_json;
+pub use json::{read_json, read_text};
 pub use safetensors::{INDEX_FILE, WEIGHTS_FILE, shard_names, write_f32};
 pub use write::{Destination, Entry, Setting, TensorWriter};
 
@@ -131,6 +131,12 @@ impl Checkpoint {
 
     /// The names of all tensors, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.tensors.keys().map(String::as_str)
+        self.names_with("")
+    }
+
+    /// Those that start with `prefix`.
+    pub fn names_with(&self, prefix: &str) -> impl Iterator<Item = &str> {
+        let names = self.tensors.range(prefix.to_owned()..).map(|(name, _)| name.as_str());
+        names.take_while(move |name| name.starts_with(prefix))
     }
 }

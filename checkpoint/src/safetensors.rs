@@ -6,6 +6,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
 use crate::files::{Tensors, insert, map};
+use crate::json::check_size;
 use crate::{Element, Error, Result, StoredTensor, read_json};
 
 /// The file that holds a checkpoint's weights, unless they are sharded.
@@ -44,6 +45,9 @@ pub(crate) fn read_folder(folder: &Path) -> Result<Tensors> {
 
 fn read_file(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
     let bytes = map(path)?;
+    let header =
+        bytes.split_first_chunk().and_then(|(&length, rest)| rest.get(..u64::from_le_bytes(length).try_into().ok()?));
+    check_size(header.unwrap_or_default()).map_err(|problem| Error::invalid(path, problem))?;
     let parsed = SafeTensors::deserialize(&bytes)
         .map_err(|error| Error::invalid(path, format_args!("not a whole safetensors file: {error}")))?;
     let stored = |view: TensorView| StoredTensor {

@@ -71,7 +71,8 @@ impl Bench {
         let mut feed = |session: &mut Session, count: usize, most: usize| {
             let ids: Vec<u32> =
                 (0..sequences * count).map(|_| rng.random_range(0..model.vocab_size() as u32)).collect();
-            session.feed_greedy(&ids.chunks(count).enumerate().collect::<Vec<_>>(), most).map(|chosen| chosen[0].len())
+            let chosen = session.feed_greedy(&ids.chunks(count).enumerate().collect::<Vec<_>>(), most)?;
+            chosen.into_iter().flatten().collect::<Result<Vec<_>, _>>().map(|tokens| tokens.len() / sequences)
         };
 
         let mut rates = Vec::new();

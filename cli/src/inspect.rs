@@ -2,7 +2,8 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use anyhow::Result;
-use burn_moe::{Model, PlannedTensor};
+use burn_moe::{DeviceMemory, Model, PlannedTensor};
+use burn_moe_rocm::device_name;
 use bytesize::ByteSize;
 use clap::Args;
 use serde::Serialize;
@@ -27,6 +28,7 @@ struct Row<'a> {
     held_as: String,
     residency: String,
     device: String,
+    mapped: bool,
     implementation: String,
     bytes: u64,
 }
@@ -40,14 +42,19 @@ impl<'a> Row<'a> {
             encoding: &tensor.stored_as,
             held_as: tensor.encoding.to_string(),
             residency: format!("{:?}", tensor.residency).to_lowercase(),
-            device: burn_moe_rocm::device_name(&tensor.device),
+            device: device_name(&tensor.device),
+            mapped: tensor.mapped,
             implementation: format!("{:?}", tensor.implementation).to_lowercase(),
             bytes: tensor.bytes,
         }
     }
 
     fn cells(&self) -> [String; 7] {
-        let held = if self.residency == "keep" { "keep".into() } else { format!("expand to {}", self.held_as) };
+        let held = match self.residency.as_str() {
+            "keep" if self.mapped => "keep, mapped".into(),
+            "keep" => "keep".into(),
+            _ => format!("expand to {}", self.held_as),
+        };
         let (shape, size) = (format!("{:?}", self.shape), ByteSize(self.bytes).to_string());
         [self.name.clone(), shape, self.encoding.into(), held, self.device.clone(), self.implementation.clone(), size]
     }
@@ -63,15 +70,27 @@ impl Inspect {
 
         let mut out = std::io::BufWriter::new(std::io::stdout().lock());
         if self.json {
+            let sum = |part: fn(&DeviceMemory) -> u64| memory.devices.iter().map(part).fold(0, u64::saturating_add);
+            let of_device = |on: &DeviceMemory| {
+                json!({
+                    "device": device_name(&on.device),
+                    "weight_bytes": on.weights,
+                    "state_bytes": on.state,
+                    "scratch_bytes": on.scratch,
+                    "total_bytes": on.total(),
+                    "limit_bytes": on.limit,
+                })
+            };
             let report = json!({
                 "architecture": model.architecture(),
                 "dtype": plan.dtype.name(),
                 "context": memory.context,
-                "weight_bytes": memory.weights,
-                "state_bytes": memory.state,
-                "scratch_bytes": memory.scratch,
+                "weight_bytes": sum(|on| on.weights),
+                "state_bytes": sum(|on| on.state),
+                "scratch_bytes": sum(|on| on.scratch),
                 "total_bytes": memory.total(),
-                "limit_bytes": memory.limit,
+                "devices": memory.devices.iter().map(of_device).collect::<Vec<_>>(),
+                "cpu_expert_layers": plan.cpu_expert_layers(),
                 "fits": fit.is_ok(),
                 "notes": plan.notes,
                 "tensors": rows,
@@ -81,17 +100,10 @@ impl Inspect {
             let heading = ["tensor", "shape", "encoding", "residency", "device", "code", "size"].map(String::from);
             table(&mut out, &[heading].into_iter().chain(rows.iter().map(Row::cells)).collect::<Vec<_>>())?;
 
-            let mut by_encoding = BTreeMap::new();
-            rows.iter().for_each(|row| *by_encoding.entry(&row.held_as).or_insert(0) += row.bytes);
-            let mut totals: Vec<_> =
-                by_encoding.into_iter().map(|(name, bytes)| (format!("weights in {name}"), bytes)).collect();
-            totals.push((format!("state for {} tokens", memory.context), memory.state));
-            totals.extend([("scratch".into(), memory.scratch), ("total".into(), memory.total())]);
-            totals.extend(memory.limit.map(|limit| ("limit".into(), limit)));
             writeln!(out, "\n{} in {}", model.architecture(), plan.dtype.name())?;
             table(
                 &mut out,
-                &totals.into_iter().map(|(what, bytes)| [what, ByteSize(bytes).to_string()]).collect::<Vec<_>>(),
+                &memory.devices.iter().flat_map(|on| totals(on, &rows, memory.context)).collect::<Vec<_>>(),
             )?;
         }
         out.flush()?;
@@ -102,6 +114,19 @@ impl Inspect {
             .for_each(|note| tracing::warn!("{note}"));
         Ok(())
     }
+}
+
+fn totals(on: &DeviceMemory, rows: &[Row], context: usize) -> Vec<[String; 3]> {
+    let (device, mut by_encoding) = (device_name(&on.device), BTreeMap::new());
+    rows.iter()
+        .filter(|row| row.device == device)
+        .for_each(|row| *by_encoding.entry(&row.held_as).or_insert(0) += row.bytes);
+    let mut totals: Vec<_> =
+        by_encoding.into_iter().map(|(name, bytes)| (format!("weights in {name}"), bytes)).collect();
+    totals.push((format!("state for {context} tokens"), on.state));
+    totals.extend([("scratch".into(), on.scratch), ("total".into(), on.total())]);
+    totals.extend(on.limit.map(|limit| ("limit".into(), limit)));
+    totals.into_iter().map(|(what, bytes)| [device.clone(), what, ByteSize(bytes).to_string()]).collect()
 }
 
 /// Columns to the left, and the last to the right.

@@ -9,6 +9,7 @@ mod inspect;
 mod log;
 mod logits;
 mod options;
+mod panics;
 mod progress;
 mod sampling;
 mod selftest;
@@ -46,9 +47,8 @@ enum Command {
     Selftest(selftest::Selftest),
 }
 
-fn main() -> ExitCode {
-    log::install();
-    let result = match Command::parse() {
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
         Command::Generate(command) => command.run(),
         Command::Chat(command) => command.run(),
         Command::Serve(command) => command.run(),
@@ -59,8 +59,12 @@ fn main() -> ExitCode {
         Command::Inspect(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Selftest(command) => command.run(),
-    };
-    match result {
+    }
+}
+
+fn main() -> ExitCode {
+    log::install();
+    match panics::as_errors(|| run(Command::parse())) {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever was reading has what they wanted.
         Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == ErrorKind::BrokenPipe) => {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use burn::tensor::DType;
 use burn_moe::hub::{self, Files};
-use burn_moe::{DeviceChoice, LoadOptions, Model, Ops, Policy, Residency};
+use burn_moe::{CpuExperts, DeviceChoice, LoadOptions, Model, Ops, Policy, Residency};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 
@@ -19,10 +19,13 @@ pub struct ModelOptions {
     /// A folder, a GGUF file, or a name on the Hugging Face hub
     #[arg(long, default_value = "ibm-granite/granite-3.1-1b-a400m-instruct")]
     model: PathBuf,
-    /// auto, cpu, rocm:N or cuda:N
-    #[arg(long, default_value_t)]
-    device: DeviceChoice,
-    /// The dtype of activations; auto is f32 on the CPU and bf16 on a GPU
+    /// auto, cpu, rocm:N, cuda:N or vulkan:N. The layers are divided among several GPUs, as in rocm:0,rocm:1
+    #[arg(long, value_delimiter = ',', default_value = "auto")]
+    device: Vec<DeviceChoice>,
+    /// Layers whose routed experts stay on the CPU [default: the fewest that let the model fit]
+    #[arg(long, value_name = "N|all", value_parser = cpu_experts)]
+    cpu_experts: Option<CpuExperts>,
+    /// The dtype of activations; auto is bf16 on ROCm and CUDA, and f32 elsewhere
     #[arg(long, value_enum, default_value_t)]
     dtype: DtypeChoice,
     /// Native kernels where they exist, always, or never
@@ -31,7 +34,7 @@ pub struct ModelOptions {
     /// Keep weights as stored, or expand them to the dtype
     #[arg(long, value_enum, default_value_t)]
     residency: ResidencyChoice,
-    /// The most memory for weights, state and scratch: bytes, or a size like 12GiB [default: the device's]
+    /// The most memory for weights, state and scratch on each device: bytes, or a size like 12GiB [default: the device's]
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
     /// The most tokens in a sequence [default: the model's own limit; 4096 for inspect and serve, 8192 for chat]
@@ -122,7 +125,10 @@ impl ModelOptions {
                 .build_global()
                 .context("cannot start the threads")?;
         }
-        let mut options = LoadOptions::new(&self.device.open()?);
+        let devices = self.device.iter().map(|device| device.open()).collect::<Result<Vec<_>, _>>()?;
+        let (first, more) = devices.split_first().context("no device is named")?;
+        let mut options = LoadOptions::new(first).with_more_devices(more);
+        options.cpu_experts = self.cpu_experts.unwrap_or_default();
         options.dtype = match self.dtype {
             DtypeChoice::Auto => None,
             DtypeChoice::F32 => Some(DType::F32),
@@ -149,6 +155,13 @@ impl ModelOptions {
             _ => Ok(needed),
         }
     }
+}
+
+fn cpu_experts(text: &str) -> Result<CpuExperts> {
+    if text == "all" {
+        return Ok(CpuExperts::ALL);
+    }
+    text.parse().ok().map(CpuExperts::Layers).context("use a number of layers, or all")
 }
 
 /// A text argument, or standard input for `-`.

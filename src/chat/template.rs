@@ -12,6 +12,8 @@ const NAME: &str = "chat";
 /// A unit pays for one instruction or for 64 bytes, so this bounds both time and memory (to 256 MB).
 const FUEL: u64 = 4_000_000;
 const MAX_RECURSION: usize = 200;
+/// Published templates are under 20 KiB.
+const MAX_SOURCE: usize = 1 << 20;
 /// Far more than any context holds.
 const MAX_BYTES: usize = 16 << 20;
 
@@ -52,18 +54,28 @@ impl Default for TemplateOptions {
 #[derive(Clone, Debug)]
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    /// What errors call it.
+    title: String,
 }
 
 impl ChatTemplate {
     /// The model's own template.
     pub fn of(tokenizer: &Tokenizer) -> Result<Self> {
         let absent = || Error::Template("the model has no chat template, so it can only continue a text".into());
-        Self::new(tokenizer.chat_template().ok_or_else(absent)?, tokenizer)
+        let (source, file) = tokenizer.chat_template.as_ref().ok_or_else(absent)?;
+        Self::compile(source, tokenizer, format!("the chat template in {}", file.display()))
     }
 
     /// Compiles `source`, with the tokenizer's `bos_token`, `eos_token`, `pad_token` and `unk_token`.
     pub fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        let mut environment = Environment::new();
+        Self::compile(source, tokenizer, "the chat template".into())
+    }
+
+    fn compile(source: &str, tokenizer: &Tokenizer, title: String) -> Result<Self> {
+        if source.len() > MAX_SOURCE {
+            return Err(Error::Template(format!("{title} has {} bytes, more than {MAX_SOURCE}", source.len())));
+        }
+        let (mut environment, failed) = (Environment::new(), |error| failed(&title, &error));
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failed)?);
         environment.set_fuel(Some(FUEL));
         environment.set_recursion_limit(MAX_RECURSION);
@@ -73,7 +85,7 @@ impl ChatTemplate {
         }
         // Jinja reads every line ending as `\n`.
         environment.add_template_owned(NAME, source.replace("\r\n", "\n")).map_err(failed)?;
-        Ok(Self { environment })
+        Ok(Self { environment, title })
     }
 
     /// The prompt. It has the tokens that start a text already, so encode it without `add_special`.
@@ -86,19 +98,17 @@ impl ChatTemplate {
         variables.insert("messages", messages.iter().map(Message::to_value).collect());
         variables.insert("add_generation_prompt", Value::from(options.generation_prompt));
 
+        let (title, failed) = (&self.title, |error| failed(&self.title, &error));
         let template = self.environment.get_template(NAME).map_err(failed)?;
         let text = template.render(Value::from_pairs(variables)).map_err(failed)?;
         if text.len() > MAX_BYTES {
-            return Err(Error::Template(format!(
-                "the chat template wrote {} bytes, more than {MAX_BYTES}",
-                text.len()
-            )));
+            return Err(Error::Template(format!("{title} wrote {} bytes, more than {MAX_BYTES}", text.len())));
         }
         Ok(text)
     }
 }
 
-fn failed(error: minijinja::Error) -> Error {
+fn failed(title: &str, error: &minijinja::Error) -> Error {
     let cause = match (error.kind(), error.detail()) {
         (ErrorKind::OutOfFuel, _) => "it passed the limit on its steps and memory".to_owned(),
         (ErrorKind::InvalidOperation, Some(detail)) => detail.to_owned(),
@@ -106,5 +116,5 @@ fn failed(error: minijinja::Error) -> Error {
         (kind, None) => kind.to_string(),
     };
     let place = error.line().map(|line| format!(" at line {line}")).unwrap_or_default();
-    Error::Template(format!("the chat template failed{place}: {}", one_line(&cause)))
+    Error::Template(format!("{title} failed{place}: {}", one_line(&cause)))
 }

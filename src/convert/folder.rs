@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use burn_moe_checkpoint::{Checkpoint, Destination, read_json};
+use burn_moe_checkpoint::{Checkpoint, Destination, read_json, read_text};
 use serde_json::{Value, json};
 
 use super::WeightType;
@@ -30,8 +30,7 @@ pub fn write(destination: &Destination, source: &Checkpoint, mut config: Value, 
         for name in Destination::COMPANIONS {
             let file = source.path().join(name);
             if file.exists() {
-                let unreadable = |error: std::io::Error| Error::Convert(format!("{}: {error}", file.display()));
-                destination.write(name, &std::fs::read(&file).map_err(unreadable)?)?;
+                destination.write(name, read_text(&file)?.as_bytes())?;
             }
         }
     }

@@ -22,8 +22,9 @@ impl Session<'_> {
     /// The logits stay on the device.
     ///
     /// Every feed gets the same number of tokens: at least one, and on a GPU as many as take about 40 ms. All but
-    /// its last have been fed to the sequence, even past an end token.
-    pub fn feed_greedy(&mut self, feeds: &[(usize, &[u32])], most: usize) -> Result<Vec<Vec<u32>>> {
+    /// its last have been fed to the sequence, even past an end token. Where the logits are not finite, an error
+    /// stands in the token's place; the other feeds are not affected.
+    pub fn feed_greedy(&mut self, feeds: &[(usize, &[u32])], most: usize) -> Result<Vec<Vec<Result<u32>>>> {
         let (model, Placed { tokens, lasts, mut lengths }) = (self.model, self.place(feeds)?);
         let decoding = tokens.len() == lasts.len() && (1..=Pass::MAX_TOKENS).contains(&tokens.len());
         let room = feeds.iter().map(|&(sequence, _)| self.context - lengths[sequence]).min().unwrap_or(0);
@@ -47,16 +48,17 @@ impl Session<'_> {
         if decoding {
             self.step_time = Some(start.elapsed() / (ids.len() / feeds.len()) as u32);
         }
-        Ok((0..feeds.len()).map(|feed| ids[feed..].iter().step_by(feeds.len()).copied().collect()).collect())
+        let token = |&id: &i32| id.try_into().map_err(|_| not_finite());
+        Ok((0..feeds.len()).map(|feed| ids[feed..].iter().step_by(feeds.len()).map(token).collect()).collect())
     }
 
     /// With one wait for the device.
-    fn read_ids(&self, chosen: Vec<Tensor<1, Int>>) -> Result<Vec<u32>> {
+    fn read_ids(&self, chosen: Vec<Tensor<1, Int>>) -> Result<Vec<i32>> {
         if chosen.is_empty() {
             return Ok(Vec::new());
         }
         let data = chosen.into_iter().fold(Transaction::default(), Transaction::register).try_execute();
         let data = data.map_err(|error| failed(&error, self.bytes))?;
-        data.iter().flat_map(|ids| ids.iter::<i32>()).map(|id| id.try_into().map_err(|_| not_finite())).collect()
+        Ok(data.iter().flat_map(|ids| ids.iter()).collect())
     }
 }

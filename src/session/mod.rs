@@ -196,7 +196,7 @@ impl<'m> Session<'m> {
         let Some(replays) = self.replays.as_mut().filter(|_| !self.counting) else { return Ok(None) };
         Ok(Some(match replays.entry(sequences) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Replay::capture(self.model, self.state.clone(), sequences)?),
+            Entry::Vacant(new) => new.insert(Replay::capture(self.model, &self.state, sequences)?),
         }))
     }
 

@@ -1,5 +1,7 @@
 //! A byte-level BPE tokenizer from a GGUF file's metadata.
 
+use std::path::Path;
+
 use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::models::bpe::{BPE, Vocab};
@@ -26,7 +28,7 @@ fn read<'a, T: Deserialize<'a>>(metadata: &'a Value, key: &str) -> Result<T> {
     Ok(T::deserialize(&metadata[&key]).map_err(|error| format!("{key}: {error}"))?)
 }
 
-pub fn tokenizer(metadata: &Value) -> Result<Tokenizer> {
+pub fn tokenizer(metadata: &Value, file: &Path) -> Result<Tokenizer> {
     match read::<Option<&str>>(metadata, "model")? {
         Some("gpt2") => {}
         None | Some("none" | "no_vocab") => {
@@ -85,8 +87,15 @@ pub fn tokenizer(metadata: &Value) -> Result<Tokenizer> {
     // Only a template reads these, so a bad id need not refuse the file.
     let named_tokens =
         named.filter_map(|(name, key)| Some((name, tokens[id(key).ok()?? as usize].to_owned()))).collect();
-    let chat_template = metadata["tokenizer.chat_template"].as_str().map(str::to_owned);
-    Ok(Tokenizer { inner, end_tokens, chat_template, named_tokens, sampling: defaults::of_gguf(metadata) })
+    let chat_template = metadata["tokenizer.chat_template"].as_str().map(|source| (source.to_owned(), file.to_owned()));
+    Ok(Tokenizer {
+        inner,
+        file: file.to_owned(),
+        end_tokens,
+        chat_template,
+        named_tokens,
+        sampling: defaults::of_gguf(metadata),
+    })
 }
 
 /// Checked here, since the BPE builder panics on a merge that is longer than every token.
@@ -112,7 +121,7 @@ mod tests {
                 "tokenizer.ggml.tokens": ["à", "¤", "¹", "¿", "¹à"],
                 "tokenizer.ggml.merges": ["¹ à"],
             });
-            super::tokenizer(&metadata).unwrap().encode("हि", false).unwrap()
+            super::tokenizer(&metadata, "model.gguf".as_ref()).unwrap().encode("हि", false).unwrap()
         };
         assert_eq!([encode("qwen2"), encode("qwen35")], [vec![0, 1, 2, 0, 1, 3], vec![0, 1, 4, 1, 3]]);
     }

@@ -3,11 +3,12 @@ pub(crate) mod gguf;
 pub(crate) mod splits;
 mod stream;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use burn_moe_checkpoint::{Checkpoint, gguf_file, one_line, read_json};
+use burn_moe_checkpoint::{Checkpoint, gguf_file, one_line, read_json, read_text};
 use serde_json::Value;
 
+use crate::contain::contain;
 use crate::{Error, Result, Sampling};
 pub use stream::TextStream;
 pub(crate) use stream::settled_length;
@@ -15,15 +16,20 @@ pub(crate) use stream::settled_length;
 /// A model's tokenizer, and what else its files say about text: end tokens, a chat template and how to sample.
 pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
+    /// The file that `inner` came from.
+    file: PathBuf,
     end_tokens: Vec<u32>,
-    chat_template: Option<String>,
+    /// With its file.
+    pub(crate) chat_template: Option<(String, PathBuf)>,
     /// The texts of `bos`, `eos`, `pad` and `unk`, where the files name them.
     named_tokens: Vec<(&'static str, String)>,
     sampling: Sampling,
 }
 
-fn failed(error: tokenizers::Error) -> Error {
-    Error::Tokenizer(format!("the tokenizer failed: {error}"))
+/// `tokenizers` trusts its files, and panics on some that contradict themselves.
+fn guarded<T>(file: &Path, work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+    let result = contain(work).unwrap_or_else(|cause| Err(format!("the tokenizer is inconsistent: {cause}").into()));
+    result.map_err(|error| Error::Tokenizer(format!("{}: {}", file.display(), one_line(&error))))
 }
 
 /// The setting is one template, or a list of named ones.
@@ -38,8 +44,10 @@ impl Tokenizer {
     /// Loads `tokenizer.json` from a model's folder, or builds it from a GGUF file's metadata. It reads no weights.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let mut tokenizer = match gguf_file(path.as_ref())? {
-            Some(file) => gguf::tokenizer(Checkpoint::open(&file)?.config())
-                .map_err(|error| Error::Tokenizer(format!("{}: {}", file.display(), one_line(&error))))?,
+            Some(file) => {
+                let checkpoint = Checkpoint::open(&file)?;
+                guarded(&file, || gguf::tokenizer(checkpoint.config(), &file))?
+            }
             None => Self::from_folder(path.as_ref())?,
         };
         tokenizer.end_tokens.sort_unstable();
@@ -48,9 +56,10 @@ impl Tokenizer {
     }
 
     fn from_folder(folder: &Path) -> Result<Self> {
-        let mut inner: tokenizers::Tokenizer = read_json(&folder.join("tokenizer.json"))?;
+        let file = folder.join("tokenizer.json");
+        let mut inner: tokenizers::Tokenizer = guarded(&file, || Ok(read_json(&file)))??;
         // Some files carry the settings of a training run, which would cut or pad a prompt in silence.
-        inner.with_truncation(None).map_err(failed)?.with_padding(None);
+        guarded(&file, || inner.with_padding(None).with_truncation(None).map(drop))?;
 
         // These files often disagree, and text must end at any token that one of them names.
         let optional = |name| if folder.join(name).exists() { read_json(&folder.join(name)) } else { Ok(Value::Null) };
@@ -74,13 +83,15 @@ impl Tokenizer {
             .filter_map(|name| text_of(name).map(|text| (name, text)))
             .collect();
 
-        let file = folder.join("chat_template.jinja");
-        let unreadable = |error| Error::Tokenizer(format!("{}: {error}", file.display()));
-        let apart = file.exists().then(|| std::fs::read_to_string(&file)).transpose().map_err(unreadable)?;
-        let apart = apart.as_deref().map(|text| text.trim_start_matches('\u{feff}'));
-        let chat_template = apart.or(default_template(&config["chat_template"])).map(str::to_owned);
+        let apart = folder.join("chat_template.jinja");
+        let chat_template = if apart.exists() {
+            Some((read_text(&apart)?, apart))
+        } else {
+            default_template(&config["chat_template"]).map(|it| (it.to_owned(), folder.join("tokenizer_config.json")))
+        };
         Ok(Self {
             inner,
+            file,
             end_tokens,
             chat_template,
             named_tokens,
@@ -90,7 +101,7 @@ impl Tokenizer {
 
     /// The ids of `text`. With `add_special`, also those that the model expects around a text, if any.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, add_special).map_err(failed)?.get_ids().to_vec())
+        Ok(guarded(&self.file, || self.inner.encode_fast(text, add_special))?.get_ids().to_vec())
     }
 
     /// The text of `ids`, special tokens included. Bytes that are not UTF-8 become U+FFFD.
@@ -99,8 +110,8 @@ impl Tokenizer {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         let literal = |id: &u32| added.get(id).map(|token| &token.content).filter(|text| !text.is_ascii());
         let runs = ids.chunk_by(|a, b| literal(a).is_none() && literal(b).is_none());
-        runs.map(|run| literal(&run[0]).cloned().map_or_else(|| self.inner.decode(run, false).map_err(failed), Ok))
-            .collect()
+        let text = |run: &[u32]| literal(&run[0]).cloned().map_or_else(|| self.inner.decode(run, false), Ok);
+        guarded(&self.file, || runs.map(text).collect())
     }
 
     /// Every token that the model's files name as an end of text.
@@ -110,7 +121,7 @@ impl Tokenizer {
 
     /// The model's Jinja template for conversations, if it has one.
     pub fn chat_template(&self) -> Option<&str> {
-        self.chat_template.as_deref()
+        self.chat_template.as_ref().map(|(source, _)| source.as_str())
     }
 
     /// The sampling that `generation_config.json` or a GGUF file's `general.sampling` asks for, or else greedy.

@@ -10,7 +10,7 @@ fn f32_logits_match(on: &On) {
 }
 
 fn half_precision_logits_are_near(on: &On) {
-    FIXTURES.iter().for_each(|name| on.check_logits(&fixture(name), BF16));
+    FIXTURES.iter().for_each(|name| on.check_logits(&fixture(name), on.half()));
     on.check_logits(&fixture("qwen3_moe"), F16);
 }
 
@@ -28,7 +28,7 @@ tests!(the_fallback_runs on [| gpu_composable]);
 
 fn an_f16_model_gives_the_same_bits_kept_and_expanded(on: &On) {
     let folder = fixture("qwen3");
-    for dtype in [BF16, F32] {
+    for dtype in on.among([BF16, F32]) {
         let [kept, expanded] = [Residency::Keep, Residency::Expand].map(|residency| {
             let model = burn_moe::Model::load(&folder, &on.options(dtype).with_residency(residency)).unwrap();
             for tensor in model.plan().tensors.iter().filter(|tensor| tensor.role != Role::Small) {

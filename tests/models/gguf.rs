@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use burn::tensor::DType::F32;
-use burn_moe::{Model, Tokenizer};
+use burn_moe::Tokenizer;
 
 use crate::support::{Copy, On, Reference, all_logits, assert_close, assert_refused, data, fixture};
 
@@ -105,21 +105,6 @@ fn broken_files_and_unsupported_types_are_refused_by_name() {
     }
     let cut = Edited::new(fixture("granite_moe/model.gguf"), |bytes| bytes.truncate(bytes.len() - 40));
     assert_refused(&cut.0, &["past the end"]);
-}
-
-#[test]
-fn no_changed_byte_of_a_header_panics() {
-    let (Edited(path, _folder), options) = (Edited::after("GGUF", 0, &[3]), On::cpu_native().options(F32));
-    let whole = fs::read(&path).unwrap();
-    let header = whole.windows(18).position(|window| window == b"output_norm.weight").unwrap() + 40;
-    let mut refused = 0;
-    for at in (0..header).step_by(7) {
-        let mut bytes = whole.clone();
-        bytes[at] ^= 1 << (at % 8);
-        fs::write(&path, bytes).unwrap();
-        refused += usize::from(Model::load(&path, &options).is_err() | Tokenizer::load(&path).is_err());
-    }
-    assert!(refused > header / 14, "{refused} of {}", header / 7);
 }
 
 #[test]

@@ -166,10 +166,11 @@ fn bad_tensors_are_refused_by_name() {
 fn bad_files_are_refused_by_name() {
     const SHARD: &str = "model-00002-of-00002.safetensors";
     let whole = fs::read(crate::support::fixture("qwen3_moe").join(SHARD)).unwrap();
-    let contents: [(&[u8], &str); 4] = [
+    let contents: [(&[u8], &str); 5] = [
         (&whole[..whole.len() - 1], "not a whole safetensors file"),
         (b"", "not a whole safetensors file"),
-        (b"<!DOCTYPE html><html></html>", "not a whole safetensors file"),
+        (b"\n<!DOCTYPE html><html></html>", "an HTML page"),
+        (&[[0xff; 8], *b"{}      "].concat(), "not a whole safetensors file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ];
     for (bytes, message) in contents {
@@ -187,4 +188,48 @@ fn bad_files_are_refused_by_name() {
         &Copy::of("qwen3_moe").edit_json("model.safetensors.index.json", escaping),
         &["not a file in the model's folder"],
     );
+}
+
+#[test]
+fn absurd_json_is_refused_before_it_is_parsed() {
+    let many = format!("[{}0]", "0,".repeat(1 << 22));
+    let cases = [
+        ("[".repeat(100_000), "recursion limit"),
+        (many.clone(), "more than 4194304 values"),
+        (" ".repeat((64 << 20) + 1), "longer than 64 MiB"),
+        ("version https://git-lfs.github.com/spec/v1".into(), "Git LFS pointer"),
+    ];
+    let copy = Copy::of("qwen3");
+    fs::write(copy.join("model.safetensors"), [&(many.len() as u64).to_le_bytes(), many.as_bytes()].concat()).unwrap();
+    assert_refused(&copy, &["model.safetensors", "more than 4194304 values"]);
+    for (text, message) in cases {
+        fs::write(copy.join("config.json"), text).unwrap();
+        assert_refused(&copy, &["config.json", message]);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn links_are_followed_to_files_but_not_to_what_never_ends() {
+    let (copy, blobs) = (Copy::of("qwen3"), tempfile::tempdir().unwrap());
+    for name in ["config.json", "model.safetensors"] {
+        fs::rename(copy.join(name), blobs.path().join(name)).unwrap();
+        std::os::unix::fs::symlink(blobs.path().join(name), copy.join(name)).unwrap();
+    }
+    assert_loads(&copy);
+    for name in ["model.safetensors", "config.json"] {
+        fs::remove_file(blobs.path().join(name)).unwrap();
+        assert!(std::process::Command::new("mkfifo").arg(blobs.path().join(name)).status().unwrap().success());
+        assert_refused(&copy, &[name, "not a regular file"]);
+    }
+}
+
+#[test]
+fn either_name_of_the_dtype_loads() {
+    for key in ["torch_dtype", "dtype"] {
+        assert_loads(&Copy::of("qwen3").edit_json("config.json", |config| {
+            config.as_object_mut().unwrap().retain(|key, _| !key.ends_with("dtype"));
+            config[key] = json!("float16");
+        }));
+    }
 }

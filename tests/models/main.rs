@@ -16,7 +16,10 @@ mod fixtures;
 mod gguf;
 mod loading;
 mod memory;
+#[cfg(feature = "gguf")]
+mod mutations;
 mod oracles;
+mod placement;
 mod published;
 mod quantised;
 mod replies;

@@ -10,7 +10,7 @@ fn expansion_counts_and_the_refusal_gives_the_sizes() {
     let (folder, kept) = (fixture("quantised/gptq"), On::cpu_native().options(F32).with_room_for(1, 1));
     let expanded = kept.clone().with_residency(Residency::Expand);
     let [small, large] = [&kept, &expanded].map(|options| Model::open(&folder, options).unwrap().plan().memory.clone());
-    assert!(2 * small.weights < large.weights);
+    assert!(2 * small.devices[0].weights < large.devices[0].weights);
 
     Model::load(&folder, &kept.clone().with_memory_limit(small.total())).unwrap();
     Model::load(&folder, &kept.with_memory_limit(small.total() - 1)).unwrap_err();

@@ -1,13 +1,13 @@
 //! Larger random checkpoints, made apart from this project.
 
-use burn::tensor::DType::{BF16, F32};
+use burn::tensor::DType::F32;
 
 use crate::support::{On, data};
 
 macro_rules! oracles {
     ($($name:ident),+) => {$(
         fn $name(on: &On) {
-            for dtype in [F32, BF16] {
+            for dtype in [F32, on.half()] {
                 on.check_logits(&data().join("oracles").join(stringify!($name)), dtype);
             }
         }

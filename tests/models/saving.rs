@@ -35,7 +35,7 @@ fn a_saved_model_gives_the_same_logits(on: &On) {
         let (folder, files) = (fixture(name), tempfile::tempdir().unwrap());
         let (model, ids) = (on.load(&folder, F32), Reference::of(&folder).ids);
         // In another dtype, which the saved one must replace.
-        let empty = || Model::empty(folder.join("config.json"), &on.options(BF16)).unwrap();
+        let empty = || Model::empty(folder.join("config.json"), &on.options(on.half())).unwrap();
 
         let (record, pack) = (files.path().join("record.bpk"), files.path().join("store.bpk"));
         model.clone().save_file(&record).unwrap();
@@ -77,7 +77,7 @@ fn a_packed_model_is_saved_and_moved_whole(on: &On) {
         let other = Copy::of(&format!("quantised/{name}")).edit_tensors(|tensors| {
             tensors.values_mut().for_each(|tensor| tensor.bytes.rotate_left(4));
         });
-        let mut loaded = Model::open(other.path(), &on.options(BF16)).unwrap();
+        let mut loaded = Model::open(other.path(), &on.options(on.half())).unwrap();
         loaded.load_from(&mut BurnpackStore::from_file(&file)).unwrap();
         assert!(all_logits(&loaded, &ids) == found, "{name}");
 

@@ -139,19 +139,43 @@ fn sessions_on_two_threads_share_a_model(on: &On) {
 
 tests!(sessions_on_two_threads_share_a_model on [cpu_native | gpu_native]);
 
+fn tokens(chosen: burn_moe::Result<Vec<Vec<burn_moe::Result<u32>>>>) -> Vec<Vec<u32>> {
+    chosen.unwrap().into_iter().map(|ids| ids.into_iter().map(Result::unwrap).collect()).collect()
+}
+
+fn a_sequence_that_meets_nan_fails_alone(on: &On) {
+    let Reference { ids, logits, .. } = Reference::of(&fixture("qwen3_moe"));
+    let bad = (0..323).find(|id| !ids.contains(id)).unwrap();
+    let folder = crate::support::Copy::of("qwen3_moe").edit_tensors(|tensors| {
+        let table = &mut tensors.get_mut("model.embed_tokens.weight").unwrap().bytes;
+        let row = table.len() / 323;
+        table.chunks_mut(row).nth(bad as usize).unwrap().fill(0xff);
+    });
+    let model = on.load(&folder, F32);
+    let mut session = Session::new(&model, 2, 4).unwrap();
+    let chosen = session.feed_greedy(&[(0, &[bad]), (1, &ids[..1])], 1).unwrap();
+    assert!(chosen[0][0].as_ref().unwrap_err().to_string().contains("NaN"));
+    assert!(chosen[1][0].is_ok());
+    // Nor does it leave anything behind in its slot.
+    session.reset(0).unwrap();
+    assert_close(&session.feed(&[(0, &ids[..1]), (1, &ids[1..2])], Logits::Last).unwrap(), &rows(&logits, &[0, 1]));
+}
+
+tests!(a_sequence_that_meets_nan_fails_alone on [cpu_native | gpu_native]);
+
 fn greedy_steps_follow_the_largest_logits(on: &On) {
     let likeliest = |row: &[f32]| (0..323).fold(0, |best, id| if row[id] > row[best] { id } else { best }) as u32;
     for folder in KINDS.map(fixture) {
         let (model, Reference { ids, logits, .. }) = (on.load(&folder, F32), Reference::of(&folder));
         let [mut session, mut slow] = [(); 2].map(|()| Session::new(&model, 2, 12).unwrap());
         let prompts = [(1, &ids[..5]), (0, &ids[..2])];
-        let mut last = session.feed_greedy(&prompts, 9).unwrap().concat();
+        let mut last = tokens(session.feed_greedy(&prompts, 9)).concat();
         assert_eq!(last, [4, 1].map(|at| likeliest(&rows(&logits, &[at]))));
         slow.feed(&prompts, Logits::Last).unwrap();
 
         // How many steps a call takes depends on the device's speed, but none passes the context.
         while session.length(1).unwrap() < 12 {
-            let chosen = session.feed_greedy(&[(1, &last[..1]), (0, &last[1..])], 4).unwrap();
+            let chosen = tokens(session.feed_greedy(&[(1, &last[..1]), (0, &last[1..])], 4));
             assert!((1..=4).contains(&chosen[0].len()) && chosen[0].len() == chosen[1].len());
             for (&first, &second) in chosen[0].iter().zip(&chosen[1]) {
                 let logits = slow.feed(&[(1, &last[..1]), (0, &last[1..])], Logits::Last).unwrap();

@@ -46,7 +46,8 @@ impl On {
     }
 
     pub fn gpu_native() -> Self {
-        let device = DeviceChoice::Auto.open().unwrap();
+        let choice = std::env::var("BURN_MOE_DEVICE").map_or(DeviceChoice::Auto, |name| name.parse().unwrap());
+        let device = choice.open().unwrap();
         assert_ne!(device, Device::flex(), "no GPU, or no GPU feature");
         Self { device, ..Self::cpu_native() }
     }
@@ -61,6 +62,16 @@ impl On {
 
     pub fn gpu_composable() -> Self {
         Self { ops: Ops::new(Policy::Composable), ..Self::gpu_native() }
+    }
+
+    /// Those of `dtypes` that its device has.
+    pub fn among<const N: usize>(&self, dtypes: [DType; N]) -> impl Iterator<Item = DType> {
+        dtypes.into_iter().filter(|&dtype| self.device.supports_dtype(dtype))
+    }
+
+    /// BF16 if its device has it.
+    pub fn half(&self) -> DType {
+        self.among([DType::BF16]).next().unwrap_or(DType::F16)
     }
 
     pub fn options(&self, dtype: DType) -> LoadOptions {

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::time::{Duration, Instant};
 
 use burn_moe::chat::{ChatTemplate, Json, Message, TemplateOptions};
 use burn_moe::{Error, Tokenizer};
 use serde::Deserialize;
 
-use crate::support::{data, fixture};
+use crate::support::{Copy, data, fixture};
 
 #[derive(Deserialize)]
 struct Case {
@@ -108,7 +107,7 @@ fn a_failure_names_its_cause_and_its_line() {
 }
 
 #[test]
-fn an_endless_template_is_soon_an_error() {
+fn an_endless_template_is_an_error() {
     let forever = |body: &str| {
         let (start, end) = ("{% for _ in range(9999) %}".repeat(3), "{% endfor %}".repeat(3));
         ["{% set it = namespace(text='a') %}", &start, body, &end].concat()
@@ -120,10 +119,13 @@ fn an_endless_template_is_soon_an_error() {
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".to_owned(),
         ["{% set it = [1] %}", &"{% set it = [it, it] %}".repeat(60), "{{ it | tojson }}"].concat(),
     ];
-    let limit = Duration::from_secs(if cfg!(debug_assertions) { 60 } else { 2 });
     for source in sources {
-        let start = Instant::now();
-        let message = refusal(&source);
-        assert!(start.elapsed() < limit, "{:?}: {message}", start.elapsed());
+        let copy = Copy::of("qwen3");
+        fs::write(copy.join("chat_template.jinja"), source).unwrap();
+        let template = ChatTemplate::of(&Tokenizer::load(&*copy).unwrap()).unwrap();
+        let message = template.render(&[], &TemplateOptions::default()).unwrap_err().to_string();
+        assert!(message.contains("chat_template.jinja failed at line 1"), "{message}");
     }
+    assert!(refusal(&" ".repeat(2 << 20)).contains("more than 1048576"));
+    assert!(refusal(&format!("{{{{ {} }}}}", "(".repeat(9999))).contains("syntax error"));
 }

@@ -1,5 +1,7 @@
 //! A weight argument: some rows of each expert's matrix, plain or packed.
 
+use std::cell::RefCell;
+
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_flex::{Flex, FlexTensor};
@@ -9,13 +11,18 @@ use super::digits::Digits;
 use super::matrix::Matrix;
 use super::product::product;
 use super::unpack::PackedRows;
+use crate::Encoding;
 use crate::extension::{Operand, Rows};
-use crate::packed::Packing;
+use crate::packed::{Packing, blocks};
 
 /// Inputs up to which decoding a row again for each is faster than storing it.
 const FEW_INPUTS: usize = 2;
 /// Packed rows that are decoded together, and then used while they are in the cache.
 const PANEL_ROWS: usize = 32;
+
+thread_local! {
+    static REPACKED: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) };
+}
 
 /// Rows of activations, ready for one weight.
 pub struct Inputs<'a> {
@@ -29,18 +36,42 @@ impl Inputs<'_> {
     /// `out[t][r]` is the input `chosen[t]` times the row `first + r` of an expert.
     pub fn multiply(&self, chosen: &[usize], expert: usize, first: usize, out: &mut [&mut [f32]]) {
         let Self { weight, values, .. } = *self;
-        #[cfg(target_arch = "x86_64")]
-        if let Some((digits, rows)) = self.digits.as_ref().zip(weight.packed(expert)) {
-            return digits.multiply(chosen, PackedRows { first: rows.first + first, ..rows }, out);
-        }
-        let x: Vec<_> = chosen.iter().map(|row| &values[row * weight.depth..][..weight.depth]).collect();
-        weight.multiply(&x, expert, first, out);
+        let x = || chosen.iter().map(|row| &values[row * weight.depth..][..weight.depth]).collect::<Vec<_>>();
+        let Some(packing) = &weight.packing else {
+            return product(&x(), weight.matrix(expert).narrow(first, out[0].len()), out);
+        };
+        weight.with_packed(packing, expert, first, out[0].len(), |rows| {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(digits) = &self.digits {
+                return digits.multiply(chosen, rows, out);
+            }
+            multiply_decoded(&x(), rows, out);
+        });
+    }
+}
+
+fn multiply_decoded(x: &[&[f32]], packed: PackedRows, out: &mut [&mut [f32]]) {
+    if x.len() <= FEW_INPUTS {
+        return x.iter().zip(out).for_each(|(x, out)| packed.dot(x, out));
+    }
+    let (rows, depth) = (out[0].len(), packed.packing.shape[2]);
+    let mut panel = vec![0.0; PANEL_ROWS.min(rows) * depth];
+    let mut outs: Vec<_> = out.iter_mut().map(|out| out.chunks_mut(PANEL_ROWS)).collect();
+    let mut parts = Vec::with_capacity(x.len());
+    for row in (0..rows).step_by(PANEL_ROWS) {
+        let values = &mut panel[..PANEL_ROWS.min(rows - row) * depth];
+        packed.unpack(row, values);
+        parts.clear();
+        parts.extend(outs.iter_mut().filter_map(Iterator::next));
+        product(x, Matrix::of_values(values, depth), &mut parts);
     }
 }
 
 pub struct Stack {
     tensor: FlexTensor,
     packing: Option<Packing>,
+    /// Their encoding, if the tensor is GGML's blocks.
+    blocks: Option<Encoding>,
     pub experts: usize,
     pub rows: Rows,
     pub depth: usize,
@@ -50,6 +81,7 @@ pub struct Stack {
 
 impl Stack {
     pub fn new(operand: Operand<Flex>, dtype: DType) -> Self {
+        let blocks = if let Operand::Blocks(.., encoding) = operand { Some(encoding) } else { None };
         let ([experts, _, depth], tensor, rows, packing) = match operand {
             Operand::Plain(tensor, rows) => {
                 let strides = rows.logical(tensor.layout().strides(), 1);
@@ -57,15 +89,17 @@ impl Stack {
                 let readable = strides.iter().all(|&stride| stride > 0) && strides[1..].contains(&1);
                 (rows.logical(&tensor.shape(), 1), if readable { tensor } else { tensor.to_contiguous() }, rows, None)
             }
-            Operand::Packed(words, rows, packing) => (packing.shape, words.to_contiguous(), rows, Some(packing)),
+            Operand::Packed(words, rows, packing) | Operand::Blocks(words, rows, packing, _) => {
+                (packing.shape, words.to_contiguous(), rows, Some(packing))
+            }
         };
-        Self { tensor, packing, experts, rows, depth, dtype }
+        Self { tensor, packing, blocks, experts, rows, depth, dtype }
     }
 
     /// One row of the first expert, not always rounded to the value dtype yet.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
-        match self.packed(0) {
-            Some(packed) => packed.unpack(row, out),
+        match &self.packing {
+            Some(packing) => self.with_packed(packing, 0, row, 1, |packed| packed.unpack(0, out)),
             None => self.matrix(0).read_row(row, out),
         }
     }
@@ -80,33 +114,25 @@ impl Stack {
         }
     }
 
-    fn multiply(&self, x: &[&[f32]], expert: usize, first: usize, out: &mut [&mut [f32]]) {
-        let rows = out[0].len();
-        let Some(packed) = self.packed(expert) else {
-            return product(x, self.matrix(expert).narrow(first, rows), out);
+    /// Gives `work` `count` rows of an expert. Blocks are repacked for it, into memory that stays in the cache.
+    fn with_packed(&self, packing: &Packing, expert: usize, first: usize, count: usize, work: impl FnOnce(PackedRows)) {
+        let (first, dtype) = (expert * packing.shape[1] + self.rows.first + first, self.dtype);
+        let Some(encoding) = self.blocks else {
+            return work(PackedRows {
+                packing,
+                words: bytemuck::cast_slice(self.tensor.storage::<i32>()),
+                first,
+                dtype,
+            });
         };
-        if x.len() <= FEW_INPUTS {
-            return x.iter().zip(out).for_each(|(x, out)| packed.dot(first, x, out));
-        }
-        let mut panel = vec![0.0; PANEL_ROWS.min(rows) * self.depth];
-        let mut outs: Vec<_> = out.iter_mut().map(|out| out.chunks_mut(PANEL_ROWS)).collect();
-        let mut parts = Vec::with_capacity(x.len());
-        for row in (0..rows).step_by(PANEL_ROWS) {
-            let values = &mut panel[..PANEL_ROWS.min(rows - row) * self.depth];
-            packed.unpack(first + row, values);
-            parts.clear();
-            parts.extend(outs.iter_mut().filter_map(Iterator::next));
-            product(x, Matrix::of_values(values, self.depth), &mut parts);
-        }
-    }
-
-    fn packed(&self, expert: usize) -> Option<PackedRows<'_>> {
-        self.packing.as_ref().map(|packing| PackedRows {
-            packing,
-            words: bytemuck::cast_slice(self.tensor.storage::<i32>()),
-            first: expert * packing.shape[1] + self.rows.first,
-            dtype: self.dtype,
-        })
+        let length = self.tensor.bytes().len() / self.experts / packing.shape[1];
+        REPACKED.with_borrow_mut(|words| {
+            words.clear();
+            // With a spare row, since a product may read past the last.
+            words.resize((count + 1) * packing.row_words, 0);
+            blocks::repack_rows(encoding, packing, &self.tensor.bytes()[first * length..][..count * length], words);
+            work(PackedRows { packing, words, first: 0, dtype });
+        });
     }
 
     fn matrix(&self, expert: usize) -> Matrix<'_> {

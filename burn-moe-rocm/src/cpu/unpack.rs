@@ -26,9 +26,9 @@ impl PackedRows<'_> {
         pulp::Arch::new().dispatch(Unpack::<false> { rows: Self { first: self.first + row, ..self }, x: &[], out });
     }
 
-    /// Fills `out` with the dot products of `x` and the rows from `row` on.
-    pub fn dot(self, row: usize, x: &[f32], out: &mut [f32]) {
-        pulp::Arch::new().dispatch(Unpack::<true> { rows: Self { first: self.first + row, ..self }, x, out });
+    /// Fills `out` with the dot products of `x` and the first rows.
+    pub fn dot(self, x: &[f32], out: &mut [f32]) {
+        pulp::Arch::new().dispatch(Unpack::<true> { rows: self, x, out });
     }
 }
 

@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 
 use super::hardware::Hardware;
 use super::launch::{addresses, buffer, element, empty, grid, planes, vector_width};
+use super::sums::team_max;
 
 /// Vectors that a thread loads at once.
 const BATCH: usize = 4;
@@ -17,6 +18,8 @@ pub fn launch(logits: CubeTensor) -> CubeTensor {
     let ([rows, width], hardware) = (logits.shape().dims(), Hardware::of(&logits));
     // Two larger workgroups would not fit one of AMD's compute units.
     let count = (if hardware.is_roomy() { 1024 } else { 512 }).min(hardware.max_units) / hardware.plane;
+    // One plane compares the results of all.
+    let count = count.min(hardware.plane);
     let out = empty(&logits, [rows], DType::I32);
     // SAFETY: each workgroup is checked against the number of rows, and reads are clamped to its own.
     unsafe {
@@ -31,6 +34,7 @@ pub fn launch(logits: CubeTensor) -> CubeTensor {
             rows,
             width / vector_width(width),
             count,
+            hardware.plane,
             element(logits.dtype),
         );
     }
@@ -44,6 +48,7 @@ fn argmax<F: Float, N: Size>(
     rows: usize,
     vectors: usize,
     #[comptime] planes: usize,
+    #[comptime] plane: usize,
     #[define(F)] _dtype: ElemType,
 ) {
     if CUBE_POS >= rows {
@@ -68,13 +73,14 @@ fn argmax<F: Float, N: Size>(
 
     let mut bests = Shared::<[f32]>::new_slice(planes);
     let mut places = Shared::<[u32]>::new_slice(planes);
-    let (largest, first) = first_largest(best, place);
+    let (largest, first) = first_largest(best, place, plane);
     if UNIT_POS_X == 0 {
         bests[UNIT_POS_Y as usize] = largest;
         places[UNIT_POS_Y as usize] = first;
     }
     sync_cube();
-    let (largest, first) = first_largest(bests[UNIT_POS_X as usize % planes], places[UNIT_POS_X as usize % planes]);
+    let own = UNIT_POS_X as usize % planes;
+    let (largest, first) = first_largest(bests[own], places[own], plane);
     if UNIT_POS == 0 {
         out[CUBE_POS] = select(largest.abs() < f32::INFINITY, first as i32, -1i32);
     }
@@ -82,7 +88,7 @@ fn argmax<F: Float, N: Size>(
 
 /// Among a plane's lanes.
 #[cube]
-fn first_largest(value: f32, place: u32) -> (f32, u32) {
-    let largest = plane_max(value);
-    (largest, plane_min(select(value == largest, place, u32::MAX)))
+fn first_largest(value: f32, place: u32, #[comptime] plane: usize) -> (f32, u32) {
+    let largest = team_max::<f32>(value, plane);
+    (largest, u32::MAX - team_max::<u32>(select(value == largest, u32::MAX - place, 0u32), plane))
 }

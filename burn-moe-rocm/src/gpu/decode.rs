@@ -10,6 +10,7 @@ use burn::tensor::DType;
 use cubecl::prelude::*;
 use half::{bf16, f16};
 
+use super::intrinsics::Dialect;
 use super::launch::{CHUNK, Chunk, Words};
 use super::stored::{Access, View};
 use super::unpack::{self, Origin, UNIT_CHUNKS, digits};
@@ -118,10 +119,10 @@ impl<W: Float> Fetched<W> {
                 let (start, at) = (row_start(spot.expert, spot.row + row, portion.view), comptime!(row * words));
                 if comptime!(portion.plain_words().is_some()) {
                     let first = start / comptime!(4 / portion.plain_words().unwrap().size()) + spot.piece * words;
-                    unpack::load_words::<W, N>(values, first, &mut self.words, at, words);
+                    unpack::load_words::<W, N>(values, first, &mut self.words, at, words, Dialect::Portable);
                 } else {
-                    let (units, packing) = (comptime!(portion.units()), comptime!(portion.view.packing().unwrap()));
-                    unpack::load_low::<W, N>(values, start, spot.piece * units, &mut self.words, at, units, packing);
+                    let (units, reader) = (comptime!(portion.units()), comptime!(portion.view.reader().unwrap()));
+                    unpack::load_low::<W, N>(values, start, spot.piece * units, &mut self.words, at, units, reader);
                 }
             }
         }
@@ -137,9 +138,9 @@ impl<W: Float> Fetched<W> {
     ) {
         let portion = comptime!(self.portion);
         if comptime!(portion.view.packing().is_some()) {
-            let (units, packing) = (comptime!(portion.units()), comptime!(portion.view.packing().unwrap()));
+            let (units, reader) = (comptime!(portion.units()), comptime!(portion.view.reader().unwrap()));
             let at = comptime!(row * portion.words());
-            unpack::load_tail::<T, M>(tails, tail, spot.piece * units, &mut self.words, at, units, packing);
+            unpack::load_tail::<T, M>(tails, tail, spot.piece * units, &mut self.words, at, units, reader);
         }
     }
 
@@ -181,8 +182,8 @@ impl<W: Float> Fetched<W> {
             for i in 0..portion.span {
                 let first = comptime!(at + i * portion.words() / portion.span);
                 out[i] = match comptime!(portion.plain_words()) {
-                    None => convert::<W, F>(self.chunks[comptime!(i * portion.rows + row)]),
-                    Some(DType::BF16) => convert::<bf16, F>(join::<bf16, Const<4>>(&self.words, first)),
+                    None => plain::<W, F>(self.chunks[comptime!(i * portion.rows + row)], portion.view),
+                    Some(DType::BF16) => brain::<F>(&self.words, first, portion.view),
                     Some(DType::F16) => convert::<f16, F>(join::<f16, Const<4>>(&self.words, first)),
                     Some(_) => convert::<f32, F>(join::<f32, Const<8>>(&self.words, first)),
                 };
@@ -257,6 +258,26 @@ fn fetch<W: Float, N: Size>(
         for r in 0..count {
             out[at + r] = fetch_row::<W, N>(values, row_start(expert, row + r, view), chunk, view);
         }
+    }
+}
+
+#[cube]
+fn plain<W: Float, F: Float>(stored: Chunk<W>, #[comptime] view: View) -> Chunk<F> {
+    if comptime!(view.disguised) {
+        let bits = Chunk::<u32>::cast_from(Chunk::<u16>::reinterpret(stored));
+        Chunk::<F>::cast_from(Chunk::<f32>::reinterpret(bits << Chunk::<u32>::new(16u32)))
+    } else {
+        convert::<W, F>(stored)
+    }
+}
+
+/// The chunk of BF16 from `words[at]` on.
+#[cube]
+fn brain<F: Float>(words: &Array<u32>, #[comptime] at: usize, #[comptime] view: View) -> Chunk<F> {
+    if comptime!(view.disguised) {
+        plain::<f16, F>(join::<f16, Const<4>>(words, at), view)
+    } else {
+        convert::<bf16, F>(join::<bf16, Const<4>>(words, at))
     }
 }
 

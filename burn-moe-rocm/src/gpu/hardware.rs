@@ -14,9 +14,13 @@ use crate::Op;
 const MAX_EXPERTS: usize = 4096;
 
 /// Why `op` has no kernel on `device`, if it has none.
-pub fn supports(op: Op, device: &CubeDevice) -> Result<(), String> {
-    if !matches!(device, CubeDevice::Hip(_) | CubeDevice::Cuda(_)) {
-        return Err("the kernels run on ROCm and CUDA".into());
+#[cfg_attr(not(feature = "vulkan"), expect(unused_variables, reason = "only Vulkan lacks a dtype"))]
+pub fn supports(op: Op, dtype: DType, device: &CubeDevice) -> Result<(), String> {
+    match device {
+        CubeDevice::Hip(_) | CubeDevice::Cuda(_) => (),
+        #[cfg(feature = "vulkan")]
+        CubeDevice::Wgpu(_) => super::vulkan::check(device, dtype)?,
+        _ => return Err("the kernels run on ROCm, CUDA and, with the `vulkan` feature, Vulkan".into()),
     }
     match op {
         Op::Router(experts) | Op::GroupedGemm(experts) if experts > MAX_EXPERTS => {
@@ -43,7 +47,7 @@ pub fn supports(op: Op, device: &CubeDevice) -> Result<(), String> {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Hardware {
-    /// Lanes in a plane (a wavefront or warp).
+    /// Lanes in a plane: a wavefront or a warp. On Vulkan, a subgroup may be several planes.
     pub plane: usize,
     pub multiprocessors: usize,
     /// The most that one workgroup may have.
@@ -59,7 +63,7 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    /// Whether it has matrix cores, and shared memory for two workgroups of the largest tile with three stages each.
+    /// Whether it has matrix cores, and shared memory for tiles of several stages.
     pub fn is_roomy(&self) -> bool {
         self.cores != Cores::Plain && self.shared_bytes >= 160 << 10
     }
@@ -76,7 +80,7 @@ impl Hardware {
         // CubeCL advertises no MFMA, so it is known by the target's name.
         let family = amd_family(activations);
         let cdna = matches!(family, Some(AMDArchitecture::GFX90A | AMDArchitecture::GFX94));
-        let cores = if activations.dtype == DType::F32 {
+        let cores = if activations.dtype == DType::F32 || is_vulkan(activations) {
             Cores::Plain
         } else if has([16, 8, 16]) && matmul.ldmatrix.contains(&input) {
             Cores::Mma
@@ -88,7 +92,7 @@ impl Hardware {
             Cores::Plain
         };
         Self {
-            plane: hardware.plane_size_max as usize,
+            plane: hardware.plane_size_min.min(64) as usize,
             multiprocessors: hardware.num_streaming_multiprocessors.unwrap_or(32) as usize,
             shared_bytes: hardware.max_shared_memory_size,
             max_units: hardware.max_units_per_cube as usize,
@@ -115,4 +119,8 @@ pub fn dialect(tensor: &CubeTensor) -> Dialect {
         CubeDevice::Cuda(_) if tensor.client.properties().features.copy_async => Dialect::Ptx,
         _ => Dialect::Portable,
     }
+}
+
+pub fn is_vulkan(tensor: &CubeTensor) -> bool {
+    !matches!(tensor.device, CubeDevice::Hip(_) | CubeDevice::Cuda(_))
 }

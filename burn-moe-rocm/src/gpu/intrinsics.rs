@@ -13,6 +13,13 @@ pub enum Dialect {
     Portable,
 }
 
+impl Dialect {
+    /// Whether memory can be read at another vector width than it was declared with. SPIR-V's cannot.
+    pub fn recasts(self) -> bool {
+        self != Self::Portable
+    }
+}
+
 /// Each byte of `selectors`, from 0 to 7, is replaced by that byte of `low` and then `high`.
 #[cube]
 pub fn permute(low: u32, high: u32, selectors: u32, #[comptime] dialect: Dialect) -> u32 {

@@ -36,6 +36,8 @@ mod staging;
 mod stored;
 mod sums;
 mod unpack;
+#[cfg(feature = "vulkan")]
+pub mod vulkan;
 
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;

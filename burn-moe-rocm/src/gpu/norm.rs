@@ -7,6 +7,7 @@ use cubecl::prelude::*;
 
 use super::hardware::Hardware;
 use super::launch::{UNITS, addresses, buffer, element, empty, grid, planes, vector_width};
+use super::sums::{element_sum, team_sum};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Plan {
@@ -99,10 +100,10 @@ fn rms_norm<F: Float, N: Size>(
             values[step] = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(values[step]) + added);
         }
         let wide = Vector::<f32, N>::cast_from(values[step]);
-        squares += select(first + step * stride < plan.vectors, (wide * wide).vector_sum(), 0.0f32);
+        squares += select(first + step * stride < plan.vectors, element_sum::<N>(wide * wide), 0.0f32);
     }
 
-    squares = plane_sum(squares);
+    squares = team_sum(squares, plan.plane);
     if comptime!(plan.parts > 1) {
         let mut parts = Shared::<[f32]>::new_slice(comptime!(plan.rows * plan.parts));
         if UNIT_POS_X == 0 {

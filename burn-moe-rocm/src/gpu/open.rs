@@ -1,11 +1,11 @@
 //! Opening a GPU. Burn hands out any device unchecked, and panics at its first use if it is absent.
 
-use burn::tensor::{Device, DeviceType};
+use burn::tensor::Device;
 
 use crate::{Error, Result};
 
-fn check_index(index: usize, kind: DeviceType, vendor: &str) -> Result<()> {
-    match Device::enumerate(kind).len() {
+fn check_index(index: usize, count: usize, vendor: &str) -> Result<()> {
+    match count {
         0 => {
             Err(Error::Unavailable(format!("no {vendor} GPU was found; check that one is present and has its driver")))
         }
@@ -17,7 +17,21 @@ fn check_index(index: usize, kind: DeviceType, vendor: &str) -> Result<()> {
 /// `Device::cuda(index)`, or what is missing.
 #[cfg(feature = "cuda")]
 pub fn open_cuda(index: usize) -> Result<Device> {
-    check_index(index, DeviceType::Cuda, "NVIDIA").map(|()| Device::cuda(index))
+    check_index(index, Device::enumerate(burn::tensor::DeviceType::Cuda).len(), "NVIDIA").map(|()| Device::cuda(index))
+}
+
+/// A Vulkan device, or what is missing. Discrete GPUs are numbered first, then integrated ones. With `software`,
+/// drivers that run on the CPU, such as lavapipe, are counted too.
+#[cfg(feature = "vulkan")]
+pub fn open_vulkan(index: usize, software: bool) -> Result<Device> {
+    use super::vulkan::{DEVICES, is_software};
+
+    let devices: Vec<_> = DEVICES.iter().filter(|device| software || !is_software(device)).collect();
+    check_index(index, devices.len(), "Vulkan")?;
+    // Burn panics if it cannot bring the device up, and has no call that would say so first.
+    let started = std::panic::catch_unwind(|| devices[index].identity());
+    started.map_err(|_| Error::Unavailable("its driver could not start it, or is older than Vulkan 1.2".into()))?;
+    Ok(devices[index].clone())
 }
 
 /// `Device::rocm(index)`, or what is missing: ROCm, the GPU, or CubeCL's support for it.
@@ -29,7 +43,7 @@ pub fn open_rocm(index: usize) -> Result<Device> {
         let advice = "ROCm's libamdhip64 and libhiprtc were not found; install ROCm, or set ROCM_PATH to its folder";
         return Err(Error::Unavailable(advice.into()));
     }
-    check_index(index, DeviceType::Rocm, "AMD")?;
+    check_index(index, Device::enumerate(burn::tensor::DeviceType::Rocm).len(), "AMD")?;
 
     // SAFETY: the struct is plain C data, for which zeros are valid, and the library is loaded.
     let (status, properties) = unsafe {

@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 
 use super::hardware::Hardware;
 use super::launch::{addresses, buffer, element, empty, grid, planes};
+use super::sums::{team_max, team_sum};
 use crate::Router;
 
 const PLANES: usize = 4;
@@ -72,13 +73,13 @@ fn route<F: Float>(
         ranks[i] = select(expert < experts, select(logit > f32::MIN, logit, f32::MIN), f32::NEG_INFINITY);
         largest = max(largest, ranks[i]);
     }
-    largest = plane_max(largest);
+    largest = team_max::<f32>(largest, plane);
     let mut total = 0.0f32;
     #[unroll]
     for i in 0..held {
         total += (values[i] - largest).exp();
     }
-    total = plane_sum(total);
+    total = team_sum(total, plane);
 
     if comptime!(groups[0] > 1) {
         // The best group left is the group of the best expert left.
@@ -114,7 +115,7 @@ fn route<F: Float>(
         winners[round] = (winners[round] - largest).exp() / total;
         chosen += winners[round];
     }
-    let sum = if renormalize { plane_sum(chosen) } else { 1.0f32.runtime() };
+    let sum = if renormalize { team_sum(chosen, plane) } else { 1.0f32.runtime() };
     #[unroll]
     for round in 0..kept {
         if comptime!(round * plane) + lane < top_k {

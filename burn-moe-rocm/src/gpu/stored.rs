@@ -6,7 +6,7 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::{into_contiguous, untile};
 use burn_cubecl::tensor::CubeTensor;
 
-use super::hardware::dialect;
+use super::hardware::{dialect, is_vulkan};
 use super::launch::CHUNK;
 use super::unpack::{Reader, UNIT_CHUNKS};
 use crate::extension::{Operand, Rows};
@@ -31,6 +31,8 @@ pub enum Access {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct View {
     pub access: Access,
+    /// Whether it is BF16 on a device with no such type. Kernels declare it as F16, and use only the bits.
+    pub disguised: bool,
     pub rows: usize,
     pub depth: usize,
     pub start: usize,
@@ -75,7 +77,11 @@ impl View {
 
     /// The dtype that a kernel declares `tensor` as.
     pub fn declared(&self, tensor: &CubeTensor) -> DType {
-        if matches!(self.access, Access::InWords(_) | Access::Packed(_)) { DType::F32 } else { tensor.dtype }
+        match self.access {
+            Access::InWords(_) | Access::Packed(_) => DType::F32,
+            _ if self.disguised => DType::F16,
+            _ => tensor.dtype,
+        }
     }
 
     pub fn is_shuffled(&self) -> bool {
@@ -99,9 +105,11 @@ impl Stored {
     pub fn weight(operand: Operand<CubeBackend>, relaxed: bool) -> Self {
         match operand {
             Operand::Plain(tensor, rows) => Self::plain(tensor, rows),
+            Operand::Blocks(..) => unreachable!("blocks are read in place only on the CPU"),
             Operand::Packed(words, rows, packing @ Packing { shape: [experts, out, depth], row_words, .. }) => {
                 let view = View {
                     access: Access::Packed(Reader { packing, dialect: dialect(&words), relaxed }),
+                    disguised: false,
                     rows: rows.count,
                     depth,
                     start: rows.first * row_words,
@@ -130,7 +138,8 @@ impl Stored {
         } else {
             Access::Single
         };
-        let view = View { access, rows: rows.count, depth, start, expert_stride, row_stride, depth_stride };
+        let disguised = tensor.dtype == DType::BF16 && is_vulkan(&tensor);
+        let view = View { access, disguised, rows: rows.count, depth, start, expert_stride, row_stride, depth_stride };
         Self { tensor, experts, view }
     }
 

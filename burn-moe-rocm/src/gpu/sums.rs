@@ -1,4 +1,7 @@
 //! Sums in a fixed order.
+//!
+//! Lanes exchange values within runs whose length the kernel chooses. CubeCL's own reductions span the hardware's
+//! subgroup, whose width a Vulkan driver may choose anew for each kernel.
 
 use cubecl::prelude::*;
 
@@ -22,6 +25,42 @@ pub fn team_sum(value: f32, #[comptime] team: usize) -> f32 {
     #[unroll]
     for level in 0..comptime!(team.ilog2()) {
         sum += plane_shuffle_xor(sum, comptime!(1u32 << level));
+    }
+    sum
+}
+
+/// The same for the largest value.
+#[cube]
+pub fn team_max<N: Numeric>(value: N, #[comptime] team: usize) -> N {
+    let mut largest = value;
+    #[unroll]
+    for level in 0..comptime!(team.ilog2()) {
+        largest = max(largest, plane_shuffle_xor(largest, comptime!(1u32 << level)));
+    }
+    largest
+}
+
+/// The sum over the lanes before this one in its run, and over the whole run.
+#[cube]
+pub fn team_scan(value: u32, #[comptime] team: usize) -> (u32, u32) {
+    let mut before = 0u32;
+    let mut sum = value;
+    #[unroll]
+    for level in 0..comptime!(team.ilog2()) {
+        let other = plane_shuffle_xor(sum, comptime!(1u32 << level));
+        before += select(UNIT_POS & comptime!(1u32 << level) == 0, 0u32, other);
+        sum += other;
+    }
+    (before, sum)
+}
+
+/// CubeCL's own cannot be cut down to the four elements that SPIR-V's vectors have.
+#[cube]
+pub fn element_sum<N: Size>(values: Vector<f32, N>) -> f32 {
+    let mut sum = values.extract(0usize);
+    #[unroll]
+    for i in 1..N::value() {
+        sum += values.extract(i);
     }
     sum
 }

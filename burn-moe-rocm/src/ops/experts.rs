@@ -1,6 +1,6 @@
 use burn::backend::Dispatch;
 use burn::module::Module;
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{Device, Int, Tensor};
 
 use super::{is_empty, narrow_ids, zeros_like};
 use crate::error::require;
@@ -26,6 +26,18 @@ impl Experts {
     /// From `gate_up`, `[experts, 2·width, in]` with the gate's rows first, and `down`.
     pub fn fused(gate_up: Weight, down: Weight) -> Self {
         Self { gate: gate_up, up: None, down }
+    }
+
+    /// The device that holds them.
+    pub fn device(&self) -> Device {
+        self.down.device()
+    }
+
+    /// A copy on another device. Unlike `to_device`, it leaves [mapped](Weight::mapped) weights as they are.
+    #[must_use]
+    pub fn copied_to(&self, device: &Device) -> Self {
+        let copy = |weight: &Weight| weight.copied_to(device);
+        Self { gate: copy(&self.gate), up: self.up.as_ref().map(copy), down: copy(&self.down) }
     }
 
     pub(crate) fn count(&self) -> usize {

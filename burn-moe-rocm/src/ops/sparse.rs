@@ -69,13 +69,16 @@ impl Ops {
         let routes = self.route(self.linear(x.clone(), scorer)?, router)?;
         let mut result = self.experts(x.clone(), experts, &routes)?;
         if let Some(mlp) = mlp {
-            let addend = self.mlp(x.clone(), mlp)?;
-            result = result
-                + match gate {
-                    Some(gate) => composable::gated(addend, self.linear(x, gate)?),
-                    None => addend,
-                };
+            result = result + self.shared_expert(x, mlp, gate)?;
         }
         Ok((result, routes))
+    }
+
+    /// The shared expert's part of a [`sparse_block`](Self::sparse_block), for a caller that runs the rest elsewhere.
+    pub fn shared_expert(&self, x: Tensor<2>, expert: &Experts, gate: Option<&Weight>) -> Result<Tensor<2>> {
+        let result = self.mlp(x.clone(), expert)?;
+        let Some(gate) = gate else { return Ok(result) };
+        require!(Op::Linear, gate.dims()[1] == 1, "the shared expert's gate has {} outputs, not 1", gate.dims()[1]);
+        Ok(composable::gated(result, self.linear(x, gate)?))
     }
 }

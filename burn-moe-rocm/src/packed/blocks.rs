@@ -1,11 +1,13 @@
 //! From GGML's blocks to a [`Packing`](super::Packing). Bits only move, so no value changes.
 
-use super::packing::BLOCK;
+use pulp::{Simd, WithSimd};
+
+use super::packing::{BLOCK, Packing, Scales};
 use super::row::{Quads, Row, quads};
 use crate::Encoding;
 
 /// The bytes in a block, if the encoding is one of GGML's.
-pub fn block_bytes(encoding: Encoding) -> Option<usize> {
+fn block_bytes(encoding: Encoding) -> Option<usize> {
     Some(match encoding {
         Encoding::Q4_0 | Encoding::Iq4Nl => 18,
         Encoding::Q4_1 => 20,
@@ -21,6 +23,40 @@ pub fn block_bytes(encoding: Encoding) -> Option<usize> {
         Encoding::Mxfp4 => 17,
         _ => return None,
     })
+}
+
+/// The bytes in a row of them.
+pub fn row_bytes(encoding: Encoding, packing: &Packing) -> Option<usize> {
+    let units = if matches!(packing.scales, Scales::Nested(_)) { BLOCK } else { 1 };
+    block_bytes(encoding).map(|size| packing.units() / units * size)
+}
+
+/// Writes whole rows of blocks to `words`, which must be zeros.
+pub fn repack_rows(encoding: Encoding, packing: &Packing, blocks: &[u8], words: &mut [u32]) {
+    pulp::Arch::new().dispatch(Rows { encoding, packing, blocks, words });
+}
+
+struct Rows<'a> {
+    encoding: Encoding,
+    packing: &'a Packing,
+    blocks: &'a [u8],
+    words: &'a mut [u32],
+}
+
+impl WithSimd for Rows<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let Self { encoding, packing, blocks, words } = self;
+        let (Some(size), Some(length)) = (block_bytes(encoding), row_bytes(encoding, packing)) else { return };
+        for (blocks, words) in blocks.chunks_exact(length).zip(words.chunks_exact_mut(packing.row_words)) {
+            let mut row = Row { packing, words };
+            for (at, block) in blocks.chunks_exact(size).enumerate() {
+                repack(encoding, block, at, &mut row);
+            }
+        }
+    }
 }
 
 /// The little-endian number in the first `N` bytes.
@@ -52,7 +88,7 @@ fn centred(low: u8, high: u8) -> u32 {
 
 /// Writes block number `at` of a row.
 #[inline(always)]
-pub fn repack(encoding: Encoding, block: &[u8], at: usize, row: &mut Row) {
+fn repack(encoding: Encoding, block: &[u8], at: usize, row: &mut Row) {
     let units = (at * BLOCK..).zip(0..BLOCK);
     match encoding {
         Encoding::Q4_0 | Encoding::Iq4Nl | Encoding::Q5_0 => {

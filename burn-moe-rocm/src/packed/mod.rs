@@ -1,6 +1,6 @@
 //! Packed weights on the host: laid out for the kernels, or expanded.
 
-mod blocks;
+pub mod blocks;
 pub mod packing;
 mod row;
 
@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use crate::{Encoding, Error, Integers, Result, Weight};
 pub use packing::Packing;
-use packing::{BLOCK, Scales, UNIT};
+use packing::UNIT;
 use row::{Row, quads};
 
 /// A quantised matrix or stack of matrices on the host, in the layout that every device reads.
@@ -55,17 +55,14 @@ impl Packed {
         shape: [usize; 3],
         row: impl Fn(usize) -> R + Sync,
     ) -> Result<Self> {
-        let size = blocks::block_bytes(encoding).ok_or_else(|| Error::Weight(format!("{encoding} has no blocks")))?;
-        Self::fill(encoding, shape, |index, mut target| {
-            let units = if matches!(target.packing.scales, Scales::Nested(_)) { BLOCK } else { 1 };
-            let (stored, expected) = (row(index), target.packing.units() / units * size);
+        let expected = row_bytes(encoding, shape)?;
+        Self::fill(encoding, shape, |index, target| {
+            let stored = row(index);
             let found = stored.as_ref().len();
             if found != expected {
                 return Err(Error::Weight(format!("row {index} of {encoding} has {found} bytes, not {expected}")));
             }
-            for (at, block) in stored.as_ref().chunks_exact(size).enumerate() {
-                blocks::repack(encoding, block, at, &mut target);
-            }
+            blocks::repack_rows(encoding, target.packing, stored.as_ref(), target.words);
             Ok(())
         })
     }
@@ -136,6 +133,12 @@ impl Packed {
         let words = Tensor::from_data(self.into_data(), (device, DType::I32));
         Weight::packed(Param::initialized(ParamId::new(), words), encoding, shape, dtype)
     }
+}
+
+/// The bytes that GGML's blocks take for a row.
+pub fn row_bytes(encoding: Encoding, shape: [usize; 3]) -> Result<usize> {
+    blocks::row_bytes(encoding, &Packing::new(encoding, shape)?)
+        .ok_or_else(|| Error::Weight(format!("{encoding} has no blocks")))
 }
 
 /// Far fewer pages are then faulted in while a weight is written, and looked up while it is read.

@@ -2,6 +2,7 @@
 
 mod encoding;
 mod format;
+mod mapped;
 
 use burn::backend::Dispatch;
 use burn::module::{Module, Param};
@@ -12,6 +13,7 @@ use crate::packed::{Packing, expand};
 use crate::{Error, Result};
 pub use encoding::{Encoding, Integers};
 use format::Format;
+use mapped::Blocks;
 
 /// The order of a stored matrix's two axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +36,8 @@ pub enum Layout {
 pub struct Weight {
     values: Values,
     format: Format,
+    #[module(skip)]
+    blocks: Option<Blocks>,
 }
 
 #[derive(Module, Debug)]
@@ -46,18 +50,18 @@ enum Values {
 impl Weight {
     /// A matrix or an embedding table (whose `out` axis is the vocabulary).
     pub fn dense(values: Param<Tensor<2>>, layout: Layout, dtype: DType) -> Self {
-        Self { values: Values::Dense(values), format: Format::new(layout, dtype) }
+        Self { values: Values::Dense(values), format: Format::new(layout, dtype), blocks: None }
     }
 
     /// A stack of expert matrices, `[experts, out, in]`.
     pub fn stack(values: Param<Tensor<3>>, dtype: DType) -> Self {
-        Self { values: Values::Stack(values), format: Format::new(Layout::OutIn, dtype) }
+        Self { values: Values::Stack(values), format: Format::new(Layout::OutIn, dtype), blocks: None }
     }
 
     /// A packed matrix, table or stack of shape `[experts, out, in]`, around a parameter that holds
     /// [`Packed::into_data`](crate::Packed::into_data). That parameter may be lazy.
     pub fn packed(words: Param<Tensor<1, Int>>, encoding: Encoding, shape: [usize; 3], dtype: DType) -> Self {
-        Self { values: Values::Packed(words), format: Format::packed(encoding, shape, dtype) }
+        Self { values: Values::Packed(words), format: Format::packed(encoding, shape, dtype), blocks: None }
     }
 
     /// The logical shape `[experts, out, in]`, whatever the layout. A matrix is one expert.
@@ -87,6 +91,11 @@ impl Weight {
         let stored = match (&self.values, self.format.packed) {
             (Values::Dense(values), None) => values.val().dtype(),
             (Values::Stack(values), None) => values.val().dtype(),
+            (Values::Packed(_), Some(format)) if let Some(blocks) = self.blocks() => {
+                // A record that held only the format has not replaced the blocks.
+                let changed = || Error::Weight("its record has another format, but no values".into());
+                return (format == (blocks.encoding, blocks.shape)).then_some(format.0).ok_or_else(changed);
+            }
             (Values::Packed(words), Some((encoding, shape))) => {
                 let words = words.val();
                 let (found, expected) =
@@ -142,6 +151,9 @@ impl Part<'_> {
         match &self.weight.values {
             Values::Dense(values) => Operand::Plain(values.val().into_dispatch(), self.rows),
             Values::Stack(values) => Operand::Plain(values.val().into_dispatch(), self.rows),
+            Values::Packed(_) if let Some(Blocks { bytes, encoding, .. }) = self.weight.blocks() => {
+                Operand::Blocks(bytes.clone().into_dispatch(), self.rows, self.packing(), *encoding)
+            }
             Values::Packed(words) => Operand::Packed(words.val().into_dispatch(), self.rows, self.packing()),
         }
     }

@@ -23,7 +23,13 @@ fn check(on: &On, layer: &Layer, stored: DType, call: Call) {
 }
 
 #[track_caller]
-fn check_random(on: &On, shape: [usize; 3], [tokens, top_k]: [usize; 2], [stored, dtype]: [DType; 2], on_input: bool) {
+pub fn check_random(
+    on: &On,
+    shape: [usize; 3],
+    [tokens, top_k]: [usize; 2],
+    [stored, dtype]: [DType; 2],
+    on_input: bool,
+) {
     let mut random = Random::new(5);
     let (layer, x) = (random.layer(shape, stored), random.floats(tokens * shape[2], 1.0, dtype));
     let (ids, weights) = (random.below(tokens * top_k, shape[0]), random.floats(tokens * top_k, 1.0, F32));

@@ -9,7 +9,7 @@ use crate::support::{DTYPES, On, Random, values};
 
 const LAYOUTS: [Layout; 2] = [Layout::OutIn, Layout::InOut];
 
-fn check(on: &On, [tokens, out, depth]: [usize; 3], layout: Layout, dtypes @ [stored, dtype]: [DType; 2]) {
+pub fn check(on: &On, [tokens, out, depth]: [usize; 3], layout: Layout, dtypes @ [stored, dtype]: [DType; 2]) {
     let mut random = Random::new(1);
     let (x, weight) = (random.floats(tokens * depth, 1.0, dtype), random.floats(out * depth, 1.0, stored));
     let found = on.ops.linear(on.tensor(&x, [tokens, depth], dtype), &on.dense(&weight, [out, depth], layout, dtypes));

@@ -25,4 +25,5 @@ mod recurrent;
 mod reference;
 mod router;
 mod samples;
+mod shapes;
 mod sparse;

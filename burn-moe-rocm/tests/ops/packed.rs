@@ -19,7 +19,7 @@ fn the_host_decoder_gives_the_exact_values() {
 fn lookup_gives_the_exact_values(on: &On) {
     for (index, encoding) in encodings().into_iter().enumerate() {
         let (dtype, (packed, table)) =
-            ([F32, BF16, F32, F16][index % 4], sample(encoding, [1, 24, 512], &mut Random::new(41)));
+            ([F32, on.half(), F32, F16][index % 4], sample(encoding, [1, 24, 512], &mut Random::new(41)));
         let ids: Vec<i64> = (-1..25).rev().collect();
         let found = on.ops.embedding(on.ids(&ids, [26], DType::I32), &packed.into_weight(dtype, &on.device)).unwrap();
         let rows = table.chunks(512).rev().flatten().map(|&value| round(value, dtype));
@@ -36,7 +36,8 @@ fn every_encoding_serves_experts(on: &On) {
     // Unique ids, a repeated one, and one with no expert.
     let (ids, weights) = ([2, 0, 1, 1, -1, 2], [0.5, 0.25, 0.75, 1.0, 1.0, 0.125]);
     for (index, encodings) in layers().into_iter().enumerate() {
-        let (mut random, dtype) = (Random::new(42), if index % 3 == 0 && index % 4 != 0 { F32 } else { BF16 });
+        let (mut random, dtype) =
+            (Random::new(42), if index % 3 == 0 && index % 4 != 0 || on.half() != BF16 { F32 } else { BF16 });
         let [gate, up, down] = encodings.map(|encoding| sample(encoding, [3, 256, 256], &mut random));
         let [first, second, third] = [gate.0, up.0, down.0].map(|packed| packed.into_weight(dtype, &on.device));
         let (experts, layer) =

@@ -39,6 +39,8 @@ pub struct On {
     pub may_use_tf32: bool,
 }
 
+type Open = fn() -> burn_moe_rocm::Result<Device>;
+
 fn gpu() -> Device {
     // Gives every tensor an allocation of its own, so that the interpreter or a sanitizer sees an overrun
     // that would otherwise land in a pool.
@@ -54,13 +56,17 @@ fn gpu() -> Device {
             CubeClRuntimeConfig::set(config);
         });
     }
-    let attempts: Vec<burn_moe_rocm::Result<Device>> = vec![
+    let attempts: Vec<(&str, Open)> = vec![
         #[cfg(feature = "rocm")]
-        burn_moe_rocm::open_rocm(0),
+        ("rocm:0", || burn_moe_rocm::open_rocm(0)),
         #[cfg(feature = "cuda")]
-        burn_moe_rocm::open_cuda(0),
+        ("cuda:0", || burn_moe_rocm::open_cuda(0)),
+        #[cfg(feature = "vulkan")]
+        ("vulkan:0", || burn_moe_rocm::open_vulkan(0, true)),
     ];
-    attempts.iter().flatten().next().cloned().unwrap_or_else(|| panic!("no GPU, or no GPU feature: {attempts:?}"))
+    let wanted = std::env::var("BURN_MOE_DEVICE");
+    let attempts = attempts.iter().filter(|(name, _)| wanted.as_ref().ok().is_none_or(|wanted| wanted == name));
+    attempts.map(|(_, open)| open()).find_map(Result::ok).expect("no GPU, or no GPU feature")
 }
 
 impl On {
@@ -86,6 +92,11 @@ impl On {
 
     pub fn gpu_composable() -> Self {
         Self { device: gpu(), ops: Ops::new(Policy::Composable), may_use_tf32: true }
+    }
+
+    /// BF16 if its device has it.
+    pub fn half(&self) -> DType {
+        if self.device.supports_dtype(DType::BF16) { DType::BF16 } else { DType::F16 }
     }
 
     pub fn tensor<const D: usize>(&self, values: &[f64], shape: [usize; D], dtype: DType) -> Tensor<D> {

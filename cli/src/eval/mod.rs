@@ -109,8 +109,8 @@ impl Kl {
         let model = Model::load(path, &load)?;
         // The reference gets what is left. On the CPU, a limit that nobody set would count mapped files against it.
         if load.memory_limit.is_some() || load.device != Device::flex() {
-            let memory = &model.plan().memory;
-            load.memory_limit = memory.limit.map(|limit| limit.saturating_sub(memory.total()));
+            let devices = model.plan().memory.devices.iter().take(1 + load.more_devices.len());
+            load.memory_limit = devices.filter_map(|on| Some(on.limit?.saturating_sub(on.total()))).min();
         }
         let reference = Model::load(against, &load).context("cannot load the reference beside the model")?;
         let found = with_bar("tokens", |progress| eval::kl(&model, &reference, &ids, &options, progress))?;

@@ -71,7 +71,11 @@ impl Inputs {
     }
 
     pub fn large(device: &Device) -> Self {
-        Self { large: true, ..Self::small(device, DType::BF16) }
+        Self { large: true, ..Self::small(device, Self::timed_dtype(device)) }
+    }
+
+    pub fn timed_dtype(device: &Device) -> DType {
+        if device.supports_dtype(DType::BF16) { DType::BF16 } else { DType::F32 }
     }
 
     fn size<T>(&self, small: T, large: T) -> T {
@@ -151,8 +155,8 @@ fn packed(inputs: &mut Inputs, tokens: usize) -> Call {
     let (gate, up) =
         (weight(Encoding::Q4K, [144, 0], [1, width, hidden]), weight(Encoding::Iq4Xs, [136, 0], [1, width, hidden]));
     let block = Experts::new(gate, up, weight(Encoding::Q6K, [210, 208], [1, hidden, width]));
-    // BF16 is what `--dtype auto` runs.
-    let (x, relaxed) = (inputs.activations([tokens, hidden]), inputs.dtype == DType::BF16);
+    // It is timed as `--dtype auto` runs it. The definition rounds where that does not, so it is checked without.
+    let (x, relaxed) = (inputs.activations([tokens, hidden]), inputs.large);
     Box::new(move |ops| if relaxed { ops.relaxed() } else { ops }.mlp(x.clone(), &block))
 }
 

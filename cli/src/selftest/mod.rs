@@ -14,7 +14,7 @@ use cases::{CASES, Case, Inputs};
 
 #[derive(Args)]
 pub struct Selftest {
-    /// auto, cpu, rocm:N or cuda:N
+    /// auto, cpu, rocm:N, cuda:N or vulkan:N
     #[arg(long, default_value_t)]
     device: DeviceChoice,
     /// Only check values. Measuring needs about 2 GB on the device
@@ -42,7 +42,7 @@ impl Selftest {
             "f32",
             "bf16",
             "f16",
-            if timed { "GB/s in bf16" } else { "" }
+            if timed { format!("GB/s in {}", Inputs::timed_dtype(&device).name()) } else { String::new() }
         )?;
 
         let mut mismatches = 0;
@@ -50,6 +50,10 @@ impl Selftest {
             write!(out, "{:<24}", case.name)?;
             let before = mismatches;
             for (dtype, limit) in [(DType::F32, 1e-5), (DType::BF16, 4e-3), (DType::F16, 5e-4)] {
+                if !device.supports_dtype(dtype) {
+                    write!(out, "{:<20}", "not on this device")?;
+                    continue;
+                }
                 let error = relative_error(case, &device, dtype)?;
                 let matches = error < limit;
                 mismatches += usize::from(!matches);
@@ -66,7 +70,7 @@ impl Selftest {
 }
 
 fn describe(device: &Device) -> String {
-    #[cfg(any(feature = "rocm", feature = "cuda"))]
+    #[cfg(any(feature = "rocm", feature = "cuda", feature = "vulkan"))]
     if let Some(identity) = device.identity() {
         return format!("{} [{}]", identity.name, identity.fingerprint);
     }

@@ -116,7 +116,11 @@ impl<'m> Engine<'m> {
             self.session.feed_greedy(&feeds, batch.iter().map(|it| it.2.remaining()).min().unwrap_or(1)).map(|chosen| {
                 for ((_, count, sequence), ids) in batch.iter_mut().zip(chosen) {
                     for (index, id) in ids.into_iter().enumerate() {
-                        sequence.accept(if index == 0 { *count } else { 1 }, Fed::Likeliest(id));
+                        match id {
+                            Ok(id) => sequence.accept(if index == 0 { *count } else { 1 }, Fed::Likeliest(id)),
+                            Err(error) if sequence.is_live() => sequence.fail(&error),
+                            Err(_) => (),
+                        }
                     }
                 }
             })

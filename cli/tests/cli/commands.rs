@@ -119,7 +119,7 @@ fn a_failure_is_one_line_that_names_its_cause() {
     assert_fails(&mut burn_moe(&["generate", "a", "--device", "cpu", "--model", "src"]), "tokenizer.json");
     assert_fails(&mut burn_moe(&["inspect", "--device", "cpu", "--model", "src"]), "config.json");
     assert_fails(&mut burn_moe(&["generate", "a", "--device", "cpu", "--model", "Cargo.toml"]), "not a GGUF file");
-    for gpu in ["rocm:99", "cuda:99"] {
+    for gpu in ["rocm:99", "cuda:99", "vulkan:99"] {
         assert_fails(
             &mut burn_moe(&["generate", "a", "--model", MODEL, "--device", gpu]),
             &format!("cannot use {gpu}: "),
@@ -133,10 +133,35 @@ fn a_failure_is_one_line_that_names_its_cause() {
 }
 
 #[test]
+fn a_tokenizer_that_contradicts_itself_is_one_error() {
+    let special =
+        json!([{ "SpecialToken": { "id": "absent", "type_id": 0 } }, { "Sequence": { "id": "A", "type_id": 0 } }]);
+    let edits = [
+        (
+            "/post_processor",
+            json!({ "type": "TemplateProcessing", "single": special, "pair": special, "special_tokens": {} }),
+        ),
+        ("/model", json!({ "type": "BPE", "vocab": { "a": 0, "b": 1 }, "merges": [["a", "b"]] })),
+        ("/normalizer", json!({ "type": "Precompiled", "precompiled_charsmap": "AAAA" })),
+    ];
+    for (path, value) in edits {
+        let (folder, file) = (tempfile::tempdir().unwrap(), fs::read(format!("{MODEL}/tokenizer.json")).unwrap());
+        let mut tokenizer: Value = serde_json::from_slice(&file).unwrap();
+        *tokenizer.pointer_mut(path).unwrap() = value;
+        fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+        let mut command = burn_moe(&["tokenize", "ab", "--model"]);
+        assert_fails(command.arg(folder.path()).env_remove("RUST_BACKTRACE"), "tokenizer.json");
+    }
+}
+
+#[test]
 fn wrong_usage_exits_with_2() {
-    for arguments in
-        [&["generate"][..], &["generate", "a", "--device", "tpu"], &["logits", "--ids", "1,x", "--out", "o"]]
-    {
+    for arguments in [
+        &["generate"][..],
+        &["generate", "a", "--device", "tpu"],
+        &["generate", "a", "--cpu-experts", "some"],
+        &["logits", "--ids", "1,x", "--out", "o"],
+    ] {
         assert_eq!(burn_moe(arguments).output().unwrap().status.code(), Some(2), "{arguments:?}");
     }
 }

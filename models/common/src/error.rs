@@ -30,6 +30,9 @@ pub enum Error {
     /// The model does not fit its device, with the sizes and what to try.
     #[error("{0}")]
     Memory(String),
+    /// A device failed while it ran the model.
+    #[error("{0}")]
+    Device(String),
     /// The model cannot do what was asked.
     #[error("{0}")]
     Request(String),

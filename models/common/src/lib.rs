@@ -15,7 +15,7 @@ mod state;
 
 pub use burn_moe_checkpoint::Checkpoint;
 pub use error::{Error, Result};
-pub use load::{LoadOptions, Loader, Memory, Plan, PlannedTensor, Residency, Role};
-pub use model::{Architecture, LanguageModel};
+pub use load::{CpuExperts, DeviceMemory, LoadOptions, Loader, Memory, Plan, PlannedTensor, Residency, Role};
+pub use model::{Architecture, Boundary, LanguageModel, Reached};
 pub use pass::Pass;
 pub use state::{CacheSpec, Snapshot, State, StateLayout};

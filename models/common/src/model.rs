@@ -1,20 +1,42 @@
 use std::ops::Range;
 
 use burn::module::Module;
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{Device, Int, Tensor};
 use burn_moe_rocm::Places;
 use serde_json::Value;
 
 use crate::config::DecoderConfig;
 use crate::layers::{Residual, Vocabulary};
-use crate::{Checkpoint, Error, LoadOptions, Loader, Pass, Result, State, StateLayout};
+use crate::{Checkpoint, Error, LoadOptions, Loader, Pass, Plan, Result, State, StateLayout};
 
-/// A decoder-only model, in three stages, so that a caller can run or capture any run of layers.
+/// How far a [`stage`](LanguageModel::stage) has taken a pass.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Reached {
+    /// To its end.
+    Logits(Tensor<2>),
+    /// To where the stream must [leave its device](Residual::hand_over).
+    Boundary(Boundary),
+}
+
+/// Where a pass goes on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Boundary {
+    /// The stream so far.
+    pub stream: Residual,
+    /// The next layer. After the last come the logits.
+    pub layer: usize,
+    /// Its device.
+    pub device: Device,
+}
+
+/// A decoder-only model, in three parts, so that a caller can run or capture any run of layers.
 pub trait LanguageModel: Send + Sync {
     /// Its sizes.
     fn config(&self) -> &DecoderConfig;
 
-    /// Its embedding and output layer, which also tell its device and dtype.
+    /// Its embedding and output layer, which also tell its dtype, and the device of its ids and logits.
     fn vocabulary(&self) -> &Vocabulary;
 
     /// What its layers keep between passes.
@@ -37,16 +59,45 @@ pub trait LanguageModel: Send + Sync {
                 "a context of {context} tokens is outside the model's range, 1 to {limit}"
             )));
         }
-        State::new(&self.state_layout(), slots, context, self.vocabulary().dtype(), &self.vocabulary().device())
+        State::new(&self.state_layout(), slots, context, self.vocabulary().dtype())
+    }
+
+    /// The devices that its layers and its vocabulary are on, the vocabulary's first.
+    fn stage_devices(&self) -> Vec<Device> {
+        let mut devices = [vec![self.vocabulary().device()], self.state_layout().devices].concat();
+        devices.dedup();
+        devices
+    }
+
+    /// Runs a pass for as long as it can stay on one device, which one graph can hold: from its ids, or from
+    /// a layer with the stream that was handed over to it.
+    fn stage(&self, from: Option<(usize, Tensor<2>)>, pass: &Pass, state: &mut State) -> Result<Reached> {
+        let (mut layer, mut x) = match from {
+            Some((layer, x)) => (layer, Residual::new(x)),
+            None => (0, self.embed(pass.ids.tensor())?),
+        };
+        loop {
+            let device = state.device(layer).unwrap_or_else(|| self.vocabulary().device());
+            if !x.is_at(&device) {
+                return Ok(Reached::Boundary(Boundary { stream: x.summed(), layer, device }));
+            } else if layer >= self.config().num_hidden_layers {
+                let wanted = if let Some(tokens) = &pass.outputs { x.select(tokens.tensor())? } else { x };
+                return self.logits(wanted).map(Reached::Logits);
+            }
+            x = pass.with_places(&device, |places| self.layers(layer..layer + 1, x, places, state))?;
+            layer += 1;
+        }
     }
 
     /// The whole model: the logits that `pass` asks for.
     fn forward(&self, pass: &Pass, state: &mut State) -> Result<Tensor<2>> {
-        let x = self.layers(0..self.config().num_hidden_layers, self.embed(pass.ids.tensor())?, &pass.places, state)?;
-        self.logits(match &pass.outputs {
-            Some(tokens) => x.select(tokens.tensor()),
-            None => x,
-        })
+        let mut from = None;
+        loop {
+            from = match self.stage(from, pass, state)? {
+                Reached::Logits(logits) => return Ok(logits),
+                Reached::Boundary(Boundary { stream, layer, device }) => Some((layer, stream.hand_over(&device)?)),
+            };
+        }
     }
 }
 
@@ -56,17 +107,27 @@ pub trait Architecture: LanguageModel + Module {
     /// [`Plan::upload`](crate::Plan::upload), or until it is used.
     fn build(config: &Value, loader: &mut Loader) -> Result<Self>;
 
+    /// Builds the model on the devices that the loader's options call for, and gives its plan.
+    fn plan(config: &Value, mut loader: Loader) -> Result<(Self, Plan)> {
+        let model = Self::build(config, &mut loader)?;
+        // Only now are the sizes known. Building reads no weight, so it can be done again.
+        let plan = loader.finish(&model)?;
+        let Some(mut loader) = loader.placed(&plan, &model)? else { return Ok((model, plan)) };
+        let model = Self::build(config, &mut loader)?;
+        let plan = loader.finish(&model)?;
+        Ok((model, plan))
+    }
+
     /// Loads a checkpoint.
     fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
-        let mut loader = Loader::new(checkpoint, options)?;
-        let model =
-            Self::build(checkpoint.config(), &mut loader).map_err(|error| error.in_file(&checkpoint.config_file()))?;
-        loader.finish(&model)?.upload(&model)?;
+        let planned = Self::plan(checkpoint.config(), Loader::new(checkpoint, options)?);
+        let (model, plan) = planned.map_err(|error| error.in_file(&checkpoint.config_file()))?;
+        plan.upload(&model)?;
         Ok(model)
     }
 
     /// A model whose weights are zeros that take no memory until used, to load a Burn record into.
     fn empty(config: &Value, options: &LoadOptions) -> Result<Self> {
-        Self::build(config, &mut Loader::empty(options)?)
+        Ok(Self::plan(config, Loader::empty(options)?)?.0)
     }
 }

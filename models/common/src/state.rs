@@ -31,14 +31,17 @@ impl CacheSpec {
 #[derive(Clone, Debug)]
 pub struct StateLayout {
     layers: Vec<Vec<CacheSpec>>,
+    /// That of each layer.
+    pub(crate) devices: Vec<Device>,
     frequencies: Vec<f32>,
     rotary_factor: f32,
 }
 
 impl StateLayout {
-    /// Each layer's caches, and the rotary frequencies.
-    pub fn new(layers: impl IntoIterator<Item = Vec<CacheSpec>>, frequencies: Vec<f32>) -> Self {
-        Self { layers: layers.into_iter().collect(), frequencies, rotary_factor: 1.0 }
+    /// Each layer's device and caches, and the rotary frequencies.
+    pub fn new(layers: impl IntoIterator<Item = (Device, Vec<CacheSpec>)>, frequencies: Vec<f32>) -> Self {
+        let (devices, layers) = layers.into_iter().unzip();
+        Self { layers, devices, frequencies, rotary_factor: 1.0 }
     }
 
     /// Multiplies the rotary cosines and sines by `factor`.
@@ -54,10 +57,14 @@ impl StateLayout {
 
     /// The size of the caches for `slots` sequences of up to `context` tokens, in a model of `dtype`.
     pub fn bytes(&self, slots: usize, context: usize, dtype: DType) -> u64 {
+        (0..self.layers.len()).map(|layer| self.layer_bytes(layer, slots, context, dtype)).fold(0, u64::saturating_add)
+    }
+
+    pub(crate) fn layer_bytes(&self, layer: usize, slots: usize, context: usize, dtype: DType) -> u64 {
         let size = |(dims, dtype): ([usize; 4], DType)| {
             dims.iter().fold(dtype.size() as u64, |bytes, &size| bytes.saturating_mul(size as u64))
         };
-        self.layers.iter().flatten().map(|spec| size(spec.form(slots, context, dtype))).fold(0, u64::saturating_add)
+        self.layers[layer].iter().map(|spec| size(spec.form(slots, context, dtype))).fold(0, u64::saturating_add)
     }
 }
 
@@ -70,7 +77,8 @@ impl StateLayout {
 pub struct State {
     layers: Vec<Vec<Cache>>,
     specs: Vec<CacheSpec>,
-    rotary: Rotary,
+    /// Each layer's device, and the table that the layers there share.
+    homes: Vec<(Device, Rotary)>,
     /// `None` unless they are being recorded.
     routes: Option<Vec<Routed>>,
 }
@@ -78,7 +86,7 @@ pub struct State {
 /// A layer's index, its number of experts, and the `[tokens, top_k]` ids that its router chose.
 type Routed = (usize, usize, Tensor<2, Int>);
 
-/// One sequence's state after some tokens, on the model's device. It takes room only for those tokens.
+/// One sequence's state after some tokens, on the model's devices. It takes room only for those tokens.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     caches: Vec<Cache>,
@@ -96,33 +104,30 @@ impl Snapshot {
 const MAX_BYTES: u64 = 1 << 40;
 
 impl State {
-    pub(crate) fn new(
-        layout: &StateLayout,
-        slots: usize,
-        context: usize,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Self> {
+    pub(crate) fn new(layout: &StateLayout, slots: usize, context: usize, dtype: DType) -> Result<Self> {
         let bytes = layout.bytes(slots, context, dtype);
         if !(1..=MAX_BYTES).contains(&bytes) {
             return Err(Error::Request(format!("cannot cache {slots} sequences of {context} tokens ({bytes} bytes)")));
         }
-        let cache = |spec: &CacheSpec| {
-            let (dims, dtype) = spec.form(slots, context, dtype);
-            Cache::new(dims, dtype, device)
-        };
-        Ok(Self {
-            layers: layout.layers.iter().map(|specs| specs.iter().map(cache).collect()).collect(),
-            specs: layout.layers.concat(),
-            rotary: Rotary::new(&layout.frequencies, layout.rotary_factor, context, device),
-            routes: None,
-        })
+        let (mut layers, mut homes) = (Vec::new(), Vec::<(Device, Rotary)>::new());
+        for (specs, device) in layout.layers.iter().zip(&layout.devices) {
+            let forms = specs.iter().map(|spec| spec.form(slots, context, dtype));
+            layers.push(forms.map(|(dims, dtype)| Cache::new(dims, dtype, device)).collect());
+            let new = || (device.clone(), Rotary::new(&layout.frequencies, layout.rotary_factor, context, device));
+            homes.push(homes.last().filter(|(last, _)| last == device).cloned().unwrap_or_else(new));
+        }
+        Ok(Self { layers, specs: layout.layers.concat(), homes, routes: None })
+    }
+
+    /// That of a layer, if there is such a layer.
+    pub(crate) fn device(&self, layer: usize) -> Option<Device> {
+        self.homes.get(layer).map(|(device, _)| device.clone())
     }
 
     /// The `N` caches of a layer, in the order that it asked for them, and the rotary table.
     pub fn layer<const N: usize>(&mut self, layer: usize) -> Result<(&mut [Cache; N], &Rotary)> {
         let caches = self.layers.get_mut(layer).and_then(|caches| caches.as_mut_slice().try_into().ok());
-        Ok((caches.ok_or_else(another_model)?, &self.rotary))
+        Ok((caches.ok_or_else(another_model)?, &self.homes[layer].1))
     }
 
     /// Keeps the routers' choices until [`take_routes`](Self::take_routes). Not for a pass that is being

@@ -39,8 +39,8 @@ impl LanguageModel for DeepSeekV2 {
     }
 
     fn state_layout(&self) -> StateLayout {
-        let layout =
-            StateLayout::new(self.layers.iter().map(|layer| layer.self_attn.caches()), self.config.frequencies());
+        let layers = self.layers.iter().map(|layer| (layer.input_layernorm.device(), layer.self_attn.caches()));
+        let layout = StateLayout::new(layers, self.config.frequencies());
         layout.with_rotary_factor(self.config.yarn.map_or(1.0, |yarn| yarn.rotary_factor()))
     }
 

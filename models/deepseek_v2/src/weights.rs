@@ -21,7 +21,7 @@ impl Architecture for DeepSeekV2 {
         let decoder = &config.decoder;
         Ok(Self {
             vocabulary: Vocabulary::load(loader, "model", decoder)?,
-            layers: (0..decoder.num_hidden_layers).map(|index| layer(loader, &config, index)).collect::<Result<_>>()?,
+            layers: loader.layers(decoder.num_hidden_layers, |loader, index| layer(loader, &config, index))?,
             norm: RmsNorm::load(loader, "model.norm", decoder.hidden_size, decoder.rms_norm_eps)?,
             config,
         })
@@ -81,7 +81,7 @@ fn attention(loader: &mut Loader, name: &str, config: &Config, layer: usize) -> 
         kv_a_layernorm: RmsNorm::load(loader, &at("kv_a_layernorm"), rank, LATENT_EPSILON)?,
         k_b_proj,
         v_b_proj,
-        heads: Tensor::arange(0..heads as i64, (loader.device(), DType::I32)),
+        heads: Tensor::arange(0..heads as i64, (&loader.device(), DType::I32)),
         o_proj: Linear::load(loader, &at("o_proj"), [hidden, heads * value])?,
         layer,
         scale: config.softmax_scale(),
@@ -92,7 +92,8 @@ fn attention(loader: &mut Loader, name: &str, config: &Config, layer: usize) -> 
 
 fn moe(loader: &mut Loader, name: &str, hidden: usize, config: &Blocks) -> Result<Moe> {
     let (count, width) = (config.n_routed_experts, config.moe_intermediate_size);
-    let experts = ExpertLayout::Apart.load(loader, &format!("{name}.experts"), [count, width, hidden])?;
+    let experts =
+        |loader: &mut Loader| ExpertLayout::Apart.load(loader, &format!("{name}.experts"), [count, width, hidden]);
     let moe = Moe::load(loader, &format!("{name}.gate"), [count, hidden], config.router(), experts)?;
     // The shared experts are stored as one block, as wide as all of them.
     Ok(match config.n_shared_experts {

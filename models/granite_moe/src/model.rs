@@ -50,7 +50,8 @@ impl LanguageModel for GraniteMoe {
     }
 
     fn state_layout(&self) -> StateLayout {
-        StateLayout::new(self.layers.iter().map(|layer| layer.self_attn.caches()), self.attention.frequencies())
+        let layers = self.layers.iter().map(|layer| (layer.input_layernorm.device(), layer.self_attn.caches()));
+        StateLayout::new(layers, self.attention.frequencies())
     }
 
     fn embed(&self, ids: Tensor<1, Int>) -> Result<Residual> {

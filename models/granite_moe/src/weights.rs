@@ -16,8 +16,8 @@ impl Architecture for GraniteMoe {
         let (decoder, attention) = (DecoderConfig::from_json(config)?, AttentionConfig::from_json(config, None)?);
         let config = Config::from_json(config)?;
         let vocabulary = Vocabulary::load(loader, "model", &decoder)?;
-        let layers = (0..decoder.num_hidden_layers).map(|index| layer(loader, &decoder, &attention, &config, index));
-        let layers = layers.collect::<Result<_>>()?;
+        let layers =
+            loader.layers(decoder.num_hidden_layers, |loader, at| layer(loader, &decoder, &attention, &config, at))?;
         let norm = RmsNorm::load(loader, "model.norm", decoder.hidden_size, decoder.rms_norm_eps)?;
         Ok(Self { vocabulary, layers, norm, decoder, attention, config })
     }
@@ -33,13 +33,14 @@ fn layer(
     let at = |name| format!("model.layers.{index}.{name}");
     let (hidden, epsilon) = (decoder.hidden_size, decoder.rms_norm_eps);
     let (count, width) = (config.num_local_experts, config.intermediate_size);
-    let experts = if loader.gguf().is_some() {
-        ExpertLayout::Fused.load(loader, &at("mlp.experts"), [count, width, hidden])?
-    } else {
-        Experts::fused(
+    let experts = |loader: &mut Loader| {
+        if loader.gguf().is_some() {
+            return ExpertLayout::Fused.load(loader, &at("mlp.experts"), [count, width, hidden]);
+        }
+        Ok(Experts::fused(
             loader.stack(&at("block_sparse_moe.input_linear.weight"), [count, 2 * width, hidden])?,
             loader.stack(&at("block_sparse_moe.output_linear.weight"), [count, hidden, width])?,
-        )
+        ))
     };
     // Granite takes the softmax after the top k, which is the same as renormalising.
     let router = Router::top(config.num_experts_per_tok).renormalized(true);

@@ -68,12 +68,13 @@ impl LanguageModel for Qwen3 {
     }
 
     fn state_layout(&self) -> StateLayout {
-        let caches = self.layers.iter().map(|layer| match &layer.mixer {
+        let caches = |layer: &Layer| match &layer.mixer {
             Mixer::Attention(attention) => attention.caches(),
             Mixer::DeltaNet(delta_net) | Mixer::CycledDeltaNet(delta_net) => delta_net.caches(),
-        });
+        };
+        let layers = self.layers.iter().map(|layer| (layer.input_layernorm.device(), caches(layer)));
         // Qwen3.5 deals its frequencies out among three position axes, which for text are all equal.
-        StateLayout::new(caches, self.config.attention.frequencies())
+        StateLayout::new(layers, self.config.attention.frequencies())
     }
 
     fn embed(&self, ids: Tensor<1, Int>) -> Result<Residual> {

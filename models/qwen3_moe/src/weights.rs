@@ -24,8 +24,8 @@ impl Architecture for Qwen3 {
         }
 
         let vocabulary = Vocabulary::load(loader, prefix, &config.decoder)?;
-        let layers = (0..config.decoder.num_hidden_layers).map(|index| layer(loader, prefix, &config, index));
-        let layers = layers.collect::<Result<_>>()?;
+        let layers =
+            loader.layers(config.decoder.num_hidden_layers, |loader, at| layer(loader, prefix, &config, at))?;
         let norm = norm(loader, &format!("{prefix}.norm"), config.decoder.hidden_size, &config)?;
         Ok(Self { vocabulary, layers, norm, config })
     }
@@ -103,7 +103,8 @@ fn delta_net(
 fn moe(loader: &mut Loader, name: &str, config: &Config, sparse: &Sparse) -> Result<Moe> {
     let (hidden, count, at) = (config.decoder.hidden_size, sparse.num_experts, |part| format!("{name}.{part}"));
     let usual = if config.delta_net.is_some() { ExpertLayout::Fused } else { ExpertLayout::Apart };
-    let experts = usual.load(loader, &at("experts"), [count, sparse.moe_intermediate_size, hidden])?;
+    let experts =
+        |loader: &mut Loader| usual.load(loader, &at("experts"), [count, sparse.moe_intermediate_size, hidden]);
     let router = Router::top(sparse.num_experts_per_tok).renormalized(sparse.norm_topk_prob);
     let moe = Moe::load(loader, &at("gate"), [count, hidden], router, experts)?;
     let Some(width) = sparse.shared_expert_intermediate_size else { return Ok(moe) };

@@ -10,6 +10,7 @@ use cubecl::prelude::*;
 use super::{Past, lanes, squares};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{CHUNK, Chunk, UNITS, buffer, element, empty, grid};
+use crate::gpu::sums::team_max;
 
 /// The fewest positions of the cache for each split.
 const SPLIT_POSITIONS: usize = 128;
@@ -83,6 +84,7 @@ pub fn launch(q: CubeTensor, past: &Past, values: Values) -> CubeTensor {
                 tokens * queries,
                 parts.splits,
                 heads.value_chunks,
+                hardware.plane,
                 element(q.dtype),
             )
         };
@@ -105,6 +107,7 @@ fn merge<F: Float>(
     heads: usize,
     splits: usize,
     #[comptime] chunks: usize,
+    #[comptime] plane: usize,
     #[define(F)] _dtype: ElemType,
 ) {
     if CUBE_POS >= heads {
@@ -112,10 +115,10 @@ fn merge<F: Float>(
     }
     let (unit, first, teams) = (UNIT_POS as usize, CUBE_POS * splits, comptime!(UNITS / chunks));
     let mut peak = f32::MIN.runtime();
-    for split in range_stepped(UNIT_POS_PLANE as usize, splits, PLANE_DIM as usize) {
+    for split in range_stepped(unit % plane, splits, plane) {
         peak = max(peak, stats[first + split].extract(0usize));
     }
-    peak = plane_max(peak);
+    peak = team_max::<f32>(peak, plane);
 
     let mut total = 0.0f32;
     let mut mixed = Chunk::<f32>::new(0.0);

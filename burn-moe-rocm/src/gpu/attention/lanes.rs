@@ -11,7 +11,7 @@ use super::attend::{Heads, Parts, normalizer};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, element, grid, planes};
 use crate::gpu::places::locate;
-use crate::gpu::sums::{dot, team_sum};
+use crate::gpu::sums::{dot, team_max, team_sum};
 
 const PLANES: usize = 4;
 
@@ -152,7 +152,7 @@ fn attend_in_lanes<F: Float, O: Float>(
     #[unroll]
     for h in 0..plan.together {
         let head = &heads[h];
-        let peak = plane_max(head.running[0]);
+        let peak = team_max::<f32>(head.running[0], plan.plane);
         let fade = (head.running[0] - peak).exp();
         let total = across_teams(head.running[1] * fade, plan);
         let row = (token * plan.heads.queries + first_head + h) * splits + split;

@@ -10,6 +10,7 @@ use super::Past;
 use crate::extension::HeadNorms;
 use crate::gpu::launch::{UNITS, addresses, buffer, element, empty, grid, vector_width};
 use crate::gpu::places::locate;
+use crate::gpu::sums::element_sum;
 
 /// `width` and `pairs` count vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -121,7 +122,7 @@ fn rotate<F: Float, N: Size>(
             squares = fma(wide, wide, squares);
         }
         let count = (heads.width * N::value()) as f32;
-        let factor = Vector::<f32, N>::new(1.0 / (squares.vector_sum() / count + epsilon).sqrt());
+        let factor = Vector::<f32, N>::new(1.0 / (element_sum::<N>(squares) / count + epsilon).sqrt());
         value = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(value) * factor * gain[column]);
         partner = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(partner) * factor * gain[other]);
     }

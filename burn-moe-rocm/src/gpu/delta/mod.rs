@@ -8,6 +8,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use super::hardware::Hardware;
 use super::launch::{CHUNK, empty};
 use crate::Schedule;
 use crate::extension::Delta;
@@ -62,7 +63,8 @@ pub fn launch(
     };
     let out = empty(&qkv, [call.pass.tokens, heads * width], qkv.dtype);
     let operands = Operands { qkv: into_contiguous(qkv), gates: gates.map(into_contiguous), state, places, out };
-    if call.schedule.map_or(call.pass.tokens >= CHUNKED_FROM * call.pass.runs, |schedule| schedule == Schedule::Tiled) {
+    let long = call.pass.tokens >= CHUNKED_FROM * call.pass.runs;
+    if call.schedule.map_or(long, |it| it == Schedule::Tiled) || Hardware::of(&operands.qkv).plane < sizes.chunks {
         chunked::launch(&operands, call, sizes);
     } else {
         recurrent::launch(&operands, call, sizes);

@@ -1,4 +1,5 @@
-//! One token at a time, for decoding. A team of lanes holds one row of the state in registers.
+//! One token at a time, for decoding. A team of lanes holds one row of the state in registers, so
+//! a plane must be as wide as a row has chunks.
 
 use cubecl::prelude::*;
 

@@ -194,7 +194,13 @@ impl Product<'_> {
 /// The contract's `r`: to `F` and back.
 #[cube]
 fn round<F: Float>(x: f32) -> f32 {
-    f32::cast_from(F::cast_from(x))
+    let (dtype, half) = (elem_type_of::<F>(), elem_type_of::<half::f16>());
+    if comptime!(dtype == half) {
+        // Vulkan drivers drop a bare pair of conversions. They cannot know that no grid has a third axis.
+        f32::cast_from(F::reinterpret(u16::reinterpret(F::cast_from(x)) | CUBE_POS_Z as u16))
+    } else {
+        f32::cast_from(F::cast_from(x))
+    }
 }
 
 /// `r(silu(r(gate)))·r(up)`, which the caller rounds as it stores.

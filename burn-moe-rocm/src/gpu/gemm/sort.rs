@@ -10,9 +10,12 @@ use cubecl::prelude::*;
 
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{buffer, empty, grid, planes};
+use crate::gpu::sums::team_scan;
 
 /// Ids that a thread loads at once. One workgroup does the whole sort, so it waits on every load.
 const BATCH: usize = 8;
+
+type Pair = Vector<u32, Const<2>>;
 
 /// Routes whose id names no expert go to one more bucket after the last, whose tiles write zeros.
 pub struct Sorted {
@@ -66,7 +69,7 @@ fn sort(
     // Each bucket's count, and later its next free place.
     let cursors = Shared::<[Atomic<u32>]>::new_slice(buckets);
     // For each run of `plane` buckets, its routes and its tiles.
-    let mut totals = Shared::<[Vector<u32, Const<2>>]>::new_slice(comptime!(buckets / plane));
+    let mut totals = Shared::<[Pair]>::new_slice(comptime!(buckets / plane));
 
     for bucket in range_stepped(unit, buckets, units) {
         cursors[bucket].store(0u32);
@@ -76,7 +79,7 @@ fn sort(
     sync_cube();
 
     for bucket in range_stepped(unit, buckets, units) {
-        let total = plane_sum(needs(cursors[bucket].load(), tile));
+        let (_, total) = needs(cursors[bucket].load(), tile, plane);
         if UNIT_POS_X == 0 {
             totals[bucket / plane] = total;
         }
@@ -85,13 +88,13 @@ fn sort(
 
     for bucket in range_stepped(unit, buckets, units) {
         let count = cursors[bucket].load();
-        let need = needs(count, tile);
-        let mut first = plane_inclusive_sum(need) - need;
+        let (before, _) = needs(count, tile, plane);
+        let mut first = before;
         for earlier in 0..bucket / plane {
             first += totals[earlier];
         }
         cursors[bucket].store(first.extract(0usize));
-        for index in 0..need.extract(1usize) {
+        for index in 0..count.div_ceil(tile) {
             let done = index * tile;
             let entry = tile_entry(bucket as u32, first.extract(0usize) + done, min(count - done, tile));
             tiles[(first.extract(1usize) + index) as usize] = entry;
@@ -138,12 +141,16 @@ fn take_places(
     }
 }
 
-/// The places and the tiles that `count` routes need.
+/// The places and the tiles that the lanes before this one need, and that its whole plane does.
 #[cube]
-fn needs(count: u32, #[comptime] tile: u32) -> Vector<u32, Const<2>> {
-    let mut need = Vector::<u32, Const<2>>::new(count);
-    need.insert(1usize, count.div_ceil(tile));
-    need
+fn needs(count: u32, #[comptime] tile: u32, #[comptime] plane: usize) -> (Pair, Pair) {
+    let (places_before, places) = team_scan(count, plane);
+    let (tiles_before, tiles) = team_scan(count.div_ceil(tile), plane);
+    let mut before = Pair::new(places_before);
+    let mut all = Pair::new(places);
+    before.insert(1usize, tiles_before);
+    all.insert(1usize, tiles);
+    (before, all)
 }
 
 #[cube]

@@ -177,7 +177,7 @@ pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
                     for i in 0..CHUNK {
                         let (unit, column) =
                             (origin.unit + comptime!(half / 2), comptime!(chunk % UNIT_CHUNKS * CHUNK + i));
-                        let own = shuffled::<W, N, T, M>(values, tails, origin, unit, column, packing);
+                        let own = shuffled::<W, N, T, M>(values, tails, origin, unit, column, reader);
                         decoded.insert(i, (decoded.extract(i) - (own.zero + offset)) * plain_nan(own.scale, dialect));
                     }
                 } else if comptime!(reader.relaxed) {

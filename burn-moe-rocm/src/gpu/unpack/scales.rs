@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use super::words::{entry, field_word};
-use super::{Origin, UNIT_CHUNKS};
+use super::{Origin, Reader, UNIT_CHUNKS};
 use crate::packed::Packing;
 use crate::packed::packing::{Fine, Scales};
 
@@ -83,15 +83,16 @@ pub fn shuffled<W: Float, N: Size, T: Float, M: Size>(
     origin: &Origin,
     unit: usize,
     #[comptime] column: usize,
-    #[comptime] packing: Packing,
+    #[comptime] reader: Reader,
 ) -> Affine {
+    let packing = comptime!(reader.packing);
     let (first, second) = (comptime!(packing.fields[0]), comptime!(packing.fields[1]));
     let table = comptime!(packing.rows_end() / 4) + (origin.expert * comptime!(packing.units()) + unit) * UNIT_CHUNKS;
     let pair = u32::reinterpret(values[table + comptime!(column / 8)].extract(comptime!(column % 8 / 2)));
     let group = min(((pair >> comptime!(column as u32 % 2 * 16)) & 0xffff) as usize, comptime!(packing.groups() - 1));
     affine(
-        entry(field_word::<T, M>(tails, origin.tail, group, first, packing), group, first),
-        entry(field_word::<T, M>(tails, origin.tail, group, second, packing), group, second),
+        entry(field_word::<T, M>(tails, origin.tail, group, first, reader), group, first),
+        entry(field_word::<T, M>(tails, origin.tail, group, second, reader), group, second),
         0usize,
         packing,
     )

@@ -2,6 +2,8 @@
 
 use cubecl::prelude::*;
 
+use super::Reader;
+use crate::gpu::intrinsics::Dialect;
 use crate::packed::Packing;
 use crate::packed::packing::Field;
 
@@ -12,8 +14,14 @@ pub fn registers(packing: &Packing) -> usize {
 
 /// Kernels declare every weight as floats. A packed one is declared as F32, and only its bits are used.
 #[cube]
-fn word<W: Float, N: Size>(values: &[Vector<W, N>], index: usize) -> u32 {
-    u32::reinterpret(values.with_vector_size::<Const<1>>()[index].extract(0usize))
+fn word<W: Float, N: Size>(values: &[Vector<W, N>], index: usize, #[comptime] dialect: Dialect) -> u32 {
+    if comptime!(dialect.recasts()) {
+        u32::reinterpret(values.with_vector_size::<Const<1>>()[index].extract(0usize))
+    } else {
+        let (four, even) = (Vector::<u32, Const<4>>::reinterpret(values[index / 4]), index % 2 == 0);
+        let low = select(even, four.extract(0usize), four.extract(1usize));
+        select(index % 4 < 2, low, select(even, four.extract(2usize), four.extract(3usize)))
+    }
 }
 
 /// Loads `count` words from `index` on into `out[at..]`, in the widest vectors that they fill.
@@ -24,9 +32,13 @@ pub fn load_words<W: Float, N: Size>(
     out: &mut Array<u32>,
     #[comptime] at: usize,
     #[comptime] count: usize,
+    #[comptime] dialect: Dialect,
 ) {
-    if comptime!(count == 1) {
-        out[at] = word::<W, N>(values, index);
+    if comptime!(count == 1 || count == 2 && !dialect.recasts()) {
+        #[unroll]
+        for i in 0..count {
+            out[at + i] = word::<W, N>(values, index + i, dialect);
+        }
     } else if comptime!(count == 2) {
         let pair = values.with_vector_size::<Const<2>>()[index / 2];
         out[at] = u32::reinterpret(pair.extract(0usize));
@@ -50,12 +62,12 @@ pub fn field_word<W: Float, N: Size>(
     tail: usize,
     index: usize,
     #[comptime] field: Field,
-    #[comptime] packing: Packing,
+    #[comptime] reader: Reader,
 ) -> u32 {
     if comptime!(field.bytes == 0) {
         0u32.runtime()
     } else {
-        word::<W, N>(tails, tail + comptime!(field.start - packing.tail()) + index / comptime!(4 / field.bytes))
+        word::<W, N>(tails, tail + comptime!(field.start - reader.packing.tail()) + index / comptime!(4 / field.bytes), reader.dialect)
     }
 }
 
@@ -79,10 +91,10 @@ pub fn load_low<W: Float, N: Size>(
     out: &mut Array<u32>,
     #[comptime] at: usize,
     #[comptime] units: usize,
-    #[comptime] packing: Packing,
+    #[comptime] reader: Reader,
 ) {
-    let low = comptime!(packing.bits[0]);
-    load_words::<W, N>(values, start + unit * low, out, at, comptime!(units * low));
+    let low = comptime!(reader.packing.bits[0]);
+    load_words::<W, N>(values, start + unit * low, out, at, comptime!(units * low), reader.dialect);
 }
 
 /// Loads what follows them in `out`: their high bits, then the two fields of each.
@@ -94,14 +106,14 @@ pub fn load_tail<W: Float, N: Size>(
     out: &mut Array<u32>,
     #[comptime] at: usize,
     #[comptime] units: usize,
-    #[comptime] packing: Packing,
+    #[comptime] reader: Reader,
 ) {
-    let (low, high) = (comptime!(packing.bits[0]), comptime!(packing.bits[1]));
-    load_words::<W, N>(tails, tail + unit * high, out, comptime!(at + units * low), comptime!(units * high));
+    let (low, high) = (comptime!(reader.packing.bits[0]), comptime!(reader.packing.bits[1]));
+    load_words::<W, N>(tails, tail + unit * high, out, comptime!(at + units * low), comptime!(units * high), reader.dialect);
     #[unroll]
     for i in 0..comptime!(2 * units) {
-        let field = comptime!(packing.fields[i % 2]);
+        let field = comptime!(reader.packing.fields[i % 2]);
         out[comptime!(at + units * (low + high) + i)] =
-            field_word::<W, N>(tails, tail, (unit + comptime!(i / 2)) / field.units, field, packing);
+            field_word::<W, N>(tails, tail, (unit + comptime!(i / 2)) / field.units, field, reader);
     }
 }

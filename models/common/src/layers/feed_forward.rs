@@ -1,9 +1,10 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn_moe_rocm::{Experts, Op, Ops, Router, SparseBlock};
+use burn_moe_rocm::{Experts, Op, Ops, Router, Routes, SparseBlock, Weight};
 
-use super::Linear;
-use crate::{Loader, Result, Role, State};
+use super::residual::HostExperts;
+use super::{Branch, Linear};
+use crate::{Loader, Pass, Result, Role, State};
 
 /// A dense block: `down(silu(gate(x)) · up(x))`.
 #[derive(Module, Debug)]
@@ -76,8 +77,16 @@ pub struct Moe {
 }
 
 impl Moe {
-    /// Around `experts`, with the router's `{gate}.weight` of shape `[experts, hidden]`.
-    pub fn load(loader: &mut Loader, gate: &str, shape: [usize; 2], router: Router, experts: Experts) -> Result<Self> {
+    /// From the router's `{gate}.weight`, of shape `[experts, hidden]`, and what `experts` loads. The plan may
+    /// leave that on the CPU.
+    pub fn load(
+        loader: &mut Loader,
+        gate: &str,
+        shape: [usize; 2],
+        router: Router,
+        experts: impl FnOnce(&mut Loader) -> Result<Experts>,
+    ) -> Result<Self> {
+        let experts = loader.routed(experts)?;
         loader.require(Op::Router(shape[0]))?;
         // Each route has a result as wide as the input, and an inner value that is seldom wider.
         loader.activations(2 * router.top_k() * shape[1]);
@@ -92,14 +101,38 @@ impl Moe {
     }
 
     /// The weighted sum of each token's experts. If `state` records routes, they are noted as those of `layer`.
-    pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Tensor<2>> {
-        let mut block = SparseBlock::new(self.gate.weight(), self.router, &self.experts);
-        if let Some(shared) = &self.shared_expert {
-            block = block.with_shared(&shared.weights, self.shared_expert_gate.as_ref().map(Linear::weight));
-        }
-        let (result, routes) = self.ops.sparse_block(x, block)?;
+    pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Branch> {
+        let device = x.device();
+        let (branch, routes) = if self.experts.device() == device {
+            self.with_experts(x, &self.experts)?
+        } else if x.dims()[0] >= Pass::STREAMING_TOKENS {
+            // Allocations of their own size, which the next layer's experts take over once these are done with.
+            let copy = device.memory_persistent_allocations((), |()| self.experts.copied_to(&device));
+            let result = self.with_experts(x, &copy)?;
+            drop(copy);
+            // A failure shows at the next read.
+            let _ = device.sync();
+            result
+        } else {
+            let routes = self.ops.route(self.gate.forward(x.clone())?, self.router)?;
+            let shared =
+                self.shared().map(|(expert, gate)| self.ops.shared_expert(x.clone(), expert, gate)).transpose()?;
+            let work = HostExperts { experts: self.experts.clone(), ops: self.ops, x, routes: routes.clone(), shared };
+            (work.into_branch(), routes)
+        };
         state.routed(layer, self.gate.weight().dims()[1], &routes);
-        Ok(result)
+        Ok(branch)
+    }
+
+    fn with_experts(&self, x: Tensor<2>, experts: &Experts) -> Result<(Branch, Routes)> {
+        let block = SparseBlock::new(self.gate.weight(), self.router, experts);
+        let block = self.shared().map_or(block, |(expert, gate)| block.with_shared(expert, gate));
+        let (result, routes) = self.ops.sparse_block(x, block)?;
+        Ok((result.into(), routes))
+    }
+
+    fn shared(&self) -> Option<(&Experts, Option<&Weight>)> {
+        self.shared_expert.as_ref().map(|mlp| (&mlp.weights, self.shared_expert_gate.as_ref().map(Linear::weight)))
     }
 }
 
@@ -115,9 +148,9 @@ pub enum FeedForward {
 
 impl FeedForward {
     /// Runs whichever it is.
-    pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Tensor<2>> {
+    pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Branch> {
         match self {
-            Self::Dense(mlp) => mlp.forward(x),
+            Self::Dense(mlp) => mlp.forward(x).map(Branch::from),
             Self::Sparse(moe) => moe.forward(x, layer, state),
         }
     }

@@ -5,10 +5,12 @@ mod attention;
 mod feed_forward;
 mod linear;
 mod norm;
+mod residual;
 mod vocabulary;
 
 pub use attention::Attention;
 pub use feed_forward::{ExpertLayout, FeedForward, Mlp, Moe};
 pub use linear::Linear;
-pub use norm::{Residual, RmsNorm};
+pub use norm::RmsNorm;
+pub use residual::{Branch, Residual};
 pub use vocabulary::Vocabulary;

@@ -1,5 +1,5 @@
 use burn::module::{Module, Param};
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{Device, Tensor};
 use burn_moe_rocm::Ops;
 
 use crate::{Loader, Result};
@@ -44,48 +44,18 @@ impl RmsNorm {
         ([self.weight.val(), other.weight.val()], self.epsilon)
     }
 
+    /// Its device.
+    pub fn device(&self) -> Device {
+        self.weight.lazy_device()
+    }
+
+    /// `x + scale · branch`, and the norm of that.
+    pub(super) fn forward_sum(&self, x: Tensor<2>, branch: Tensor<2>, scale: f32) -> Result<(Tensor<2>, Tensor<2>)> {
+        Ok(self.ops.add_rms_norm(x, branch, scale, self.weight.val(), self.epsilon)?)
+    }
+
     /// Normalises each row.
     pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
         Ok(self.ops.rms_norm(x, self.weight.val(), self.epsilon)?)
-    }
-}
-
-/// The residual stream. An added branch waits for the next norm, so that both take one kernel.
-#[derive(Clone, Debug)]
-pub struct Residual {
-    stream: Tensor<2>,
-    waiting: Option<(Tensor<2>, f32)>,
-}
-
-impl Residual {
-    /// A stream that starts as `x`.
-    pub fn new(x: Tensor<2>) -> Self {
-        Self { stream: x, waiting: None }
-    }
-
-    /// `x += scale · branch(norm(x))`.
-    pub fn add(self, norm: &RmsNorm, scale: f32, branch: impl FnOnce(Tensor<2>) -> Result<Tensor<2>>) -> Result<Self> {
-        let (stream, normed) = self.settle(norm)?;
-        Ok(Self { stream, waiting: Some((branch(normed)?, scale)) })
-    }
-
-    /// `norm(x)`.
-    pub fn normed(self, norm: &RmsNorm) -> Result<Tensor<2>> {
-        Ok(self.settle(norm)?.1)
-    }
-
-    pub(crate) fn select(self, tokens: Tensor<1, Int>) -> Self {
-        let waiting = self.waiting.map(|(branch, scale)| (branch.select(0, tokens.clone()), scale));
-        Self { stream: self.stream.select(0, tokens), waiting }
-    }
-
-    /// The stream with any waiting branch added, and its norm.
-    fn settle(self, norm: &RmsNorm) -> Result<(Tensor<2>, Tensor<2>)> {
-        Ok(match self.waiting {
-            Some((branch, scale)) => {
-                norm.ops.add_rms_norm(self.stream, branch, scale, norm.weight.val(), norm.epsilon)?
-            }
-            None => (self.stream.clone(), norm.forward(self.stream)?),
-        })
     }
 }

@@ -3,13 +3,14 @@ use std::collections::BTreeMap;
 use burn::module::Param;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_moe_checkpoint::Checkpoint;
-use burn_moe_rocm::{Encoding, Implementation, Layout, Op, Ops, Weight};
+use burn_moe_rocm::{Encoding, Implementation, Layout, Op, Ops, Weight, device_name};
 use bytesize::ByteSize;
 
+use super::placement::{Placement, Site};
 use super::source::{RowMap, Source};
 use super::tensors::Tensors;
 use super::upload::{floats, words};
-use super::{LoadOptions, Plan, PlannedTensor, Residency, Role};
+use super::{CpuExperts, LoadOptions, Plan, PlannedTensor, Residency, Role};
 use crate::convert::{Named, Values};
 use crate::gguf::{Alias, Metadata, Rows, candidates};
 use crate::{Error, LanguageModel, Result};
@@ -23,6 +24,8 @@ pub struct Loader<'a> {
     asked: Vec<(String, Vec<usize>)>,
     options: LoadOptions,
     plan: Plan,
+    /// Of the tensors that are being asked for.
+    site: Site,
     /// The size of the weights that cannot stay as they are stored, by the name of that encoding.
     expanded: BTreeMap<String, u64>,
 }
@@ -35,22 +38,23 @@ impl<'a> Loader<'a> {
 
     /// A loader of zeros.
     pub fn empty(options: &LoadOptions) -> Result<Self> {
-        let device = &options.device;
+        let placement = Placement::unsplit(options)?;
+        let lacking = |dtype: DType| placement.devices.iter().find(|it| !dtype.is_float() || !it.supports_dtype(dtype));
         // The CPU computes in F32 whatever the dtype, so a narrower one only adds rounding.
-        let on_cpu = *device == Device::flex();
-        let fastest = if !on_cpu && device.supports_dtype(DType::BF16) { DType::BF16 } else { DType::F32 };
-        let dtype = options.dtype.unwrap_or(fastest);
-        if !dtype.is_float() || !device.supports_dtype(dtype) {
-            return Err(Error::Request(format!("{device:?} cannot run a model in {}", dtype.name())));
+        let narrow = options.device != Device::flex() && lacking(DType::BF16).is_none();
+        let dtype = options.dtype.unwrap_or(if narrow { DType::BF16 } else { DType::F32 });
+        if let Some(device) = lacking(dtype) {
+            return Err(Error::Request(format!("{} cannot run a model in {}", device_name(device), dtype.name())));
         }
         let ops = if options.dtype.is_none() { options.ops.relaxed() } else { options.ops };
-        let plan = Plan::new(dtype, options);
+        let plan = Plan::new(dtype, options, placement);
         Ok(Self {
             tensors: None,
             aliases: Vec::new(),
             asked: Vec::new(),
             options: LoadOptions { ops, ..options.clone() },
             plan,
+            site: Site::default(),
             expanded: BTreeMap::new(),
         })
     }
@@ -60,9 +64,26 @@ impl<'a> Loader<'a> {
         self.options.ops
     }
 
-    /// The device that the model goes to.
-    pub fn device(&self) -> &Device {
-        &self.options.device
+    /// The device that tensors go to, if they are asked for now.
+    pub fn device(&self) -> Device {
+        self.plan.placement.device(self.site)
+    }
+
+    /// Loads a model's layers by their indices, each on the device that the plan gives it.
+    pub fn layers<T>(&mut self, count: usize, layer: impl Fn(&mut Self, usize) -> Result<T>) -> Result<Vec<T>> {
+        (0..count).map(|index| self.at(Site { layer: Some(index), routed: false }, |it| layer(it, index))).collect()
+    }
+
+    /// Loads a layer's routed experts.
+    pub(crate) fn routed<T>(&mut self, load: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.at(Site { routed: true, ..self.site }, load)
+    }
+
+    fn at<T>(&mut self, site: Site, load: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outer = std::mem::replace(&mut self.site, site);
+        let loaded = load(self);
+        self.site = outer;
+        loaded
     }
 
     /// The settings of a GGUF file, if it is loading one.
@@ -173,7 +194,7 @@ impl<'a> Loader<'a> {
         let length = stored.iter().product();
         let source = self.source(name, stored, [1, 1, length])?;
         self.admit(&source, Role::Small)?;
-        Ok(floats([length], DType::F32, self.device(), source, move |source| {
+        Ok(floats([length], DType::F32, &self.device(), source, move |source| {
             let mut values = source.read(Encoding::F32).iter().collect();
             edit(&mut values);
             TensorData::new(values, [length])
@@ -181,14 +202,14 @@ impl<'a> Loader<'a> {
     }
 
     /// The plan for `model`, which this loader built. Nothing has been uploaded yet.
-    pub fn finish(mut self, model: &dyn LanguageModel) -> Result<Plan> {
+    pub(crate) fn finish(&mut self, model: &dyn LanguageModel) -> Result<Plan> {
         if let Some(tensors) = &self.tensors {
             tensors.check_all_used()?;
             if tensors.quantization.as_ref().is_some_and(|quantization| quantization.activations) {
                 self.note("the checkpoint declares quantised activations; they run unquantised".into());
             }
         }
-        for (name, bytes) in self.expanded {
+        for (name, bytes) in std::mem::take(&mut self.expanded) {
             let (size, dtype) = (ByteSize(bytes), self.plan.dtype.name());
             self.plan.notes.push(format!(
                 "no kernel reads some {name} weights as they are stored, so they take {size} as {dtype}"
@@ -196,7 +217,23 @@ impl<'a> Loader<'a> {
         }
         let context = self.options.context.min(model.config().max_position_embeddings);
         self.plan.memory = self.plan.memory_for(model, self.options.sequences, context);
-        Ok(self.plan)
+        if let (CpuExperts::AsNeeded, layers @ 1..) = (self.options.cpu_experts, self.plan.cpu_expert_layers()) {
+            let (size, all) =
+                (ByteSize(self.plan.memory.devices.last().map_or(0, |it| it.weights)), self.plan.sparse_layers().len());
+            self.note(format!("to make room, the routed experts of {layers} of {all} layers ({size}) stay on the CPU"));
+        }
+        Ok(self.plan.clone())
+    }
+
+    /// A new loader, if the model that this one built belongs elsewhere than on its first device.
+    pub(crate) fn placed(self, plan: &Plan, model: &dyn LanguageModel) -> Result<Option<Self>> {
+        let placement = Placement::choose(plan, model, &self.options);
+        if placement == plan.placement {
+            return Ok(None);
+        }
+        let tensors = self.tensors.map(|tensors| Tensors::new(tensors.checkpoint)).transpose()?;
+        let plan = Plan::new(plan.dtype, &self.options, placement);
+        Ok(Some(Self { tensors, plan, ..Self::empty(&self.options)? }))
     }
 
     /// The tensors that the model has asked for, by the names that it used, and how many others were skipped.
@@ -237,10 +274,16 @@ impl<'a> Loader<'a> {
 
     fn weight(&mut self, source: Source, role: Role) -> Result<Weight> {
         let (held, shape @ [_, out, depth], dtype) = (self.admit(&source, role)?, source.shape, self.plan.dtype);
-        let (read, device) = (move |source: &Source| source.read(held), self.device());
+        let (read, device) = (move |source: &Source| source.read(held), &self.device());
+        let mapped = source.in_place().filter(|_| self.plan.tensors.last().is_some_and(|tensor| tensor.mapped));
         Ok(match held.dtype() {
             Some(stored) if role == Role::Experts => Weight::stack(floats(shape, stored, device, source, read), dtype),
             Some(stored) => Weight::dense(floats([out, depth], stored, device, source, read), Layout::OutIn, dtype),
+            None if let Some(blocks) = mapped => {
+                let weight = Weight::mapped(blocks, held, shape, dtype)?;
+                self.plan.unfilled.extend(weight.unfilled());
+                weight
+            }
             None => Weight::packed(
                 words(held.bytes(shape)? as usize / 4, device, move || read(&source)),
                 held,
@@ -275,18 +318,21 @@ impl<'a> Loader<'a> {
         if may_keep && !kept && stored.and_then(Encoding::dtype).is_none() {
             *self.expanded.entry(stored_as.clone()).or_default() += bytes;
         }
-        self.plan.tensors.push(PlannedTensor {
+        let tensor = self.plan.tensors.push_mut(PlannedTensor {
             stored: source.stored.clone(),
             stored_as,
             role,
             shape,
             encoding,
             residency: if kept { Residency::Keep } else { Residency::Expand },
-            device: self.device().clone(),
+            device: self.plan.placement.device(self.site),
             implementation,
             bytes,
-            mapped: kept && role != Role::Small && source.in_place().is_some() && *self.device() == Device::flex(),
+            mapped: false,
+            site: self.site,
+            in_place: kept && role != Role::Small && source.in_place().is_some(),
         });
+        tensor.mapped = tensor.is_mapped_in(&self.plan.placement);
         Ok(encoding)
     }
 
@@ -294,6 +340,6 @@ impl<'a> Loader<'a> {
         if !self.plan.ops.contains(&op) {
             self.plan.ops.push(op);
         }
-        Ok(self.options.ops.implementation(op, encoding, self.plan.dtype, &self.options.device)?)
+        Ok(self.options.ops.implementation(op, encoding, self.plan.dtype, &self.device())?)
     }
 }

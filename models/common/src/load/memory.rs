@@ -1,13 +1,15 @@
-//! Whether a model fits its device.
+//! Whether a model fits its devices.
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
+use burn_moe_rocm::device_name;
 use bytesize::ByteSize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use super::{Plan, Residency, Role};
-use crate::{Error, LanguageModel, Pass, Result};
+use super::placement::Placement;
+use super::{Plan, PlannedTensor, Residency, Role};
+use crate::{Error, LanguageModel, Pass, Result, StateLayout};
 
-/// What a model needs on its device for some sequences, in bytes, and what it may take.
+/// What a model needs for some sequences.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Memory {
@@ -15,79 +17,192 @@ pub struct Memory {
     pub sequences: usize,
     /// The most tokens in each.
     pub context: usize,
+    /// The model's devices in order, and then the CPU if it holds experts for them.
+    pub devices: Vec<DeviceMemory>,
+}
+
+/// What a model needs on one device, in bytes, and what it may take there.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceMemory {
+    /// The device.
+    pub device: Device,
     /// The weights, as they are held.
     pub weights: u64,
     /// The caches and the rotary table.
     pub state: u64,
-    /// An estimate of the activations of the largest pass.
+    /// An estimate of the activations of the largest pass, and of any experts that are copied in for it.
     pub scratch: u64,
-    /// The caller's limit, or else all of the device's memory, if that is known.
+    /// The caller's limit, or else the device's memory, if that is known.
     pub limit: Option<u64>,
     /// Weights that do not count against the limit, since the system can page them in from their file.
     exempt: u64,
-    /// Whether keeping weights as stored would be smaller.
-    expanded: bool,
+    /// What would make its weights smaller.
+    advice: &'static str,
 }
 
 /// Buffers of the widest step's size that a pass may hold at once, counting those that wait in a pool.
 const LIVE_STEPS: u64 = 3;
+/// A GPU's driver, and the desktop if it shows one, are left a sixteenth of its memory, up to this.
+const RESERVED: u64 = 1 << 30;
 
 impl Plan {
     /// What `model`, which this is the plan of, needs for `sequences` sequences of up to `context` tokens.
     pub fn memory_for(&self, model: &dyn LanguageModel, sequences: usize, context: usize) -> Memory {
-        let (layout, vocabulary) = (model.state_layout(), model.config().vocab_size);
-        let (dtype, device) = (model.vocabulary().dtype(), model.vocabulary().device());
-        let dense = self.tensors.iter().filter(|tensor| tensor.role == Role::Dense && tensor.shape[0] != vocabulary);
-        let widest = dense.map(|tensor| tensor.shape.iter().sum()).fold(self.widest_step, usize::max);
-        let tokens = sequences.saturating_mul(context).min(Pass::MAX_TOKENS);
-        let values = (LIVE_STEPS * (tokens * widest) as u64)
-            .saturating_add(tokens.min(sequences.max(Pass::MAX_OUTPUTS)) as u64 * vocabulary as u64);
-        let mapped = self.tensors.iter().filter(|tensor| tensor.mapped).map(|tensor| tensor.bytes).sum();
-        Memory {
-            sequences,
-            context,
-            weights: self.weight_bytes(),
-            state: layout.bytes(sequences, context, dtype).saturating_add(layout.rotary_bytes(context)),
-            scratch: values.saturating_mul(dtype.size() as u64),
-            limit: self.memory_limit.or_else(|| capacity(&device)),
-            exempt: if self.memory_limit.is_none() && device == Device::flex() { mapped } else { 0 },
-            expanded: self.residency == Residency::Expand,
+        let (needs, devices) = (Needs::new(self, model, sequences, context), model.stage_devices());
+        let planned =
+            (0..needs.layout.devices.len()).map(|layer| &self.placement.devices[self.placement.stage(Some(layer))]);
+        if devices[0] == self.placement.devices[0] && planned.eq(&needs.layout.devices) {
+            return needs.memory(&self.placement);
         }
+        // It has been moved since.
+        needs.memory(&Placement::on(devices[0].clone()))
+    }
+}
+
+/// A model's sizes, wherever its parts go.
+pub(super) struct Needs<'a> {
+    plan: &'a Plan,
+    layout: StateLayout,
+    dtype: DType,
+    sequences: usize,
+    context: usize,
+    /// The tokens of the largest pass, and the bytes of its activations and of its logits.
+    tokens: usize,
+    activations: u64,
+    logits: u64,
+}
+
+fn sum(sizes: impl Iterator<Item = u64>) -> u64 {
+    sizes.fold(0, u64::saturating_add)
+}
+
+impl<'a> Needs<'a> {
+    pub fn new(plan: &'a Plan, model: &dyn LanguageModel, sequences: usize, context: usize) -> Self {
+        let (dtype, vocabulary) = (model.vocabulary().dtype(), model.config().vocab_size);
+        let dense = plan.tensors.iter().filter(|tensor| tensor.role == Role::Dense && tensor.shape[0] != vocabulary);
+        let widest = dense.map(|tensor| tensor.shape.iter().sum()).fold(plan.widest_step, usize::max);
+        let tokens = sequences.saturating_mul(context).min(Pass::MAX_TOKENS);
+        let bytes = |rows: usize, width: usize| (rows as u64 * dtype.size() as u64).saturating_mul(width as u64);
+        let activations = bytes(tokens, widest).saturating_mul(LIVE_STEPS);
+        let logits = bytes(tokens.min(sequences.max(Pass::MAX_OUTPUTS)), vocabulary);
+        Self { plan, layout: model.state_layout(), dtype, sequences, context, tokens, activations, logits }
+    }
+
+    fn weights(&self, which: impl Fn(&PlannedTensor) -> bool) -> u64 {
+        sum(self.plan.tensors.iter().filter(|tensor| which(tensor)).map(|tensor| tensor.bytes))
+    }
+
+    fn layers(&self) -> std::ops::Range<usize> {
+        0..self.layout.devices.len()
+    }
+
+    fn state(&self, layer: usize) -> u64 {
+        self.layout.layer_bytes(layer, self.sequences, self.context, self.dtype)
+    }
+
+    /// What each layer takes on its device.
+    pub fn layer_sizes(&self, placement: &Placement) -> Vec<u64> {
+        self.by_layer(self.layers().map(|layer| self.state(layer)).collect(), |it| !placement.is_hosted(it.site))
+    }
+
+    fn by_layer(&self, mut sizes: Vec<u64>, which: impl Fn(&PlannedTensor) -> bool) -> Vec<u64> {
+        for tensor in self.plan.tensors.iter().filter(|tensor| which(tensor)) {
+            if let Some(size) = tensor.site.layer.and_then(|layer| sizes.get_mut(layer)) {
+                *size = size.saturating_add(tensor.bytes);
+            }
+        }
+        sizes
+    }
+
+    /// What a device needs whichever layers it has, and its limit.
+    pub fn room(&self, placement: &Placement, stage: usize) -> (u64, u64) {
+        let outside = self.weights(|tensor| stage == 0 && tensor.site.layer.is_none());
+        let fixed = [outside, self.layout.rotary_bytes(self.context), self.scratch(placement, stage)];
+        (sum(fixed.into_iter()), self.limit(&placement.devices[stage]).unwrap_or(u64::MAX).max(1))
+    }
+
+    fn scratch(&self, placement: &Placement, stage: usize) -> u64 {
+        let streams = self.tokens >= Pass::STREAMING_TOKENS && placement.devices[stage] != Device::flex();
+        let streamed = self.by_layer(vec![0; self.layers().len()], |it| streams && placement.is_hosted(it.site));
+        let logits = if stage == 0 { self.logits } else { 0 };
+        sum([self.activations, logits, streamed.into_iter().max().unwrap_or(0)].into_iter())
+    }
+
+    fn limit(&self, device: &Device) -> Option<u64> {
+        self.plan.memory_limit.or_else(|| capacity(device))
+    }
+
+    pub fn memory(&self, placement: &Placement) -> Memory {
+        let host = Device::flex();
+        let mapped = self.weights(|tensor| tensor.is_mapped_in(placement));
+        let on = |device: &Device| self.weights(|tensor| placement.device(tensor.site) == *device);
+        let movable = self.weights(|tensor| tensor.site.routed && placement.device(tensor.site) != host) > 0;
+        let advice = match self.plan.residency {
+            Residency::Expand => "keeping the weights as stored, or a smaller quantisation",
+            Residency::Keep if movable => "more layers' experts on the CPU, or a smaller quantisation",
+            Residency::Keep => "a smaller quantisation, or a device with more memory",
+        };
+        let of_stage = |(stage, device): (usize, &Device)| {
+            let states = self.layers().filter(|&layer| placement.stage(Some(layer)) == stage).map(|it| self.state(it));
+            DeviceMemory {
+                device: device.clone(),
+                weights: on(device),
+                state: sum(states.chain([self.layout.rotary_bytes(self.context)])),
+                scratch: self.scratch(placement, stage),
+                limit: self.limit(device),
+                exempt: if *device == host && self.plan.memory_limit.is_none() { mapped } else { 0 },
+                advice,
+            }
+        };
+        let mut devices: Vec<_> = placement.devices.iter().enumerate().map(of_stage).collect();
+        if let (weights @ 1.., false) = (on(&host), placement.devices[0] == host) {
+            let limit = capacity(&host);
+            devices.push(DeviceMemory { device: host, weights, state: 0, scratch: 0, limit, exempt: mapped, advice });
+        }
+        Memory { sequences: self.sequences, context: self.context, devices }
     }
 }
 
 /// A GPU's memory, or the host's with its swap.
 fn capacity(device: &Device) -> Option<u64> {
     if *device != Device::flex() {
-        return burn_moe_rocm::gpu_memory(device);
+        return burn_moe_rocm::gpu_memory(device).map(|all| all - RESERVED.min(all / 16));
     }
     let system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
     let memory = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
     (memory > 0).then(|| memory + system.total_swap())
 }
 
-impl Memory {
+impl DeviceMemory {
     /// Weights, state and scratch together.
     pub fn total(&self) -> u64 {
         self.weights.saturating_add(self.state).saturating_add(self.scratch)
     }
+}
+
+impl Memory {
+    /// Weights, state and scratch together, on all devices.
+    pub fn total(&self) -> u64 {
+        sum(self.devices.iter().map(DeviceMemory::total))
+    }
 
     /// Fails with [`Error::Memory`] if it does not fit.
     pub fn check(&self) -> Result<()> {
-        let Some(limit) = self.limit.filter(|&limit| self.total() - self.exempt > limit) else { return Ok(()) };
-        let advice = if self.weights - self.exempt < limit {
-            "a shorter context or fewer sequences"
-        } else if self.expanded {
-            "keeping the weights as stored, or a smaller quantisation"
-        } else {
-            "a smaller quantisation, or a device with more memory"
-        };
-        let [total, weights, state, scratch, limit] =
-            [self.total(), self.weights, self.state, self.scratch, limit].map(ByteSize);
-        Err(Error::Memory(format!(
-            "the model does not fit: it needs {total} ({weights} of weights, {state} of state for {} × {} tokens, \
-             {scratch} of scratch), and the limit is {limit}; try {advice}",
-            self.sequences, self.context
-        )))
+        for on in &self.devices {
+            let Some(limit) = on.limit.filter(|&limit| on.total() - on.exempt > limit) else { continue };
+            let advice =
+                if on.weights - on.exempt < limit { "a shorter context or fewer sequences" } else { on.advice };
+            let [total, weights, state, scratch, limit] =
+                [on.total(), on.weights, on.state, on.scratch, limit].map(ByteSize);
+            return Err(Error::Memory(format!(
+                "the model does not fit on {}: it needs {total} ({weights} of weights, {state} of state for {} × {} \
+                 tokens, {scratch} of scratch), and the limit is {limit}; try {advice}",
+                device_name(&on.device),
+                self.sequences,
+                self.context
+            )));
+        }
+        Ok(())
     }
 }

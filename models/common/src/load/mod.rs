@@ -5,6 +5,7 @@ mod integers;
 mod loader;
 mod matrix;
 mod memory;
+mod placement;
 mod plan;
 mod quantised;
 mod quantization;
@@ -16,7 +17,8 @@ use burn::tensor::{DType, Device};
 use burn_moe_rocm::Ops;
 
 pub use loader::Loader;
-pub use memory::Memory;
+pub use memory::{DeviceMemory, Memory};
+pub use placement::CpuExperts;
 pub use plan::{Plan, PlannedTensor, Residency, Role};
 pub(crate) use quantization::Quantization;
 
@@ -24,8 +26,12 @@ pub(crate) use quantization::Quantization;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LoadOptions {
-    /// The device.
+    /// The device, or the first of several.
     pub device: Device,
+    /// More GPUs. The layers are divided among all of them, by their memory.
+    pub more_devices: Vec<Device>,
+    /// The layers whose routed experts stay on the CPU.
+    pub cpu_experts: CpuExperts,
     /// The dtype of activations. `None` takes the device's fastest: F32 on the CPU, BF16 on a GPU that has it,
     /// with [`Ops::relaxed`].
     pub dtype: Option<DType>,
@@ -33,7 +39,8 @@ pub struct LoadOptions {
     pub ops: Ops,
     /// Whether weights stay in their stored form.
     pub residency: Residency,
-    /// The most bytes that weights, state and scratch may take. `None` is all of the device's memory.
+    /// The most bytes that weights, state and scratch may take on each device. `None` is all of its memory,
+    /// less a little for a GPU's driver.
     pub memory_limit: Option<u64>,
     /// The sequences whose state must fit beside the weights; 1 by default. A session may ask for any other number.
     pub sequences: usize,
@@ -46,6 +53,8 @@ impl LoadOptions {
     pub fn new(device: &Device) -> Self {
         Self {
             device: device.clone(),
+            more_devices: Vec::new(),
+            cpu_experts: CpuExperts::AsNeeded,
             dtype: None,
             ops: Ops::default(),
             residency: Residency::Keep,
@@ -53,6 +62,18 @@ impl LoadOptions {
             sequences: 1,
             context: 4096,
         }
+    }
+
+    /// Sets [`more_devices`](Self::more_devices).
+    #[must_use]
+    pub fn with_more_devices(self, devices: &[Device]) -> Self {
+        Self { more_devices: devices.to_vec(), ..self }
+    }
+
+    /// Sets [`cpu_experts`](Self::cpu_experts).
+    #[must_use]
+    pub fn with_cpu_experts(self, cpu_experts: CpuExperts) -> Self {
+        Self { cpu_experts, ..self }
     }
 
     /// Sets [`dtype`](Self::dtype).

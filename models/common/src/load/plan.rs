@@ -1,6 +1,8 @@
+use burn::module::ParamId;
 use burn::tensor::{DType, Device};
 use burn_moe_rocm::{Encoding, Implementation, Op};
 
+use super::placement::{Placement, Site};
 use super::{LoadOptions, Memory};
 
 /// What a tensor is for.
@@ -49,8 +51,19 @@ pub struct PlannedTensor {
     pub implementation: Implementation,
     /// Its size on the device.
     pub bytes: u64,
-    /// Whether it is the mapped file itself, as a plain tensor that is whole and aligned is on the CPU.
-    pub(super) mapped: bool,
+    /// Whether the CPU reads it from the mapped file, so that it takes no memory of its own.
+    pub mapped: bool,
+    pub(super) site: Site,
+    /// Whether it is whole, aligned and kept, so that it could be.
+    pub(super) in_place: bool,
+}
+
+impl PlannedTensor {
+    /// Blocks are faster to read once repacked, so they stay mapped only where memory is short.
+    pub(super) fn is_mapped_in(&self, placement: &Placement) -> bool {
+        let plain_on_cpu = self.encoding.dtype().is_some() && placement.device(self.site) == Device::flex();
+        self.in_place && (plain_on_cpu || placement.is_hosted(self.site))
+    }
 }
 
 /// Every decision about a model, made before any of it is uploaded.
@@ -67,6 +80,9 @@ pub struct Plan {
     pub notes: Vec<String>,
     /// What it needs for the sequences that the options name.
     pub memory: Memory,
+    pub(super) placement: Placement,
+    /// The parameters of mapped weights, which stay empty.
+    pub(super) unfilled: Vec<ParamId>,
     pub(super) memory_limit: Option<u64>,
     pub(super) residency: Residency,
     /// The most activations for each token that a layer has declared.
@@ -74,9 +90,24 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(dtype: DType, &LoadOptions { memory_limit, residency, .. }: &LoadOptions) -> Self {
-        let (tensors, ops, notes, memory) = Default::default();
-        Self { dtype, tensors, ops, notes, memory, memory_limit, residency, widest_step: 0 }
+    pub(super) fn new(dtype: DType, options: &LoadOptions, placement: Placement) -> Self {
+        let (&LoadOptions { memory_limit, residency, .. }, (tensors, ops, notes, memory, unfilled)) =
+            (options, Default::default());
+        Self { dtype, tensors, ops, notes, memory, placement, unfilled, memory_limit, residency, widest_step: 0 }
+    }
+
+    /// The layers that have routed experts, in order.
+    pub(super) fn sparse_layers(&self) -> Vec<usize> {
+        let mut layers: Vec<_> =
+            self.tensors.iter().filter(|it| it.site.routed).filter_map(|it| it.site.layer).collect();
+        layers.dedup();
+        layers
+    }
+
+    /// The number of layers whose routed experts stay on the CPU.
+    pub fn cpu_expert_layers(&self) -> usize {
+        let is_hosted = |&layer: &usize| self.placement.is_hosted(Site { layer: Some(layer), routed: true });
+        self.sparse_layers().into_iter().filter(is_hosted).count()
     }
 
     /// The size of all weights on their devices.

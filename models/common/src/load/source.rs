@@ -48,11 +48,16 @@ impl Source {
         names.join("+")
     }
 
-    /// The mapped file's own bytes, if they are a plain tensor that is whole and aligned.
-    pub fn in_place(&self) -> Option<&bytes::Bytes> {
-        let [Matrix { data: Data::Plain(floats), .. }] = self.pieces.as_slice() else { return None };
-        let aligned = floats.bytes.as_ptr().addr().is_multiple_of(floats.dtype.size());
-        (aligned && self.rows.is_none() && !self.transposed).then_some(&floats.bytes)
+    /// The mapped file's own bytes, if they are one whole tensor, plain and aligned or of GGML's blocks.
+    pub fn in_place(&self) -> Option<Bytes> {
+        let bytes = match self.pieces.as_slice() {
+            [Matrix { data: Data::Plain(it), .. }] if it.bytes.as_ptr().addr().is_multiple_of(it.dtype.size()) => {
+                &it.bytes
+            }
+            [Matrix { data: Data::Blocks(_, bytes), .. }] => bytes,
+            _ => return None,
+        };
+        (self.rows.is_none() && !self.transposed).then(|| Bytes::from_shared(bytes.clone(), AllocationProperty::Other))
     }
 
     /// Its values in `encoding`, which is a plain one or its own, as a flat tensor.
@@ -61,9 +66,7 @@ impl Source {
         let as_stored = self.encoding() == Some(encoding) && !self.transposed;
         match (encoding.dtype(), self.in_place()) {
             (None, _) => self.pack(encoding).expect("`encoding` has checked the shape").into_data(),
-            (Some(dtype), Some(bytes)) if as_stored => {
-                TensorData::from_bytes(Bytes::from_shared(bytes.clone(), AllocationProperty::Other), [count], dtype)
-            }
+            (Some(dtype), Some(bytes)) if as_stored => TensorData::from_bytes(bytes, [count], dtype),
             (Some(DType::F16), _) => TensorData::new(self.plain(as_stored, f16::from_f32), [count]),
             (Some(DType::BF16), _) => TensorData::new(self.plain(as_stored, bf16::from_f32), [count]),
             _ => TensorData::new(self.plain(as_stored, |value| value), [count]),

@@ -39,7 +39,7 @@ impl<'a> Tensors<'a> {
 
     pub fn skip(&mut self, prefix: &str) {
         let before = self.seen.len();
-        self.seen.extend(self.checkpoint.names().filter(|name| name.starts_with(prefix)).map(str::to_owned));
+        self.seen.extend(self.checkpoint.names_with(prefix).map(str::to_owned));
         self.skipped += self.seen.len() - before;
     }
 

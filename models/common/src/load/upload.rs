@@ -44,7 +44,8 @@ pub fn words(
 }
 
 /// Fills each parameter while the one before is being copied, so that the host holds no more than two.
-struct Upload<F> {
+struct Upload<'a, F> {
+    unfilled: &'a [ParamId],
     /// Waits for the last one. Only a read tells whether its allocation failed.
     pending: Option<Box<dyn FnOnce() -> Option<String>>>,
     /// The bytes that have arrived, and those of the last.
@@ -56,7 +57,7 @@ struct Upload<F> {
     stopped: bool,
 }
 
-impl<F: FnMut(u64) -> bool> Upload<F> {
+impl<F: FnMut(u64) -> bool> Upload<'_, F> {
     /// A parameter's tensor and its size, unless the upload has ended.
     fn fill<const D: usize, K: Basic>(&mut self, value: impl FnOnce() -> Tensor<D, K>) -> Option<(Tensor<D, K>, u64)> {
         let tensor = (self.failure.is_none() && !self.stopped).then(value)?;
@@ -83,12 +84,15 @@ impl<F: FnMut(u64) -> bool> Upload<F> {
     }
 }
 
-impl<F: FnMut(u64) -> bool> ModuleVisitor for Upload<F> {
+impl<F: FnMut(u64) -> bool> ModuleVisitor for Upload<'_, F> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         self.send(|| param.val());
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        if self.unfilled.contains(&param.id) {
+            return;
+        }
         // A weight's format tag is always on the host.
         if param.lazy_device() == Device::flex() { drop(self.fill(|| param.val())) } else { self.send(|| param.val()) }
     }
@@ -111,7 +115,15 @@ impl Plan {
             done = total.min(done + bytes);
             go_on(done)
         };
-        let mut upload = Upload { pending: None, arrived: 0, last: 0, failure: None, filled, stopped: false };
+        let mut upload = Upload {
+            unfilled: &self.unfilled,
+            pending: None,
+            arrived: 0,
+            last: 0,
+            failure: None,
+            filled,
+            stopped: false,
+        };
         model.visit(&mut upload);
         upload.confirm();
         let Upload { arrived, last, failure, stopped, .. } = upload;

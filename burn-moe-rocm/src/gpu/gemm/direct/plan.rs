@@ -42,7 +42,7 @@ impl Plan {
         // Slots that do not divide a workgroup leave fewer lanes idle in small teams.
         let widest = (if span == 1 && plan.slots().is_power_of_two() { TEAM } else { SMALL_TEAM })
             .min(plan.pieces().next_power_of_two().max(4));
-        plan.team = widest.min(UNITS / plan.slots().next_power_of_two()).max(1);
+        plan.team = widest.min(problem.plane).min(UNITS / plan.slots().next_power_of_two()).max(1);
         let transposed = views.iter().any(|view| view.access == Access::AcrossRows);
         plan.rows = match span {
             _ if transposed => CHUNK,

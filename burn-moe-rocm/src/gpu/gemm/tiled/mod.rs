@@ -37,7 +37,7 @@ pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem
             problem.x.width(1),
             problem.weight.width(tile.rows_per_loader(&problem)),
             problem.up.width(tile.rows_per_loader(&problem)),
-            store_width(problem.weight.rows),
+            if tile.scatters { 1 } else { store_width(problem.weight.rows) },
             buffer(x),
             buffer(weight),
             buffer(up),
@@ -132,26 +132,31 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     }
     sync_cube();
 
-    // A lane's sums are scattered over the tile. They pass through shared memory, to leave as whole chunks.
-    finish::<F>(&sums, &scales, &mut shared, problem, tile);
-    sync_cube();
-    let chunks = comptime!(outputs / CHUNK);
-    for index in range_stepped(UNIT_POS as usize, work.count * chunks, comptime!(tile.units())) {
-        let (token, chunk) = (index / chunks, index % chunks);
-        if work.column + chunk * CHUNK < problem.weight.rows {
-            let values = shared[token * comptime!(tile.output_pitch(&problem)) + chunk];
-            let start = members[token] as usize * problem.weight.rows;
-            store_row::<F, NO>(out, start, work.column / CHUNK + chunk, values, problem.weight.rows);
+    // A lane's sums are scattered over the tile. Where they can, they pass through shared memory, to leave as chunks.
+    finish::<F, NO>(&sums, &scales, &members, &work, &mut shared, out, problem, tile);
+    if comptime!(!tile.scatters) {
+        sync_cube();
+        let chunks = comptime!(outputs / CHUNK);
+        for index in range_stepped(UNIT_POS as usize, work.count * chunks, comptime!(tile.units())) {
+            let (token, chunk) = (index / chunks, index % chunks);
+            if work.column + chunk * CHUNK < problem.weight.rows {
+                let values = shared[token * comptime!(tile.output_pitch(&problem)) + chunk];
+                let start = members[token] as usize * problem.weight.rows;
+                store_row::<F, NO>(out, start, work.column / CHUNK + chunk, values, problem.weight.rows);
+            }
         }
     }
 }
 
 /// The epilogue, from this plane's sums to the finished tile.
 #[cube]
-fn finish<F: Float>(
+fn finish<F: Float, N: Size>(
     sums: &Array<f32>,
     scales: &Shared<[f32]>,
+    members: &Shared<[u32]>,
+    work: &Work,
     shared: &mut Shared<[Chunk<F>]>,
+    out: &mut [Vector<F, N>],
     #[comptime] problem: Problem,
     #[comptime] tile: Tile,
 ) {
@@ -159,7 +164,6 @@ fn finish<F: Float>(
     let operands = comptime!(problem.operands());
     let pitch = comptime!(tile.output_pitch(&problem) * CHUNK);
     let (first_token, first_row) = block_origin(tile);
-    let finished = shared.as_mut_slice().with_vector_size_mut::<Const<1>>();
     #[unroll]
     for i in 0..block.tokens {
         #[unroll]
@@ -178,8 +182,13 @@ fn finish<F: Float>(
                 if comptime!(problem.gated()) {
                     value = swiglu::<F>(value, sums[comptime!(block.index(i, j * operands + 1, nth))] * scale);
                 }
-                finished[token * pitch + first_row / operands + comptime!(j * SIDE) + across] =
-                    Vector::cast_from(value);
+                let column = first_row / operands + comptime!(j * SIDE) + across;
+                if comptime!(!tile.scatters) {
+                    let finished = shared.as_mut_slice().with_vector_size_mut::<Const<1>>();
+                    finished[token * pitch + column] = Vector::cast_from(value);
+                } else if token < work.count && work.column + column < problem.weight.rows {
+                    out[members[token] as usize * problem.weight.rows + work.column + column] = Vector::cast_from(value);
+                }
             }
         }
     }

@@ -35,6 +35,8 @@ pub struct Tile {
     pub way: Way,
     /// Whether stages are filled by asynchronous copies.
     pub copies: bool,
+    /// Whether each lane stores its own sums, since shared memory cannot be written an element at a time.
+    pub scatters: bool,
     pub cores: Cores,
     pub plane: usize,
 }
@@ -50,14 +52,15 @@ pub fn tokens(hardware: &Hardware, mean_routes: usize, problem: &Problem) -> usi
 impl Tile {
     /// `dtypes` are those of the activations, the weight and up.
     pub fn new(tokens: usize, problem: &Problem, dtypes: [DType; 3], hardware: &Hardware) -> Self {
-        let Hardware { cores, plane, .. } = *hardware;
+        // Without matrix cores, lanes exchange nothing, so narrow planes can be laid out as wider ones.
+        let (cores, plane, scatters) = (hardware.cores, hardware.plane.max(32), !hardware.dialect.recasts());
         let shuffled = problem.weight.is_shuffled() || problem.up.is_shuffled();
         let packed = problem.weight.packing().is_some() && problem.up.packing().is_some() && !shuffled;
         // Two lanes of RDNA 3 supply each value, and would both have to decode it.
         if packed && problem.x.access == Access::AlongDepth && !matches!(cores, Cores::Plain | Cores::Wmma(1)) {
             let (chunks, copies) = (cores.parts() * UNIT_CHUNKS, hardware.copies && hardware.is_roomy());
             let stages = if copies { 2 } else { 1 };
-            return Self { tokens, rows: 128, chunks, planes: [1, 4], stages, way: Way::Holding, copies, cores, plane };
+            return Self { tokens, rows: 128, chunks, planes: [1, 4], stages, way: Way::Holding, copies, scatters, cores, plane };
         }
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
         let aligned = [problem.x, problem.weight, problem.up].iter().all(|view| view.access == Access::AlongDepth);
@@ -83,10 +86,10 @@ impl Tile {
         // A warpgroup for each 64 routes. Two have a multiprocessor to themselves, so they need enough rows to fill the grid.
         if copies && hardware.warpgroups && tokens >= 64 && problem.operands() * problem.weight.rows >= 512 {
             let (rows, planes) = (2 * tokens, [tokens / SIDE, 1]);
-            return Self { tokens, rows, chunks: 8, planes, stages: 4, way: Way::Warpgroups, copies, cores, plane };
+            return Self { tokens, rows, chunks: 8, planes, stages: 4, way: Way::Warpgroups, copies, scatters, cores, plane };
         }
         let (stages, way) = if copies { (3, Way::Copying) } else { (1, Way::Decoding) };
-        Self { tokens, rows, chunks: depth / CHUNK, planes, stages, way, copies, cores, plane }
+        Self { tokens, rows, chunks: depth / CHUNK, planes, stages, way, copies, scatters, cores, plane }
     }
 
     pub fn units(&self) -> usize {
