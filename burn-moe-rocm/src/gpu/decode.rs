@@ -11,7 +11,7 @@ use cubecl::prelude::*;
 use half::{bf16, f16};
 
 use super::intrinsics::Dialect;
-use super::launch::{CHUNK, Chunk, Words};
+use super::launch::{CHUNK, Chunk, Words, chunks};
 use super::stored::{Access, View};
 use super::unpack::{self, Origin, UNIT_CHUNKS, digits};
 
@@ -88,7 +88,7 @@ pub struct Fetched<W: Float> {
 impl<W: Float> Fetched<W> {
     pub fn new(#[comptime] portion: Portion) -> Self {
         Fetched::<W> {
-            chunks: Array::new(comptime!(if portion.words() == 0 { portion.rows * portion.span } else { 1 })),
+            chunks: chunks::<W>(comptime!(if portion.words() == 0 { portion.rows * portion.span } else { 1 })),
             words: Array::new(comptime!((portion.rows * portion.words()).max(1))),
             portion,
         }

@@ -78,11 +78,11 @@ impl Hardware {
             matmul.mma.iter().any(|mma| (mma.a_type, mma.cd_type, [mma.m, mma.n, mma.k]) == (input, sum, shape))
         };
         // CubeCL advertises no MFMA, so it is known by the target's name.
-        let family = amd_family(activations);
+        let (family, dialect) = (amd_family(activations), dialect(activations));
         let cdna = matches!(family, Some(AMDArchitecture::GFX90A | AMDArchitecture::GFX94));
         let cores = if activations.dtype == DType::F32 || is_vulkan(activations) {
             Cores::Plain
-        } else if has([16, 8, 16]) && matmul.ldmatrix.contains(&input) {
+        } else if has([16, 8, 16]) && matmul.ldmatrix.contains(&input) && dialect == Dialect::Ptx {
             Cores::Mma
         } else if has([16, 16, 16]) {
             Cores::Wmma(if family == Some(AMDArchitecture::GFX12) { 2 } else { 1 })
@@ -99,7 +99,7 @@ impl Hardware {
             cores,
             copies: cores == Cores::Mma && properties.features.copy_async,
             warpgroups: properties.identity.fingerprint.ends_with("sm90"),
-            dialect: dialect(activations),
+            dialect,
         }
     }
 }

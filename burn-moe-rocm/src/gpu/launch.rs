@@ -50,3 +50,15 @@ pub fn addresses<'a>(tensors: impl IntoIterator<Item = &'a CubeTensor>) -> Addre
     let elements = tensors.into_iter().map(|tensor| tensor.handle.size() as usize / tensor.dtype.size());
     AddressType::from_len_signed(elements.max().unwrap_or(0))
 }
+
+/// Registers for values that are loaded under one branch and converted under another. `Array::new` alone starts them
+/// as a constant, and CubeCL's SPIR-V compiler panics when it tries to convert that.
+#[cube]
+pub fn chunks<E: Float>(#[comptime] count: usize) -> Array<Chunk<E>> {
+    let mut all = Array::<Chunk<E>>::new(count);
+    #[unroll]
+    for i in 0..count {
+        all[i] = Chunk::<E>::new(E::from_int(0));
+    }
+    all
+}

@@ -30,6 +30,7 @@ mod lowering;
 mod norm;
 pub mod open;
 mod places;
+mod rounding;
 mod router;
 mod split;
 mod staging;

@@ -7,6 +7,7 @@ use cubecl::prelude::*;
 
 use super::hardware::Hardware;
 use super::launch::{UNITS, addresses, buffer, element, empty, grid, planes, vector_width};
+use super::rounding::widen;
 use super::sums::{element_sum, team_sum};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,7 +100,7 @@ fn rms_norm<F: Float, N: Size>(
             let added = Vector::<f32, N>::cast_from(branch[start + index]) * Vector::<f32, N>::new(branch_scale);
             values[step] = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(values[step]) + added);
         }
-        let wide = Vector::<f32, N>::cast_from(values[step]);
+        let wide = widen::<F, N>(values[step]);
         squares += select(first + step * stride < plan.vectors, element_sum::<N>(wide * wide), 0.0f32);
     }
 
@@ -122,10 +123,9 @@ fn rms_norm<F: Float, N: Size>(
     for step in 0..steps {
         let index = first + step * stride;
         if row < rows && index < plan.vectors {
-            let mut normed =
-                Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(values[step]) * factor * gains[step]);
+            let mut normed = Vector::<F, N>::cast_from(widen::<F, N>(values[step]) * factor * gains[step]);
             if comptime!(gate.is_some()) {
-                let (wide, gate) = (Vector::<f32, N>::cast_from(normed), Vector::<f32, N>::cast_from(gates[step]));
+                let (wide, gate) = (widen::<F, N>(normed), Vector::<f32, N>::cast_from(gates[step]));
                 normed = Vector::<F, N>::cast_from(wide * gate / (Vector::<f32, N>::new(1.0) + (-gate).exp()));
             }
             out[start + index] = normed;

@@ -115,7 +115,8 @@ fn what_cannot_be_packed_is_refused_with_the_reason() {
     let cases = [
         (blocks(Encoding::Q4K, 1408), "rows that are a multiple of 256"),
         (blocks(Encoding::Q4_0, 64), "has 18 bytes, not 36"),
-        (blocks(Encoding::F16, 32), "F16 has no blocks"),
+        (blocks(Encoding::F16, 32), "is not packed"),
+        (blocks(Encoding::Integers(Integers::new(4, 32, F16)), 32), "has no blocks"),
         (integers(Integers::new(3, 32, F16), &[]), "4 or 8 bits"),
         (integers(Integers::new(4, 16, F16), &[]), "groups that are a multiple of 32"),
         (integers(Integers::new(4, 32, F16).shuffled(true), &[1; 32]), "each below 1"),

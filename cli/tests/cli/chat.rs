@@ -59,14 +59,19 @@ fn chat_answers_each_line_and_clear_starts_again() {
     assert!(second.is_some_and(|second| !second.is_empty() && second != first), "{output:?}");
 }
 
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 #[test]
 fn an_interrupt_ends_a_chat_that_is_not_interactive() {
     use std::io::Read;
     use std::os::unix::process::ExitStatusExt;
 
     let model = chat_model();
-    let mut chat = start_chat(model.path(), &["--temperature", "5", "--seed", "1"], "Hi\n");
+    // A shell's background job ignores interrupts, and its children inherit that.
+    let mut command = Command::new("env");
+    command.args(["--default-signal=INT", env!("CARGO_BIN_EXE_burn-moe"), "chat", "--device", "cpu"]);
+    command.args(["--temperature", "5", "--seed", "1", "--model"]).arg(model.path());
+    let mut chat = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    chat.stdin.take().unwrap().write_all(b"Hi\n").unwrap();
     chat.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", chat.id())]).status().unwrap().success());
     assert_eq!(chat.wait_with_output().unwrap().status.signal(), Some(2));

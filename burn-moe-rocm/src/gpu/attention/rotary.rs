@@ -10,6 +10,7 @@ use super::Past;
 use crate::extension::HeadNorms;
 use crate::gpu::launch::{UNITS, addresses, buffer, element, empty, grid, vector_width};
 use crate::gpu::places::locate;
+use crate::gpu::rounding::widen;
 use crate::gpu::sums::element_sum;
 
 /// `width` and `pairs` count vectors.
@@ -129,9 +130,7 @@ fn rotate<F: Float, N: Size>(
     if column < comptime!(2 * heads.pairs) {
         let turn = position * comptime!(2 * heads.pairs) + pair;
         let sine = turns[turn + heads.pairs] * Vector::<f32, N>::new(select(first, -1.0f32, 1.0f32));
-        value = Vector::<F, N>::cast_from(
-            Vector::<f32, N>::cast_from(value) * turns[turn] + Vector::<f32, N>::cast_from(partner) * sine,
-        );
+        value = Vector::<F, N>::cast_from(widen::<F, N>(value) * turns[turn] + widen::<F, N>(partner) * sine);
     }
     value
 }

@@ -7,7 +7,6 @@
 //! A lane's sums belong to the rows that it supplies of one operand, its *own*. So they can become an operand in
 //! turn, without leaving the lane.
 
-use cubecl::cmma::{MatrixIdent, MmaDefinition};
 use cubecl::prelude::*;
 
 use super::mfma::{self, Quad};
@@ -104,17 +103,10 @@ pub fn multiply<F: Float>(
 ) {
     let (own_at, other_at, at) = (comptime!(starts[0]), comptime!(starts[1]), comptime!(starts[2]));
     if comptime!(cores == Cores::Mma) {
-        let mut a = Array::<Pair<F>>::new(4usize);
-        #[unroll]
-        for i in 0..4usize {
-            a[i] = Pair::<F>::reinterpret(own[comptime!(own_at + i % 2 * 2 + i / 2)]);
-        }
         #[unroll]
         for half in 0..2usize {
-            let mut b = Array::<Pair<F>>::new(2usize);
-            b[0] = Pair::<F>::reinterpret(other[comptime!(other_at + 2 * half)]);
-            b[1] = Pair::<F>::reinterpret(other[comptime!(other_at + 2 * half + 1)]);
-            mma::execute::<F>(&a, &b, sums, comptime!(at + 4 * half));
+            let words = comptime!([0, 2, 1, 3].map(|word| own_at + word));
+            mma::execute::<F>(own, other, sums, words, comptime!(other_at + 2 * half), comptime!(at + 4 * half));
         }
     } else if comptime!(cores == Cores::Mfma) {
         mfma::execute::<F>(quad::<F>(other, other_at), quad::<F>(own, own_at), sums, at);
@@ -176,11 +168,10 @@ pub fn read<F: Float>(
             } else {
                 (lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2
             };
-        let mma = MmaDefinition::<F, F, f32>::new(SIDE, 8usize, SIDE);
-        let quarters = mma.load_matrix::<Chunk<F>, Const<2>>(&shared[at..at + 1], MatrixIdent::B, 4usize, transposed);
+        let quarters = mma::load::<F>(shared, at, transposed);
         #[unroll]
         for i in 0..4usize {
-            out[i] = u32::reinterpret(quarters[i]);
+            out[i] = quarters[i];
         }
     } else if transposed {
         let values = shared.as_slice().with_vector_size::<Const<1>>();

@@ -1,12 +1,14 @@
 //! NVIDIA's 16×8×16 `mma`, two to a square, with operands loaded by `ldmatrix`.
+//!
+//! Both are written as assembly on single registers. CubeCL's wrappers copy each operand through several arrays, which
+//! NVRTC takes seconds to see through.
 
-use cubecl::cmma::{MatrixIdent, MmaDefinition};
 use cubecl::prelude::*;
+use half::bf16;
 
 use super::{Block, SIDE};
 use crate::gpu::launch::Chunk;
-
-type Pair<E> = Vector<E, Const<2>>;
+use crate::gpu::staging::address;
 
 #[cube]
 pub fn position(#[comptime] nth: usize) -> (usize, usize) {
@@ -22,7 +24,6 @@ pub fn multiply<F: Float>(
     sums: &mut Array<f32>,
     #[comptime] block: Block,
 ) {
-    let mma = MmaDefinition::<F, F, f32>::new(SIDE, 8usize, SIDE);
     let square = comptime!(SIDE * block.pitch);
     // Eight lanes name the rows of each quarter of a square. The tokens' quarters go down first; the
     // weights' go along the depth first, so that each `mma` takes two neighbouring registers.
@@ -31,43 +32,67 @@ pub fn multiply<F: Float>(
     let rows = rows + (lane / 16 * 8 + lane % 8) * block.pitch + lane / 8 % 2;
     #[unroll]
     for step in 0..comptime!(block.chunks / 2) {
-        let mut inputs = Sequence::<Array<Pair<F>>>::new();
+        let mut inputs = Sequence::<Array<u32>>::new();
         #[unroll]
         for i in 0..block.tokens {
-            let at = tokens + comptime!(i * square + 2 * step);
-            inputs.push(mma.load_matrix::<Chunk<F>, Const<2>>(&shared[at..at + 1], MatrixIdent::A, 4usize, false));
+            inputs.push(load::<F>(shared, tokens + comptime!(i * square + 2 * step), false));
         }
         #[unroll]
         for j in 0..block.rows {
-            let at = rows + comptime!(j * square + 2 * step);
-            let both = mma.load_matrix::<Chunk<F>, Const<2>>(&shared[at..at + 1], MatrixIdent::B, 4usize, false);
+            let weights = load::<F>(shared, rows + comptime!(j * square + 2 * step), false);
             #[unroll]
             for half in 0..2usize {
-                let mut weights = Array::<Pair<F>>::new(2usize);
-                weights[0] = both[comptime!(2 * half)];
-                weights[1] = both[comptime!(2 * half + 1)];
                 #[unroll]
                 for i in 0..block.tokens {
-                    execute::<F>(&inputs[i], &weights, sums, comptime!(block.index(i, j, 4 * half)));
+                    let first = comptime!(block.index(i, j, 4 * half));
+                    execute::<F>(&inputs[i], &weights, sums, comptime!([0, 1, 2, 3]), comptime!(2 * half), first);
                 }
             }
         }
     }
 }
 
-/// `sums[first..first + 4] += a·bᵀ`.
+/// Four quarters of a square, or their transposes. Each run of eight lanes names the rows of one with its `at`.
 #[cube]
-pub fn execute<F: Float>(a: &Array<Pair<F>>, b: &Array<Pair<F>>, sums: &mut Array<f32>, #[comptime] first: usize) {
-    let mut before = Array::<Pair<f32>>::new(2usize);
+#[allow(unused_assignments, reason = "the assembly writes it")]
+pub fn load<F: Float>(shared: &Shared<[Chunk<F>]>, at: usize, #[comptime] transposed: bool) -> Array<u32> {
+    // The sum is left outside the assembly, so that the compiler can fold its constant part into the instruction.
+    let row = address::<F>(shared, 0usize) as u32 + 16 * at as u32;
+    let form = comptime!(if transposed { "x4.trans" } else { "x4" });
+    let mut loaded = Vector::<u32, Const<4>>::empty();
+    gpu_asm!("ldmatrix.sync.aligned.m8n8.{form}.shared.b16 {}, [{}];", out(_) loaded, in(_) row);
+    let mut quarters = Array::<u32>::new(4usize);
     #[unroll]
-    for register in 0..2usize {
-        let mut pair = Pair::<f32>::new(sums[comptime!(first + 2 * register)]);
-        pair.insert(1usize, sums[comptime!(first + 2 * register + 1)]);
-        before[register] = pair;
+    for i in 0..4usize {
+        quarters[i] = loaded.extract(i);
     }
-    let after = MmaDefinition::<F, F, f32>::new(SIDE, 8usize, SIDE).execute(a, b, &before);
+    quarters
+}
+
+/// `sums[first..first + 4] += a·bᵀ`, for the words `a_at` of `a` and two of `b` from `b_at` on.
+#[cube]
+#[allow(unused_assignments, reason = "the assembly writes it")]
+pub fn execute<F: Float>(
+    a: &Array<u32>,
+    b: &Array<u32>,
+    sums: &mut Array<f32>,
+    #[comptime] a_at: [usize; 4],
+    #[comptime] b_at: usize,
+    #[comptime] first: usize,
+) {
+    let (own, brain) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    let dtype = comptime!(if own == brain { "bf16" } else { "f16" });
+    let (a0, a1, a2, a3) = (a[comptime!(a_at[0])], a[comptime!(a_at[1])], a[comptime!(a_at[2])], a[comptime!(a_at[3])]);
+    let (b0, b1) = (b[b_at], b[b_at + 1]);
+    let (c0, c1, c2, c3) = (sums[first], sums[first + 1], sums[first + 2], sums[first + 3]);
+    let mut after = Vector::<f32, Const<4>>::empty();
+    gpu_asm!(
+        "mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32 {}, {{{}, {}, {}, {}}}, {{{}, {}}}, {{{}, {}, {}, {}}};",
+        out(_) after, in(_) a0, in(_) a1, in(_) a2, in(_) a3, in(_) b0, in(_) b1, in(_) c0, in(_) c1, in(_) c2, in(_) c3,
+        options(nomem)
+    );
     #[unroll]
-    for nth in 0..4usize {
-        sums[comptime!(first + nth)] = after[comptime!(nth / 2)].extract(comptime!(nth % 2));
+    for i in 0..4usize {
+        sums[first + i] = after.extract(i);
     }
 }

@@ -23,7 +23,7 @@ pub enum Cores {
     Wmma(usize),
     /// CDNA 2 and 3.
     Mfma,
-    /// NVIDIA, from Ampere on.
+    /// NVIDIA, from Ampere on, through NVRTC.
     Mma,
 }
 

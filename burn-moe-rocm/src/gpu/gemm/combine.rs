@@ -4,8 +4,8 @@ use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::round;
 use crate::gpu::launch::{UNITS, addresses, buffer, element, empty, grid, vector_width};
+use crate::gpu::rounding::round;
 
 /// A shared expert's contiguous `[tokens, width]` result, and the `[tokens, 1]` logits of its gate.
 pub struct Addend {

@@ -16,6 +16,7 @@ use cubecl::prelude::*;
 
 use super::hardware::Hardware;
 use super::launch::element;
+use super::rounding::round;
 use super::stored::{Stored, View};
 use crate::{Ops, Schedule};
 pub use combine::Addend;
@@ -188,18 +189,6 @@ impl Product<'_> {
         let rows = tiled::launch(self, sorted, tokens, problem);
         // A token's routes are in different workgroups, and atomics would add them in any order.
         if self.epilogue == Epilogue::Combine { combine::launch(rows, *top_k, self.addend.as_ref()) } else { rows }
-    }
-}
-
-/// The contract's `r`: to `F` and back.
-#[cube]
-fn round<F: Float>(x: f32) -> f32 {
-    let (dtype, half) = (elem_type_of::<F>(), elem_type_of::<half::f16>());
-    if comptime!(dtype == half) {
-        // Vulkan drivers drop a bare pair of conversions. They cannot know that no grid has a third axis.
-        f32::cast_from(F::reinterpret(u16::reinterpret(F::cast_from(x)) | CUBE_POS_Z as u16))
-    } else {
-        f32::cast_from(F::cast_from(x))
     }
 }
 

@@ -67,7 +67,11 @@ pub fn field_word<W: Float, N: Size>(
     if comptime!(field.bytes == 0) {
         0u32.runtime()
     } else {
-        word::<W, N>(tails, tail + comptime!(field.start - reader.packing.tail()) + index / comptime!(4 / field.bytes), reader.dialect)
+        word::<W, N>(
+            tails,
+            tail + comptime!(field.start - reader.packing.tail()) + index / comptime!(4 / field.bytes),
+            reader.dialect,
+        )
     }
 }
 
@@ -109,7 +113,14 @@ pub fn load_tail<W: Float, N: Size>(
     #[comptime] reader: Reader,
 ) {
     let (low, high) = (comptime!(reader.packing.bits[0]), comptime!(reader.packing.bits[1]));
-    load_words::<W, N>(tails, tail + unit * high, out, comptime!(at + units * low), comptime!(units * high), reader.dialect);
+    load_words::<W, N>(
+        tails,
+        tail + unit * high,
+        out,
+        comptime!(at + units * low),
+        comptime!(units * high),
+        reader.dialect,
+    );
     #[unroll]
     for i in 0..comptime!(2 * units) {
         let field = comptime!(reader.packing.fields[i % 2]);

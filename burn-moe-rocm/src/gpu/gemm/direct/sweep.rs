@@ -4,7 +4,8 @@ use cubecl::prelude::*;
 
 use super::{Buffers, Plan};
 use crate::gpu::decode::{Fetched, Portion, Spot, fetch_row};
-use crate::gpu::launch::{Chunk, Words};
+use crate::gpu::launch::{CHUNK, Chunk, Words, chunks};
+use crate::gpu::rounding::widen;
 use crate::gpu::stored::View;
 use crate::gpu::sums::dot;
 use crate::gpu::unpack::{UNIT_CHUNKS, digits};
@@ -49,7 +50,7 @@ impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
             weights.push(Fetched::<W>::new(comptime!(Portion { view: plan.problem.weight, rows, span })));
             ups.push(Fetched::<U>::new(comptime!(Portion { view: plan.problem.up, rows, span })));
         }
-        Sweep::<F, W, U> { sums, weights, ups, inputs: Array::new(comptime!(plan.batch() * span)), plan }
+        Sweep::<F, W, U> { sums, weights, ups, inputs: chunks::<F>(comptime!(plan.batch() * span)), plan }
     }
 
     pub fn load<NX: Size, NW: Size, NU: Size>(
@@ -188,7 +189,7 @@ impl Inputs {
                 let decoded = fetched.decode_with::<F, N, f32, Const<4>>(values, staged, tail, spot, row);
                 #[unroll]
                 for i in 0..plan.span {
-                    sums[at] = dot(self.chunks[i], Chunk::<f32>::cast_from(decoded[i]), sums[at]);
+                    sums[at] = dot(self.chunks[i], widen::<F, Const<CHUNK>>(decoded[i]), sums[at]);
                 }
             }
         }

@@ -10,7 +10,7 @@ use super::work::{Work, loader, multiply_stage, staged_row};
 use crate::gpu::cores::SIDE;
 use crate::gpu::decode::{Fetched, Portion, Spot, fetch_row};
 use crate::gpu::gemm::Problem;
-use crate::gpu::launch::Chunk;
+use crate::gpu::launch::{Chunk, chunks};
 
 /// A thread's share of one slice of the depth, as stored.
 #[derive(CubeType)]
@@ -38,7 +38,7 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     let of_up = comptime!(tile.portion(&problem, problem.up));
 
     let mut slice = Slice::<F, W, U> {
-        x: Array::new(comptime!(tile.tokens_per_loader())),
+        x: chunks::<F>(comptime!(tile.tokens_per_loader())),
         weight: Fetched::<W>::new(of_weight),
         up: Fetched::<U>::new(of_up),
     };

@@ -187,7 +187,8 @@ fn finish<F: Float, N: Size>(
                     let finished = shared.as_mut_slice().with_vector_size_mut::<Const<1>>();
                     finished[token * pitch + column] = Vector::cast_from(value);
                 } else if token < work.count && work.column + column < problem.weight.rows {
-                    out[members[token] as usize * problem.weight.rows + work.column + column] = Vector::cast_from(value);
+                    out[members[token] as usize * problem.weight.rows + work.column + column] =
+                        Vector::cast_from(value);
                 }
             }
         }

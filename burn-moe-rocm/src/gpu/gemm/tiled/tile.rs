@@ -60,7 +60,18 @@ impl Tile {
         if packed && problem.x.access == Access::AlongDepth && !matches!(cores, Cores::Plain | Cores::Wmma(1)) {
             let (chunks, copies) = (cores.parts() * UNIT_CHUNKS, hardware.copies && hardware.is_roomy());
             let stages = if copies { 2 } else { 1 };
-            return Self { tokens, rows: 128, chunks, planes: [1, 4], stages, way: Way::Holding, copies, scatters, cores, plane };
+            return Self {
+                tokens,
+                rows: 128,
+                chunks,
+                planes: [1, 4],
+                stages,
+                way: Way::Holding,
+                copies,
+                scatters,
+                cores,
+                plane,
+            };
         }
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
         let aligned = [problem.x, problem.weight, problem.up].iter().all(|view| view.access == Access::AlongDepth);
@@ -86,7 +97,18 @@ impl Tile {
         // A warpgroup for each 64 routes. Two have a multiprocessor to themselves, so they need enough rows to fill the grid.
         if copies && hardware.warpgroups && tokens >= 64 && problem.operands() * problem.weight.rows >= 512 {
             let (rows, planes) = (2 * tokens, [tokens / SIDE, 1]);
-            return Self { tokens, rows, chunks: 8, planes, stages: 4, way: Way::Warpgroups, copies, scatters, cores, plane };
+            return Self {
+                tokens,
+                rows,
+                chunks: 8,
+                planes,
+                stages: 4,
+                way: Way::Warpgroups,
+                copies,
+                scatters,
+                cores,
+                plane,
+            };
         }
         let (stages, way) = if copies { (3, Way::Copying) } else { (1, Way::Decoding) };
         Self { tokens, rows, chunks: depth / CHUNK, planes, stages, way, copies, scatters, cores, plane }
