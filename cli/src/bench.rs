@@ -28,7 +28,7 @@ pub struct Bench {
     /// Timed runs of each test, after one to warm up; the figure is their median
     #[arg(short, long, value_name = "N", default_value = "3")]
     repetitions: NonZeroUsize,
-    /// Print a JSON list of {"test", "tokens_per_second"}
+    /// Print a JSON list of {"test", "tokens_per_second", "first_run_seconds"}
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -39,23 +39,30 @@ pub struct Bench {
 struct Measurement {
     test: String,
     tokens_per_second: f64,
+    /// The warm-up, which compiles any kernels that no earlier test needed.
+    first_run_seconds: f64,
 }
 
 impl Bench {
     pub fn run(self) -> Result<()> {
         let longest = self.prompt.iter().fold(self.decode, |longest, &tokens| longest.max(tokens));
+        let start = Instant::now();
         let model = self.model.load(self.sequences.get(), self.model.fit(self.depth as usize + longest as usize)?)?;
+        let loading = start.elapsed().as_secs_f64();
         let prompts = self.prompt.iter().map(|&tokens| (format!("pp{tokens}"), tokens, tokens));
         let tests =
             prompts.chain([(format!("tg{}", self.decode), self.decode, 1)]).filter(|&(_, tokens, _)| tokens > 0);
 
         let (mut out, mut measurements) = (std::io::stdout(), Vec::new());
+        if !self.json {
+            eprintln!("loaded in {loading:.1} s");
+        }
         for (test, tokens, step) in tests {
-            let tokens_per_second = self.measure(&model, tokens as usize, step as usize)?;
+            let (tokens_per_second, first_run_seconds) = self.measure(&model, tokens as usize, step as usize)?;
             if !self.json {
-                writeln!(out, "{test:<8} {tokens_per_second:>10.1} tokens/s")?;
+                writeln!(out, "{test:<8} {tokens_per_second:>10.1} tokens/s    first run {first_run_seconds:.1} s")?;
             }
-            measurements.push(Measurement { test, tokens_per_second });
+            measurements.push(Measurement { test, tokens_per_second, first_run_seconds });
         }
         if self.json {
             writeln!(out, "{}", serde_json::to_string(&measurements)?)?;
@@ -63,9 +70,10 @@ impl Bench {
         Ok(())
     }
 
-    /// Feeds every sequence `tokens` tokens, `step` at a time, as greedy generation does.
-    fn measure(&self, model: &Model, tokens: usize, step: usize) -> Result<f64> {
-        let (depth, sequences) = (self.depth as usize, self.sequences.get());
+    /// Feeds every sequence `tokens` tokens, `step` at a time, as greedy generation does. Returns the rate, and the
+    /// seconds until the first run had ended.
+    fn measure(&self, model: &Model, tokens: usize, step: usize) -> Result<(f64, f64)> {
+        let (depth, sequences, begun) = (self.depth as usize, self.sequences.get(), Instant::now());
         let mut session = Session::new(model, sequences, self.model.fit(depth + tokens)?)?;
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
         let mut feed = |session: &mut Session, count: usize, most: usize| {
@@ -75,7 +83,7 @@ impl Bench {
             chosen.into_iter().flatten().collect::<Result<Vec<_>, _>>().map(|tokens| tokens.len() / sequences)
         };
 
-        let mut rates = Vec::new();
+        let (mut rates, mut first_run) = (Vec::new(), None);
         for _ in 0..=self.repetitions.get() {
             (0..sequences).try_for_each(|sequence| session.reset(sequence))?;
             if depth > 0 {
@@ -87,9 +95,10 @@ impl Bench {
                 left -= feed(&mut session, step, left)?;
             }
             rates.push((sequences * tokens) as f64 / start.elapsed().as_secs_f64());
+            first_run.get_or_insert(begun.elapsed());
         }
         let timed = &mut rates[1..];
         timed.sort_by(f64::total_cmp);
-        Ok(timed[timed.len() / 2])
+        Ok((timed[timed.len() / 2], first_run.unwrap_or_default().as_secs_f64()))
     }
 }
