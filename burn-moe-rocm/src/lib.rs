@@ -50,6 +50,7 @@ mod extension;
 mod gpu;
 mod ops;
 mod packed;
+mod pages;
 mod policy;
 mod weight;
 

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::simd;
 use super::stack::Stack;
-use crate::Ops;
+use crate::{Ops, pages};
 
 /// Weight rows in one task: few enough to stay in the L2 cache while all its inputs pass over them.
 const ROWS: usize = 64;
@@ -40,7 +40,7 @@ impl Routing {
         let inputs: Vec<Vec<usize>> =
             self.by_expert.iter().map(|routes| routes.iter().map(|route| route / routes_per_row).collect()).collect();
 
-        let mut out = vec![0.0; self.routes * rows];
+        let mut out = pages::zeroed(self.routes * rows);
         let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(ROWS)).collect();
         let mut tasks = Vec::new();
         for (expert, routes) in self.by_expert.iter().enumerate().filter(|(_, routes)| !routes.is_empty()) {
@@ -91,7 +91,7 @@ pub fn swiglu(x: &[f32], gate: &Stack, up: &Stack, routing: &Routing, scales: Op
 
 /// Adds up each token's `top_k` rows of `width` values, in slot order.
 pub fn combine(results: &[f32], top_k: usize, width: usize) -> Vec<f32> {
-    let mut out = vec![0.0; results.len() / top_k];
+    let mut out = pages::zeroed(results.len() / top_k);
     out.par_chunks_mut(width).zip(results.par_chunks(top_k * width)).with_min_len(16).for_each(|(out, slots)| {
         slots.chunks(width).for_each(|slot| simd::add_scaled(out, slot, 1.0));
     });

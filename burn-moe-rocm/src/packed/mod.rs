@@ -106,8 +106,7 @@ impl Packed {
 
     fn fill(encoding: Encoding, shape: [usize; 3], write: impl Fn(usize, Row) -> Result<()> + Sync) -> Result<Self> {
         let packing = Packing::new(encoding, shape)?;
-        let mut words = vec![0; packing.words()];
-        prefer_huge_pages(&mut words);
+        let mut words = crate::pages::zeroed(packing.words());
         let rows = words[..packing.rows_end()].par_chunks_mut(packing.row_words).enumerate();
         rows.with_min_len(64).try_for_each(|(index, words)| write(index, Row { packing: &packing, words }))?;
         Ok(Self { encoding, packing, words })
@@ -139,20 +138,6 @@ impl Packed {
 pub fn row_bytes(encoding: Encoding, shape: [usize; 3]) -> Result<usize> {
     blocks::row_bytes(encoding, &Packing::new(encoding, shape)?)
         .ok_or_else(|| Error::Weight(format!("{encoding} has no blocks")))
-}
-
-/// Far fewer pages are then faulted in while a weight is written, and looked up while it is read.
-#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
-fn prefer_huge_pages(words: &mut [u32]) {
-    #[cfg(target_os = "linux")]
-    {
-        const HUGE: usize = 2 << 20;
-        let aligned = words.get(words.as_ptr().align_offset(HUGE)..).unwrap_or_default();
-        // SAFETY: the range is within the slice, and this advice changes no contents. It may be ignored.
-        unsafe {
-            libc::madvise(aligned.as_ptr().cast_mut().cast(), size_of_val(aligned) / HUGE * HUGE, libc::MADV_HUGEPAGE)
-        };
-    }
 }
 
 /// The values of some rows, numbered among those of all experts.

@@ -4,6 +4,7 @@ use std::fmt;
 
 use burn::module::{Module, Param, ParamId};
 use burn::tensor::{Bytes, DType, Device, Int, Tensor, TensorData};
+use burn_flex::Flex;
 
 use super::{Values, Weight};
 use crate::packed::row_bytes;
@@ -18,9 +19,10 @@ pub(super) struct Blocks {
 
 impl Blocks {
     fn repack(&self) -> Packed {
-        let data = self.bytes.to_data();
-        let length = data.as_bytes().len() / self.shape[0] / self.shape[1];
-        Packed::from_blocks(self.encoding, self.shape, |row| &data.as_bytes()[row * length..][..length])
+        // `to_data` would copy them first.
+        let stored = self.bytes.clone().try_into_primitive::<Flex>().expect("blocks stay on the CPU");
+        let length = stored.bytes().len() / self.shape[0] / self.shape[1];
+        Packed::from_blocks(self.encoding, self.shape, |row| &stored.bytes()[row * length..][..length])
             .expect("the size has been checked")
     }
 }

@@ -1,10 +1,11 @@
 //! Activations as digits.
 
-use bytemuck::{Zeroable, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
 
 use super::vectors::{Bytes, Work};
 use crate::packed::packing::{LARGEST_DIGITS, Packing, UNIT};
+use crate::pages;
 
 /// The vectors that a group of units takes: two of high digits, two of low ones, each word's scale, and what the
 /// packing's zero takes from that word's product. In each
@@ -25,7 +26,7 @@ impl<B: Bytes> Inputs<B> {
         let (depth, groups) = (packing.shape[2], packing.units().div_ceil(B::UNITS));
         let sums = groups.div_ceil(if packing.scales_halves() { 2 } else { 4 });
         let pitch = GROUP * groups + sums;
-        let mut vectors = vec![B::Vector::zeroed(); x.len() / depth * pitch];
+        let mut vectors = pages::zeroed(x.len() / depth * pitch);
         let rows = vectors.par_chunks_mut(pitch).zip(x.par_chunks(depth)).with_min_len(16);
         rows.for_each(|(out, x)| bytes.run(Quantise { x, out, groups, packing }));
         Self { bytes, vectors, groups, sums }

@@ -31,7 +31,8 @@ pub struct DeviceMemory {
     pub weights: u64,
     /// The caches and the rotary table.
     pub state: u64,
-    /// An estimate of the activations of the largest pass, and of any experts that are copied in for it.
+    /// An estimate of the activations of the largest pass, of any experts that are copied in for it, and of what a
+    /// GPU's driver takes.
     pub scratch: u64,
     /// The caller's limit, or else the device's memory, if that is known.
     pub limit: Option<u64>,
@@ -43,8 +44,11 @@ pub struct DeviceMemory {
 
 /// Buffers of the widest step's size that a pass may hold at once, counting those that wait in a pool.
 const LIVE_STEPS: u64 = 3;
-/// A GPU's driver, and the desktop if it shows one, are left a sixteenth of its memory, up to this.
+/// The desktop and other programs are left a sixteenth of a GPU's memory, up to this.
 const RESERVED: u64 = 1 << 30;
+/// What a GPU's driver takes for this process, with its kernels and graphs. A small model is charged a sixteenth of
+/// its weights instead.
+const DRIVER: u64 = 768 << 20;
 
 impl Plan {
     /// What `model`, which this is the plan of, needs for `sequences` sequences of up to `context` tokens.
@@ -123,10 +127,12 @@ impl<'a> Needs<'a> {
     }
 
     fn scratch(&self, placement: &Placement, stage: usize) -> u64 {
-        let streams = self.tokens >= Pass::STREAMING_TOKENS && placement.devices[stage] != Device::flex();
+        let on_gpu = placement.devices[stage] != Device::flex();
+        let (streams, driver) =
+            (on_gpu && self.tokens >= Pass::STREAMING_TOKENS, DRIVER.min(self.weights(|_| on_gpu) / 16));
         let streamed = self.by_layer(vec![0; self.layers().len()], |it| streams && placement.is_hosted(it.site));
         let logits = if stage == 0 { self.logits } else { 0 };
-        sum([self.activations, logits, streamed.into_iter().max().unwrap_or(0)].into_iter())
+        sum([self.activations, logits, driver, streamed.into_iter().max().unwrap_or(0)].into_iter())
     }
 
     fn limit(&self, device: &Device) -> Option<u64> {
