@@ -39,9 +39,15 @@ impl Error {
     }
 }
 
-/// A message that may quote a file or a driver, on one line. For burn-moe's own crates.
+/// A message that may quote a file or a driver, on one line, and without its middle if it is long. For burn-moe's own
+/// crates.
 #[doc(hidden)]
 pub fn one_line(message: &(impl ToString + ?Sized)) -> String {
-    let message = message.to_string();
+    const KEPT: usize = 500;
+    let mut message = message.to_string();
+    if message.len() > 3 * KEPT {
+        let middle = message.floor_char_boundary(KEPT)..message.floor_char_boundary(message.len() - KEPT);
+        message.replace_range(middle, " … ");
+    }
     message.split(char::is_control).map(str::trim).filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" ")
 }

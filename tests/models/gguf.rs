@@ -84,7 +84,7 @@ fn broken_files_and_unsupported_types_are_refused_by_name() {
     // A matrix's entry is its name, a rank of 4 bytes, two sizes of 8, a type of 4 and an offset.
     const QUERY: &str = "blk.0.attn_q.weight";
     let huge = (u64::MAX / 2).to_le_bytes();
-    let cases: [(&str, isize, &[u8], &str); 14] = [
+    let cases: [(&str, isize, &[u8], &str); 15] = [
         ("GGUF", -4, b"<htm", "not a GGUF file"),
         ("GGUF", 0, &[0, 0, 0, 3], "GGUF version"),
         ("GGUF", 4, &huge, "tensors, which is too many"),
@@ -92,6 +92,7 @@ fn broken_files_and_unsupported_types_are_refused_by_name() {
         ("general.architecture", 12, b"x", r#"unknown architecture: general.architecture is "xranitemoe""#),
         ("tokenizer.ggml.tokens", 8, &huge, "items in an array"),
         ("granitemoe.block_count", -1, b"x", "granitemoe.block_count is null"),
+        (QUERY, 0, &[9], "has 9 dimensions"),
         (QUERY, 20, &[16], "is IQ2_XXS, which is not supported"),
         (QUERY, 20, &[40], "is NVFP4, which is not supported"),
         (QUERY, 20, &[12], "not whole blocks of Q4_K"),

@@ -99,6 +99,7 @@ fn bad_settings_are_refused_by_name() {
             r#"rope_scaling.rope_type = "yarn" is not supported"#,
         ),
         ("quantization_config", json!({ "quant_method": "hqq" }), r#"quant_method = "hqq" is not supported"#),
+        ("model_type", json!("é".repeat(1 << 20)), "é … é"),
         ("is_causal", json!(false), "is_causal = false is not supported"),
         ("rms_norm_eps", json!(1e300), "rms_norm_eps"),
         ("rope_scaling", json!("yarn"), "rope_scaling must be one object"),

@@ -9,6 +9,7 @@ use super::types::{FIRST_UNKNOWN, describe};
 const MAX_HEADER_BYTES: usize = 128 << 20;
 const MAX_KEYS: u64 = 1 << 16;
 const MAX_TENSORS: u64 = 1 << 18;
+const MAX_RANK: u64 = 8;
 /// In all arrays together.
 const MAX_ITEMS: u64 = 1 << 22;
 
@@ -78,6 +79,9 @@ pub fn check(file: &[u8]) -> Result<()> {
     }
     for _ in 0..tensors {
         let (name, rank) = (cursor.text()?, cursor.number(4)?);
+        if rank > MAX_RANK {
+            return Err(format!("the tensor {:?} has {rank} dimensions", String::from_utf8_lossy(name)));
+        }
         cursor.take(8 * rank)?;
         let id = cursor.number(4)? as u32;
         if id >= FIRST_UNKNOWN {

@@ -1,5 +1,7 @@
 use std::path::{Path, PathBuf};
 
+use burn_moe_checkpoint::one_line;
+
 /// The result of loading or running a model.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -42,6 +44,7 @@ impl Error {
     /// Names the file that the settings came from, if this is an error in them.
     #[must_use]
     pub fn in_file(self, path: &Path) -> Self {
-        if let Self::Config(problem) = self { Self::Config(format!("{}: {problem}", path.display())) } else { self }
+        let Self::Config(problem) = self else { return self };
+        Self::Config(format!("{}: {}", path.display(), one_line(&problem)))
     }
 }

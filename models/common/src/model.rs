@@ -12,6 +12,7 @@ use crate::{Checkpoint, Error, LoadOptions, Loader, Pass, Plan, Result, State, S
 /// How far a [`stage`](LanguageModel::stage) has taken a pass.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "it is only ever returned")]
 pub enum Reached {
     /// To its end.
     Logits(Tensor<2>),

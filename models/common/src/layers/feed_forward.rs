@@ -139,6 +139,7 @@ impl Moe {
 /// The second half of a layer, in a model where only some layers have experts.
 #[derive(Module, Debug)]
 #[expect(clippy::large_enum_variant, reason = "Burn has no module for a box, and a model has few layers")]
+#[non_exhaustive]
 pub enum FeedForward {
     /// One block for all tokens.
     Dense(Mlp),

@@ -19,6 +19,7 @@ pub struct Residual {
 pub struct Branch(Work);
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "the large variant is the usual one")]
 enum Work {
     Done(Tensor<2>),
     OnHost(Box<HostExperts>),
