@@ -4,6 +4,7 @@
 //! Expert ids and places are I32.
 
 #![allow(clippy::too_many_arguments, reason = "the extension macro tracks only tensors that are arguments")]
+#![allow(clippy::large_enum_variant, reason = "the extension macro takes no boxes")]
 
 #[cfg(feature = "gpu")]
 use burn::backend::fusion::custom::TensorSpec;
@@ -62,7 +63,6 @@ pub struct Block<B: Backend> {
 /// A layer's shared expert.
 #[derive(ExtensionType)]
 #[extension_type(fusion: cfg(feature = "gpu"))]
-#[allow(clippy::large_enum_variant, reason = "the extension macro takes no boxes")]
 pub enum Shared<B: Backend> {
     Absent,
     Plain(#[extension_type] Block<B>),
