@@ -22,17 +22,18 @@ oracles!(qwen3_moe, qwen3, qwen3_5, qwen3_5_moe, deepseek_v2_lite, deepseek_v2);
 #[cfg(feature = "gguf")]
 mod gguf {
     use burn::tensor::DType::F32;
-    use burn_moe::{LoadOptions, Model, Residency};
+    use burn_moe::{Model, Residency};
 
     use crate::support::{On, Reference, data};
 
     fn check(on: &On, name: &str, kind: &str) {
         let folder = data().join("oracles").join(name);
-        let (path, auto) = (folder.join(format!("model-{kind}.gguf")), LoadOptions::new(&on.device).with_ops(on.ops));
-        for options in [on.options(F32), on.options(F32).with_residency(Residency::Expand), auto] {
-            let reference = Reference::in_file(&folder.join(format!("reference-{kind}.safetensors")));
-            on.check_model(&Model::load(&path, &options).unwrap(), reference, &path);
+        let path = folder.join(format!("model-{kind}.gguf"));
+        let reference = || Reference::in_file(&folder.join(format!("reference-{kind}.safetensors")));
+        for options in [on.options(F32), on.options(F32).with_residency(Residency::Expand)] {
+            on.check_model(&Model::load(&path, &options).unwrap(), reference(), &path);
         }
+        on.check_auto(&path, reference());
     }
 
     macro_rules! files {

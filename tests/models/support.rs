@@ -91,7 +91,19 @@ impl On {
     }
 
     /// The same for a model that came from `path`.
-    pub fn check_model(&self, model: &Model, mut reference: Reference, path: &Path) {
+    pub fn check_model(&self, model: &Model, reference: Reference, path: &Path) {
+        let may_be_tf32 = self.device != Device::flex() && self.ops == Ops::new(Policy::Composable);
+        self.compare(model, reference, path, model.dtype() == DType::F32 && !may_be_tf32);
+    }
+
+    /// Loads with no dtype. That allows relaxed products, so the limit is half precision's on every device.
+    #[cfg(feature = "gguf")]
+    pub fn check_auto(&self, path: &Path, reference: Reference) {
+        let model = Model::load(path, &LoadOptions::new(&self.device).with_ops(self.ops)).unwrap();
+        self.compare(&model, reference, path, false);
+    }
+
+    fn compare(&self, model: &Model, mut reference: Reference, path: &Path, exact: bool) {
         let dtype = model.dtype();
         // An interpreted device has time for only the start of a prompt, which still spans two chunks of the delta rule.
         if std::env::var_os("AMD_INTERPRETER_TARGET").is_some() {
@@ -108,7 +120,6 @@ impl On {
             let case =
                 format!("{}, {dtype:?}, step {step}: median {median:.1e}, largest {largest:.1e}", path.display());
             println!("{case}");
-            let exact = dtype == DType::F32 && !(on_gpu && composable);
             assert!(if exact { largest < 1e-3 } else { median < 0.3 && largest.is_finite() }, "{case}");
             if step == 1 {
                 assert_eq!(session.decodes_as_graph(), on_gpu && !composable, "{case}");
