@@ -5,6 +5,7 @@
 
 mod calls;
 mod conversation;
+mod deadline;
 mod json;
 mod message;
 mod parser;

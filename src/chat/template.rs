@@ -1,9 +1,12 @@
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use burn_moe_checkpoint::one_line;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value};
 
+use super::deadline::Deadline;
 use super::{Json, Message, python};
 use crate::{Error, Result, Tokenizer};
 
@@ -11,6 +14,8 @@ use crate::{Error, Result, Tokenizer};
 const NAME: &str = "chat";
 /// A unit pays for one instruction or for 64 bytes, so this bounds both time and memory (to 256 MB).
 const FUEL: u64 = 4_000_000;
+/// For the work that minijinja charges no fuel for, such as adding a list to itself again and again.
+const MAX_TIME: Duration = Duration::from_millis(1500);
 const MAX_RECURSION: usize = 200;
 /// Published templates are under 20 KiB.
 const MAX_SOURCE: usize = 1 << 20;
@@ -53,7 +58,8 @@ impl Default for TemplateOptions {
 /// ```
 #[derive(Clone, Debug)]
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    environment: Arc<Environment<'static>>,
+    deadline: Arc<Deadline>,
     /// What errors call it.
     title: String,
 }
@@ -85,7 +91,7 @@ impl ChatTemplate {
         }
         // Jinja reads every line ending as `\n`.
         environment.add_template_owned(NAME, source.replace("\r\n", "\n")).map_err(failed)?;
-        Ok(Self { environment, title })
+        Ok(Self { environment: Arc::new(environment), deadline: Arc::new(Deadline::new(MAX_TIME)), title })
     }
 
     /// The prompt. It has the tokens that start a text already, so encode it without `add_special`.
@@ -98,9 +104,10 @@ impl ChatTemplate {
         variables.insert("messages", messages.iter().map(Message::to_value).collect());
         variables.insert("add_generation_prompt", Value::from(options.generation_prompt));
 
-        let (title, failed) = (&self.title, |error| failed(&self.title, &error));
-        let template = self.environment.get_template(NAME).map_err(failed)?;
-        let text = template.render(Value::from_pairs(variables)).map_err(failed)?;
+        let (title, environment, variables) = (&self.title, self.environment.clone(), Value::from_pairs(variables));
+        let ended = self.deadline.run(move || environment.get_template(NAME)?.render(variables));
+        let rendered = ended.map_err(|cause| Error::Template(format!("{title} failed: {cause}")))?;
+        let text = rendered.map_err(|error| failed(title, &error))?;
         if text.len() > MAX_BYTES {
             return Err(Error::Template(format!("{title} wrote {} bytes, more than {MAX_BYTES}", text.len())));
         }

@@ -124,8 +124,11 @@ fn an_endless_template_is_an_error() {
         fs::write(copy.join("chat_template.jinja"), source).unwrap();
         let template = ChatTemplate::of(&Tokenizer::load(&*copy).unwrap()).unwrap();
         let message = template.render(&[], &TemplateOptions::default()).unwrap_err().to_string();
-        assert!(message.contains("chat_template.jinja failed at line 1"), "{message}");
+        // On a busy machine, time may run out before the fuel does.
+        let causes = ["chat_template.jinja failed at line 1", "chat_template.jinja failed: it did not end"];
+        assert!(causes.iter().any(|cause| message.contains(cause)), "{message}");
     }
+    assert!(refusal("{% set n = 300000000 %}{{ 'a' * n }}").contains("limit on its steps and memory"));
     assert!(refusal(&" ".repeat(2 << 20)).contains("more than 1048576"));
     assert!(refusal(&format!("{{{{ {} }}}}", "(".repeat(9999))).contains("syntax error"));
 }

@@ -35,6 +35,14 @@ fn generate_puts_a_message_in_the_template() {
     assert_eq!(on(model.path(), &["generate", "Hi", "--system", "a"]).output().unwrap().status.code(), Some(2));
 }
 
+/// In a process of its own, which takes the template's thread with it.
+#[test]
+fn a_template_that_outruns_its_fuel_is_an_error() {
+    let (model, doubling) = (chat_model(), "{% set it = it + it %}".repeat(60));
+    std::fs::write(model.path().join("chat_template.jinja"), ["{% set it = [1] %}", &doubling].concat()).unwrap();
+    assert_fails(&mut on(model.path(), &["generate", "Hi", "--chat"]), "chat_template.jinja failed");
+}
+
 #[test]
 fn generate_takes_filters_and_stop_strings() {
     let model = chat_model();
