@@ -18,3 +18,15 @@ pub fn zeroed<T: Zeroable>(count: usize) -> Vec<T> {
     }
     values
 }
+
+/// Asks for `count` values from `start` on, which may be past the end.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch<T>(values: &[T], start: usize, count: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..(count * size_of::<T>()).div_ceil(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 processor has the instruction, and it never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(values.as_ptr().wrapping_add(start).wrapping_byte_add(64 * line).cast()) };
+    }
+}

@@ -8,6 +8,7 @@ use super::scales::{OFFSET, RowScales};
 use super::simd::round;
 use crate::packed::Packing;
 use crate::packed::packing::UNIT;
+use crate::pages::prefetch;
 
 /// Some rows of one expert of a packed weight.
 #[derive(Clone, Copy)]
@@ -83,6 +84,7 @@ impl<const DOT: bool> Unpack<'_, DOT> {
 
         for (out, index) in out.chunks_exact_mut(if DOT { 1 } else { units * UNIT }).zip(first..) {
             let row = &words[index * packing.row_words..];
+            // A row's scales are read before the codes that precede them, which the processor does not foresee.
             prefetch(words, (index + 2) * packing.row_words, packing.row_words);
             decoded.read(simd, packing, row);
             let (lows, highs) = (&row.as_chunks::<LOW>().0[..units], &row[units * LOW..][..units * HIGH]);
@@ -139,19 +141,6 @@ impl<const DOT: bool> Unpack<'_, DOT> {
                 out[0] = simd.reduce_sum_f32s(simd.add_f32s(sums[0], sums[1]));
             }
         }
-    }
-}
-
-/// Asks for a later row. Its scales are read before the codes that precede them, which the processor's own
-/// prefetcher does not foresee.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub fn prefetch(words: &[u32], start: usize, count: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in 0..count.div_ceil(16) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 processor has the instruction, and it never faults, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(words.as_ptr().wrapping_add(start + 16 * line).cast()) };
     }
 }
 

@@ -2,9 +2,13 @@
 
 use pulp::{Simd, WithSimd};
 
-use super::packing::{BLOCK, Packing, Scales};
+use super::packing::{BLOCK, Packing, Scales, quad_mask};
 use super::row::{Quads, Row, quads};
 use crate::Encoding;
+use crate::pages::prefetch;
+
+/// Bytes between what is read and what is prefetched. The processor's own prefetching stops at each page.
+const AHEAD: usize = 3072;
 
 /// The bytes in a block, if the encoding is one of GGML's.
 fn block_bytes(encoding: Encoding) -> Option<usize> {
@@ -53,6 +57,7 @@ impl WithSimd for Rows<'_> {
         for (blocks, words) in blocks.chunks_exact(length).zip(words.chunks_exact_mut(packing.row_words)) {
             let mut row = Row { packing, words };
             for (at, block) in blocks.chunks_exact(size).enumerate() {
+                prefetch(block, AHEAD, size);
                 repack(encoding, block, at, &mut row);
             }
         }
@@ -82,14 +87,22 @@ fn bits(word: u32) -> Quads {
 
 /// Six bits that mean themselves minus 32, as a signed byte.
 #[inline(always)]
-fn centred(low: u8, high: u8) -> u32 {
-    (low & 15 | (high & 3) << 4).wrapping_sub(32).into()
+fn centred(low: u8, high: u8) -> u8 {
+    (low & 15 | (high & 3) << 4).wrapping_sub(32)
+}
+
+/// Each unit's six-bit scale and minimum in turn. The last four keep their high bits above those of the first four.
+#[inline(always)]
+fn scales_and_minima(bytes: &[u8]) -> [u8; 2 * BLOCK] {
+    let [scales, minima, low]: [u32; 3] = bytemuck::pod_read_unaligned(&bytes[..12]);
+    let eight = |first: u32, low: u32| [first & quad_mask(6), low & quad_mask(4) | first >> 2 & quad_mask(2) << 4];
+    let sides: [[u8; BLOCK]; 2] = bytemuck::cast([eight(scales, low), eight(minima, low >> 4)]);
+    std::array::from_fn(|at| sides[at % 2][at / 2])
 }
 
 /// Writes block number `at` of a row.
 #[inline(always)]
 fn repack(encoding: Encoding, block: &[u8], at: usize, row: &mut Row) {
-    let units = (at * BLOCK..).zip(0..BLOCK);
     match encoding {
         Encoding::Q4_0 | Encoding::Iq4Nl | Encoding::Q5_0 => {
             row.entry(0, at, number::<2>(block));
@@ -116,52 +129,39 @@ fn repack(encoding: Encoding, block: &[u8], at: usize, row: &mut Row) {
         // 16 bytes of scales and minima, 64 of codes, two factors.
         Encoding::Q2K => {
             row.entry(0, at, number::<4>(&block[80..]));
-            for (unit, j) in units {
-                row.entry(1, unit, number::<2>(&block[2 * j..]));
-                row.codes::<2>(0, unit, quads(&block[16 + j / 4 * 32..], j % 4 * 2));
-            }
+            row.pairs(at, block);
+            row.block_codes::<2>(0, at, |j| quads(&block[16 + j / 4 * 32..], j % 4 * 2));
         }
         // 32 bytes of high bits, 64 of low bits, 12 of scales, a factor.
         Encoding::Q3K => {
             row.entry(0, at, number::<2>(&block[108..]));
             let scale = |i: usize| centred(block[96 + i % 8] >> (i / 8 * 4), block[104 + i % 4] >> (i / 4 * 2));
-            for (unit, j) in units {
-                row.entry(1, unit, scale(2 * j) | scale(2 * j + 1) << 8);
-                row.codes::<2>(0, unit, quads(&block[32 + j / 4 * 32..], j % 4 * 2));
-                row.codes::<1>(1, unit, quads(block, j));
-            }
+            row.pairs(at, &std::array::from_fn::<_, 16, _>(scale));
+            row.block_codes::<2>(0, at, |j| quads(&block[32 + j / 4 * 32..], j % 4 * 2));
+            row.block_codes::<1>(1, at, |j| quads(block, j));
         }
         // Two factors, 12 bytes of scales and minima, in Q5_K 32 of high bits, 128 of low bits.
         Encoding::Q4K | Encoding::Q5K => {
             row.entry(0, at, number::<4>(block));
-            let (fine, low) = (&block[4..16], &block[block.len() - 128..]);
-            for (unit, j) in units {
-                let pair = if j < 4 {
-                    [fine[j] & 63, fine[j + 4] & 63]
-                } else {
-                    [fine[j + 4] & 15 | fine[j - 4] >> 6 << 4, fine[j + 4] >> 4 | fine[j] >> 6 << 4]
-                };
-                row.entry(1, unit, number::<2>(&pair));
-                row.codes::<4>(0, unit, quads(&low[j / 2 * 32..], j % 2 * 4));
-                if encoding == Encoding::Q5K {
-                    row.codes::<1>(1, unit, quads(&block[16..], j));
-                }
+            row.pairs(at, &scales_and_minima(&block[4..]));
+            let low = &block[block.len() - 128..][..128];
+            row.block_codes::<4>(0, at, |j| quads(&low[j / 2 * 32..], j % 2 * 4));
+            if encoding == Encoding::Q5K {
+                row.block_codes::<1>(1, at, |j| quads(&block[16..], j));
             }
         }
         // 128 bytes of low bits, 64 of high bits, 16 of scales, a factor.
         Encoding::Q6K => {
             row.entry(0, at, number::<2>(&block[208..]));
-            for (unit, j) in units {
-                row.entry(1, unit, number::<2>(&block[192 + 2 * j..]));
-                row.codes::<4>(0, unit, quads(&block[j / 4 * 64 + j % 2 * 32..], j % 4 / 2 * 4));
-                row.codes::<2>(1, unit, quads(&block[128 + j / 4 * 32..], j % 4 * 2));
-            }
+            row.pairs(at, &block[192..]);
+            row.block_codes::<4>(0, at, |j| quads(&block[j / 4 * 64 + j % 2 * 32..], j % 4 / 2 * 4));
+            row.block_codes::<2>(1, at, |j| quads(&block[128 + j / 4 * 32..], j % 4 * 2));
         }
         // A factor, 2 bytes of the scales' high bits, 4 of their low bits, 128 of codes.
         Encoding::Iq4Xs => {
             row.entry(0, at, number::<2>(block));
-            for (unit, j) in units {
-                row.entry(1, unit, centred(block[4 + j / 2] >> (j % 2 * 4), block[2 + j / 4] >> (j % 4 * 2)));
+            for (unit, j) in (at * BLOCK..).zip(0..BLOCK) {
+                row.entry(1, unit, centred(block[4 + j / 2] >> (j % 2 * 4), block[2 + j / 4] >> (j % 4 * 2)).into());
                 row.codes::<4>(0, unit, nibbles(&block[8 + 16 * j..]));
             }
         }

@@ -6,8 +6,9 @@ use pulp::Simd;
 use super::inputs::{GROUP, Inputs};
 use super::vectors::{Bytes, Work};
 use crate::cpu::scales::{OFFSET, RowScales};
-use crate::cpu::unpack::{PackedRows, prefetch};
+use crate::cpu::unpack::PackedRows;
 use crate::packed::packing::{Packing, Scales, quad_mask};
+use crate::pages::prefetch;
 
 /// Words past a row's end that its last group may read.
 const OVERHANG: usize = 32;

@@ -38,6 +38,8 @@ pub struct DeviceMemory {
     pub limit: Option<u64>,
     /// Weights that do not count against the limit, since the system can page them in from their file.
     exempt: u64,
+    /// The part of the scratch that the driver takes, however short the context.
+    driver: u64,
     /// What would make its weights smaller.
     advice: &'static str,
 }
@@ -127,12 +129,15 @@ impl<'a> Needs<'a> {
     }
 
     fn scratch(&self, placement: &Placement, stage: usize) -> u64 {
-        let on_gpu = placement.devices[stage] != Device::flex();
-        let (streams, driver) =
-            (on_gpu && self.tokens >= Pass::STREAMING_TOKENS, DRIVER.min(self.weights(|_| on_gpu) / 16));
+        let device = &placement.devices[stage];
+        let streams = *device != Device::flex() && self.tokens >= Pass::STREAMING_TOKENS;
         let streamed = self.by_layer(vec![0; self.layers().len()], |it| streams && placement.is_hosted(it.site));
         let logits = if stage == 0 { self.logits } else { 0 };
-        sum([self.activations, logits, driver, streamed.into_iter().max().unwrap_or(0)].into_iter())
+        sum([self.activations, logits, self.driver(device), streamed.into_iter().max().unwrap_or(0)].into_iter())
+    }
+
+    fn driver(&self, device: &Device) -> u64 {
+        if *device == Device::flex() { 0 } else { DRIVER.min(self.weights(|_| true) / 16) }
     }
 
     fn limit(&self, device: &Device) -> Option<u64> {
@@ -158,13 +163,23 @@ impl<'a> Needs<'a> {
                 scratch: self.scratch(placement, stage),
                 limit: self.limit(device),
                 exempt: if *device == host && self.plan.memory_limit.is_none() { mapped } else { 0 },
+                driver: self.driver(device),
                 advice,
             }
         };
         let mut devices: Vec<_> = placement.devices.iter().enumerate().map(of_stage).collect();
         if let (weights @ 1.., false) = (on(&host), placement.devices[0] == host) {
             let limit = capacity(&host);
-            devices.push(DeviceMemory { device: host, weights, state: 0, scratch: 0, limit, exempt: mapped, advice });
+            devices.push(DeviceMemory {
+                device: host,
+                weights,
+                state: 0,
+                scratch: 0,
+                limit,
+                exempt: mapped,
+                driver: 0,
+                advice,
+            });
         }
         Memory { sequences: self.sequences, context: self.context, devices }
     }
@@ -197,8 +212,11 @@ impl Memory {
     pub fn check(&self) -> Result<()> {
         for on in &self.devices {
             let Some(limit) = on.limit.filter(|&limit| on.total() - on.exempt > limit) else { continue };
-            let advice =
-                if on.weights - on.exempt < limit { "a shorter context or fewer sequences" } else { on.advice };
+            let advice = if on.weights - on.exempt + on.driver < limit {
+                "a shorter context or fewer sequences"
+            } else {
+                on.advice
+            };
             let [total, weights, state, scratch, limit] =
                 [on.total(), on.weights, on.state, on.scratch, limit].map(ByteSize);
             return Err(Error::Memory(format!(

@@ -60,7 +60,8 @@ impl Plan {
             while let Some(finer) = plan.split() {
                 let sparse = items * plan.workgroups() < 2 * hardware.multiprocessors;
                 let pays = !plan.digits || finer.outputs() * problem.operands() >= SHARING_ROWS;
-                let long = plan.span > 1 && plan.steps() > 4 && plan.slots() == 1;
+                // AMD's compiler may keep all of a lane's plain pieces in registers at once.
+                let long = plan.steps() > if plan.span > 1 { 4 } else { 2 * IN_FLIGHT } && plan.slots() == 1;
                 if plan.shared_bytes() <= room && !((sparse || long) && pays) {
                     break;
                 }
