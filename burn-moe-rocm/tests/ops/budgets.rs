@@ -253,10 +253,14 @@ fn kernels_in(path: &Path) -> Vec<String> {
 #[test]
 #[ignore = "needs the report of an earlier run on the interpreter"]
 fn every_kernel_is_in_the_report() {
-    let launched: BTreeSet<String> = report().into_iter().map(|launch| launch.kernel).collect();
+    let report = report();
+    let launched: BTreeSet<&str> = report.iter().map(|launch| launch.kernel.as_str()).collect();
     let kernels = kernels_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     assert!(kernels.iter().any(|kernel| kernel == "tiled"), "the search for kernels is broken: {kernels:?}");
     for kernel in kernels {
-        assert!(launched.iter().any(|name| name.starts_with(&format!("{kernel}_"))), "nothing launched `{kernel}`");
+        // That target has no matrix cores.
+        let expected = kernel != "attend_in_squares" || report[0].target != "gfx1030";
+        let found = launched.iter().any(|name| name.starts_with(&format!("{kernel}_")));
+        assert_eq!(found, expected, "whether `{kernel}` was launched");
     }
 }
