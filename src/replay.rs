@@ -10,7 +10,6 @@ use burn::tensor::{Device, Graph, Tensor, capture};
 use burn_moe_common::{Boundary, Error, Pass, Reached, State};
 use burn_moe_rocm::{Inlet, Place};
 
-use crate::awake::keep_pool_awake;
 use crate::contain::contain;
 use crate::{Model, Result};
 
@@ -21,8 +20,6 @@ pub struct Replay<'m> {
     stages: Vec<Stage<'m>>,
     pass: Rc<RefCell<Pass>>,
     failure: Rc<RefCell<Option<Error>>>,
-    /// Whether experts run on the CPU between stages.
-    on_host: bool,
 }
 
 struct Stage<'m> {
@@ -35,8 +32,7 @@ impl<'m> Replay<'m> {
     /// Captures a pass of `tokens` tokens. Capturing runs it several times, all outside the caches.
     pub fn capture(model: &'m Model, state: &Rc<RefCell<State>>, tokens: usize) -> Result<Self> {
         let pass = Rc::new(RefCell::new(Pass::new(&vec![(0, Place::SCRATCH); tokens], &model.device())?));
-        let on_host = model.plan().cpu_expert_layers() > 0;
-        let mut replay = Self { stages: Vec::new(), pass, failure: Rc::default(), on_host };
+        let mut replay = Self { stages: Vec::new(), pass, failure: Rc::default() };
         let mut reached = replay.add_stage(model, state, &model.device(), None)?;
         while let Reached::Boundary(Boundary { layer, device, .. }) = reached {
             let inlet = Inlet::new([tokens, model.network().config().hidden_size], model.dtype(), &device);
@@ -72,7 +68,7 @@ impl<'m> Replay<'m> {
     /// The logits of the tokens that `overwrite` puts into its pass, valid until the next run.
     pub fn run(&mut self, overwrite: impl FnOnce(&mut Pass) -> burn_moe_common::Result<()>) -> Result<Tensor<2>> {
         overwrite(&mut self.pass.borrow_mut())?;
-        let (mut reached, _awake) = (None, self.on_host.then(keep_pool_awake));
+        let mut reached = None;
         for Stage { graph, from } in &mut self.stages {
             if let (Some(Reached::Boundary(Boundary { stream, device, .. })), Some((_, inlet))) = (reached, from) {
                 inlet.borrow_mut().overwrite(stream.hand_over(&device)?).map_err(Error::from)?;

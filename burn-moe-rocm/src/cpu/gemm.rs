@@ -1,7 +1,5 @@
 //! Grouped products: routes sorted by expert, and blocks of each expert's rows dealt out to threads.
 
-use std::sync::Mutex;
-
 use rayon::prelude::*;
 
 use super::simd;
@@ -36,7 +34,7 @@ impl Routing {
     /// Fills `[routes, rows]` by running `work` on every task. Routes without an expert stay zero.
     ///
     /// `x` has a row for each token or for each route; its length tells which.
-    fn run(&self, x: &[f32], weight: &Stack, work: impl Fn(Task) + Sync) -> Vec<f32> {
+    fn run(&self, x: &[f32], weight: &Stack, work: impl Fn(Task) + Sync + Send) -> Vec<f32> {
         let (rows, depth) = (weight.rows.count, weight.depth);
         let routes_per_row = self.routes / (x.len() / depth);
         let inputs: Vec<Vec<usize>> =
@@ -51,20 +49,9 @@ impl Routing {
                 tasks.push(Task { expert, first_row, routes, x: &inputs[expert], out });
             }
         }
-        share(tasks, work);
+        tasks.into_par_iter().for_each(work);
         out
     }
-}
-
-/// Each thread takes the next task until none is left. In a parallel iterator's tree of joins, threads would fall
-/// asleep waiting for each other, which one token's work is too short to make up for.
-fn share(tasks: Vec<Task>, work: impl Fn(Task) + Sync) {
-    let (threads, tasks) = (rayon::current_num_threads().min(tasks.len()), Mutex::new(tasks.into_iter()));
-    let drain = || std::iter::from_fn(|| tasks.lock().ok()?.next()).for_each(&work);
-    rayon::scope(|scope| {
-        (1..threads).for_each(|_| scope.spawn(|_| drain()));
-        drain();
-    });
 }
 
 /// One block of an expert's rows, against all of that expert's routes.
