@@ -9,6 +9,7 @@ use burn_moe_granite::GraniteMoe;
 use burn_moe_qwen3::Qwen3;
 use serde_json::Value;
 
+use crate::session::Rehearsed;
 use crate::turn::in_turn;
 use crate::{Error, Implementation, LoadOptions, Ops, Plan, Result};
 
@@ -26,6 +27,8 @@ pub struct Model {
     /// That of the thread that built it.
     #[module(skip)]
     stream: StreamId,
+    #[module(skip)]
+    rehearsed: Rehearsed,
 }
 
 /// How far the weights have come.
@@ -126,7 +129,7 @@ impl Model {
         let devices = [std::slice::from_ref(&options.device), &options.more_devices].concat();
         let planned = in_turn(&devices, stream, || Network::plan(config, loader));
         let (network, plan) = planned.map_err(|error| error.in_file(file))?;
-        Ok(Self { network, plan, ops, architecture, stream })
+        Ok(Self { network, plan, ops, architecture, stream, rehearsed: Rehearsed::default() })
     }
 
     /// The checkpoint's own name for its architecture.
@@ -161,6 +164,10 @@ impl Model {
 
     pub(crate) fn network(&self) -> &dyn LanguageModel {
         self.network.as_dyn()
+    }
+
+    pub(crate) fn rehearsed(&self) -> &Rehearsed {
+        &self.rehearsed
     }
 
     pub(crate) fn likeliest(&self, logits: Tensor<2>) -> Result<Tensor<1, Int>> {

@@ -7,9 +7,11 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use burn::tensor::{Device, Graph, Tensor, capture};
+use burn_moe_common::layers::Crossing;
 use burn_moe_common::{Boundary, Error, Pass, Reached, State};
 use burn_moe_rocm::{Inlet, Place};
 
+use crate::awake::keep_pool_awake;
 use crate::contain::contain;
 use crate::{Model, Result};
 
@@ -20,22 +22,27 @@ pub struct Replay<'m> {
     stages: Vec<Stage<'m>>,
     pass: Rc<RefCell<Pass>>,
     failure: Rc<RefCell<Option<Error>>>,
+    /// Whether experts run on the CPU between stages.
+    on_host: bool,
 }
 
 struct Stage<'m> {
     graph: Graph<Option<Reached>, Step<'m>>,
     /// Its first layer and where the stream comes in, unless it starts from the ids.
     from: Option<(usize, Rc<RefCell<Inlet>>)>,
+    /// Where the stream leaves, once that is known to be the same in every replay.
+    exit: Option<Crossing>,
 }
 
 impl<'m> Replay<'m> {
-    /// Captures a pass of `tokens` tokens. Capturing runs it several times, all outside the caches.
-    pub fn capture(model: &'m Model, state: &Rc<RefCell<State>>, tokens: usize) -> Result<Self> {
-        let pass = Rc::new(RefCell::new(Pass::new(&vec![(0, Place::SCRATCH); tokens], &model.device())?));
-        let mut replay = Self { stages: Vec::new(), pass, failure: Rc::default() };
+    /// Captures a pass of these tokens. Capturing runs it several times, so their places must be outside the caches.
+    pub fn capture(model: &'m Model, state: &Rc<RefCell<State>>, tokens: &[(u32, Place)]) -> Result<Self> {
+        let pass = Rc::new(RefCell::new(Pass::new(tokens, &model.device())?));
+        let on_host = model.plan().cpu_expert_layers() > 0 && burn_moe_rocm::knob("AWAKE", 1) == 1;
+        let mut replay = Self { stages: Vec::new(), pass, failure: Rc::default(), on_host };
         let mut reached = replay.add_stage(model, state, &model.device(), None)?;
         while let Reached::Boundary(Boundary { layer, device, .. }) = reached {
-            let inlet = Inlet::new([tokens, model.network().config().hidden_size], model.dtype(), &device);
+            let inlet = Inlet::new([tokens.len(), model.network().config().hidden_size], model.dtype(), &device);
             reached = replay.add_stage(model, state, &device, Some((layer, Rc::new(RefCell::new(inlet)))))?;
         }
         if !replay.is_hardware() {
@@ -57,7 +64,7 @@ impl<'m> Replay<'m> {
             let reached = model.network().stage(from, &pass.borrow(), &mut state.borrow_mut());
             reached.map_err(|error| failure.replace(Some(error))).ok()
         });
-        let stage = self.stages.push_mut(Stage { graph: capture(device, step), from });
+        let stage = self.stages.push_mut(Stage { graph: capture(device, step), from, exit: None });
         stage.graph.output().clone().ok_or_else(|| failed(&self.failure))
     }
 
@@ -68,19 +75,27 @@ impl<'m> Replay<'m> {
     /// The logits of the tokens that `overwrite` puts into its pass, valid until the next run.
     pub fn run(&mut self, overwrite: impl FnOnce(&mut Pass) -> burn_moe_common::Result<()>) -> Result<Tensor<2>> {
         overwrite(&mut self.pass.borrow_mut())?;
-        let mut reached = None;
-        for Stage { graph, from } in &mut self.stages {
-            if let (Some(Reached::Boundary(Boundary { stream, device, .. })), Some((_, inlet))) = (reached, from) {
-                inlet.borrow_mut().overwrite(stream.hand_over(&device)?).map_err(Error::from)?;
+        let (mut stream, _awake) = (None, self.on_host.then(keep_pool_awake));
+        for Stage { graph, from, exit } in &mut self.stages {
+            if let (Some(stream), Some((_, inlet))) = (stream.take(), from) {
+                inlet.borrow_mut().overwrite(stream).map_err(Error::from)?;
             }
             // SAFETY: the step owns the pass, the inlet and the state and borrows the model, so every buffer that it
             // touched is alive, and native ops never move them. `Replay` cannot leave this thread, and the
             // model's weights, which other threads may share, are only read.
-            let replayed = contain(|| unsafe { graph.replay() }.clone());
-            let replayed = replayed.map_err(|cause| Error::Device(format!("the device failed: {cause}")))?;
-            reached = Some(replayed.ok_or_else(|| failed(&self.failure))?);
+            let replayed = contain(|| _ = unsafe { graph.replay() });
+            replayed.map_err(|cause| Error::Device(format!("the device failed: {cause}")))?;
+            match graph.output() {
+                Some(Reached::Logits(logits)) => return Ok(logits.clone()),
+                Some(Reached::Boundary(boundary)) => {
+                    let crossing = exit.take().unwrap_or_else(|| boundary.stream.clone().leave());
+                    stream = Some(crossing.fetch()?);
+                    *exit = graph.is_hardware().then_some(crossing);
+                }
+                _ => break,
+            }
         }
-        if let Some(Reached::Logits(logits)) = reached { Ok(logits) } else { Err(failed(&self.failure)) }
+        Err(failed(&self.failure))
     }
 }
 

@@ -32,3 +32,14 @@ pub fn gpu_memory(device: &Device) -> Option<u64> {
         _ => None,
     }
 }
+
+/// Compiles the kernels of this crate that `work` would launch on `devices`, several at a time, and launches none.
+///
+/// The results of this crate's ops in `work` mean nothing, and caches stay as they are. That goes for all ops on the
+/// calling thread's stream until this returns. `work` is not called unless every device is a ROCm or CUDA one that was
+/// opened by this crate, which turns on the kernel cache.
+#[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
+pub fn compile_ahead(devices: &[Device], work: impl FnOnce()) {
+    #[cfg(feature = "gpu")]
+    crate::gpu::ahead::rehearse(devices, work);
+}

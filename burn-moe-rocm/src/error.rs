@@ -5,7 +5,7 @@ use crate::{Encoding, Op};
 /// The result of an op.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why an op did not run. Every check happens before anything is launched.
+/// Why an op did not run. Every check of arguments happens before anything is launched.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -43,6 +43,9 @@ pub enum Error {
     /// A GPU cannot be used, for the reason given.
     #[error("{0}")]
     Unavailable(String),
+    /// A device failed, which shows when its results are read.
+    #[error("{0}")]
+    Device(String),
 }
 
 /// Returns [`Error::Argument`] with a formatted message unless the condition holds.

@@ -54,7 +54,7 @@ mod pages;
 mod policy;
 mod weight;
 
-pub use device::{device_name, gpu_memory};
+pub use device::{compile_ahead, device_name, gpu_memory};
 pub use error::{Error, Result};
 #[cfg(feature = "cuda")]
 pub use gpu::open::open_cuda;
@@ -65,11 +65,17 @@ pub use gpu::open::open_vulkan;
 pub use ops::attention::Rotary;
 pub use ops::cache::Cache;
 pub use ops::experts::Experts;
-pub use ops::ids::{Ids, Inlet};
+pub use ops::ids::Ids;
 pub use ops::places::{Place, Places};
+pub use ops::ports::{Inlet, Outlet};
 pub use ops::recurrent::KeySharing;
 pub use ops::router::{Router, Routes};
 pub use ops::sparse::SparseBlock;
 pub use packed::{IntegerRow, Packed};
 pub use policy::{Implementation, Op, Ops, Policy, Schedule};
 pub use weight::{Encoding, Integers, Layout, Weight};
+
+/// KNOB
+pub fn knob(name: &str, usual: usize) -> usize {
+    std::env::var(format!("K_{name}")).map_or(usual, |it| it.parse().unwrap())
+}

@@ -5,6 +5,8 @@ use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use crate::contain::contain;
+
 #[derive(Debug)]
 pub struct Deadline {
     limit: Duration,
@@ -25,15 +27,15 @@ impl Deadline {
             return Err("an earlier run of it has not ended".into());
         }
         let (sender, receiver) = mpsc::channel();
-        let thread = thread::Builder::new().spawn(move || drop(sender.send(work())));
+        let thread = thread::Builder::new().spawn(move || drop(sender.send(contain(work))));
         let thread = thread.map_err(|error| format!("it got no thread: {error}"))?;
         receiver.recv_timeout(self.limit).map_err(|error| match error {
-            RecvTimeoutError::Disconnected => "it panicked".into(),
+            RecvTimeoutError::Disconnected => "its thread ended".into(),
             RecvTimeoutError::Timeout => {
                 overdue().push(thread);
                 format!("it did not end within {:?}", self.limit)
             }
-        })
+        })?
     }
 }
 
@@ -52,5 +54,10 @@ mod tests {
             thread::yield_now();
         }
         assert_eq!(deadline.run(|| 7), Ok(7));
+    }
+
+    #[test]
+    fn a_panic_keeps_its_message() {
+        assert_eq!(Deadline::new(Duration::from_secs(60)).run(|| panic!("no room")), Err::<(), _>("no room".into()));
     }
 }

@@ -1,4 +1,5 @@
 mod greedy;
+mod rehearsal;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use bytesize::ByteSize;
 use crate::eval::ExpertUse;
 use crate::replay::Replay;
 use crate::{Error, Model, Result};
+pub(crate) use rehearsal::Rehearsed;
 
 /// The tokens that [`Session::feed`] returns logits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,12 +128,7 @@ impl<'m> Session<'m> {
             let wanted = lasts.iter().filter_map(|last| last.checked_sub(first)).filter(|&last| last < tokens.len());
             let wanted: Vec<usize> = wanted.collect();
             // A pass that ends no feed still computes one row, so that its failure is seen here.
-            let pass = Pass::new(tokens, &self.model.device())?.with_outputs(if wanted.is_empty() {
-                &[0]
-            } else {
-                &wanted
-            })?;
-            let rows = self.forward(&pass)?;
+            let rows = self.forward(tokens, Some(if wanted.is_empty() { &[0] } else { &wanted }))?;
             if wanted.is_empty() {
                 read::<_, _, f32>(rows, self.bytes)?;
             } else {
@@ -188,7 +185,7 @@ impl<'m> Session<'m> {
         if decoding && let Some(replay) = self.replay(tokens.len())? {
             return replay.run(|pass| pass.overwrite(tokens));
         }
-        self.forward(&Pass::new(tokens, &self.model.device())?)
+        self.forward(tokens, None)
     }
 
     /// The decode step of this many sequences, if it can be replayed.
@@ -196,12 +193,17 @@ impl<'m> Session<'m> {
         let Some(replays) = self.replays.as_mut().filter(|_| !self.counting) else { return Ok(None) };
         Ok(Some(match replays.entry(sequences) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Replay::capture(self.model, &self.state, sequences)?),
+            Entry::Vacant(new) => {
+                let tokens = vec![(0, Place::SCRATCH); sequences];
+                rehearsal::prepare(self.model, &tokens, None, &mut self.state.borrow_mut());
+                new.insert(Replay::capture(self.model, &self.state, &tokens)?)
+            }
         }))
     }
 
-    fn forward(&mut self, pass: &Pass) -> Result<Tensor<2>> {
-        let mut state = self.state.borrow_mut();
+    fn forward(&mut self, tokens: &[(u32, Place)], outputs: Option<&[usize]>) -> Result<Tensor<2>> {
+        let (pass, mut state) = (&pass(self.model, tokens, outputs)?, self.state.borrow_mut());
+        rehearsal::prepare(self.model, tokens, outputs, &mut state);
         if self.counting {
             state.record_routes();
         }
@@ -252,6 +254,11 @@ impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.model.in_turn(|| self.replays = None);
     }
+}
+
+fn pass(model: &Model, tokens: &[(u32, Place)], outputs: Option<&[usize]>) -> Result<Pass> {
+    let pass = Pass::new(tokens, &model.device())?;
+    Ok(if let Some(outputs) = outputs { pass.with_outputs(outputs)? } else { pass })
 }
 
 /// Waits for the device, which is where a failed kernel or allocation shows.

@@ -9,6 +9,7 @@ mod support;
 
 mod chat;
 #[cfg(feature = "gguf")]
+mod compiling;
 mod convert;
 mod eval;
 mod fixtures;

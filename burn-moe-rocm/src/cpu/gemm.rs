@@ -1,5 +1,7 @@
 //! Grouped products: routes sorted by expert, and blocks of each expert's rows dealt out to threads.
 
+use std::sync::{LazyLock, Mutex};
+
 use rayon::prelude::*;
 
 use super::simd;
@@ -49,9 +51,25 @@ impl Routing {
                 tasks.push(Task { expert, first_row, routes, x: &inputs[expert], out });
             }
         }
-        tasks.into_par_iter().for_each(work);
+        static FLAT: LazyLock<usize> = LazyLock::new(|| crate::knob("FLAT", 1));
+        if *FLAT == 1 {
+            share(tasks, work)
+        } else {
+            tasks.into_par_iter().for_each(work)
+        }
         out
     }
+}
+
+/// Each thread takes the next task until none is left. In a parallel iterator's tree of joins, threads would fall
+/// asleep waiting for each other, which one token's work is too short to make up for.
+fn share(tasks: Vec<Task>, work: impl Fn(Task) + Sync) {
+    let (threads, tasks) = (rayon::current_num_threads().min(tasks.len()), Mutex::new(tasks.into_iter()));
+    let drain = || std::iter::from_fn(|| tasks.lock().ok()?.next()).for_each(&work);
+    rayon::scope(|scope| {
+        (1..threads).for_each(|_| scope.spawn(|_| drain()));
+        drain();
+    });
 }
 
 /// One block of an expert's rows, against all of that expert's routes.

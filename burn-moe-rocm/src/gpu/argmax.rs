@@ -7,7 +7,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::hardware::Hardware;
-use super::launch::{addresses, buffer, element, empty, grid, planes, vector_width};
+use super::launch::{addresses, buffer, client, element, empty, grid, planes, vector_width};
 use super::sums::team_max;
 
 /// Vectors that a thread loads at once.
@@ -24,7 +24,7 @@ pub fn launch(logits: CubeTensor) -> CubeTensor {
     // SAFETY: each workgroup is checked against the number of rows, and reads are clamped to its own.
     unsafe {
         argmax::launch_unchecked(
-            &logits.client,
+            &client(&logits),
             grid(rows),
             planes(hardware.plane, count),
             addresses([&logits]),

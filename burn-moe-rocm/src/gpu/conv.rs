@@ -7,7 +7,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::launch::{UNITS, addresses, buffer, element, empty, grid, vector_width};
+use super::launch::{UNITS, addresses, buffer, client, element, empty, grid, vector_width};
 use super::places::place;
 
 pub fn launch(
@@ -24,7 +24,7 @@ pub fn launch(
     // a thread reads and writes only tokens of its own run.
     unsafe {
         causal_conv::launch_unchecked(
-            &x.client,
+            &client(&x),
             grid((tokens * channels / vector).div_ceil(UNITS)),
             CubeDim::new_1d(UNITS as u32),
             addresses([&x, state]),

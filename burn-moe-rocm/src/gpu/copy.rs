@@ -3,7 +3,7 @@
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::launch::{UNITS, addresses, buffer, element, grid, vector_width};
+use super::launch::{UNITS, addresses, buffer, client, element, grid, vector_width};
 use crate::extension::Region;
 
 /// Both tensors are flat, and have one dtype.
@@ -15,7 +15,7 @@ pub fn launch(target: CubeTensor, source: &CubeTensor, region: Region) -> CubeTe
     // SAFETY: each thread is checked against the region, which the caller has checked against both tensors.
     unsafe {
         copy_region::launch_unchecked(
-            &target.client,
+            &client(&target),
             grid((count * length).div_ceil(UNITS)),
             CubeDim::new_1d(UNITS as u32),
             addresses([&target, source]),

@@ -7,7 +7,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::decode::{Fetched, Portion, Spot, store_row, store_width};
-use super::launch::{Chunk, UNITS, addresses, buffer, element, empty, grid};
+use super::launch::{Chunk, UNITS, addresses, buffer, client, element, empty, grid};
 use super::stored::{Access, Stored, View};
 
 pub fn launch(table: &Stored, ids: CubeTensor, dtype: DType) -> CubeTensor {
@@ -20,7 +20,7 @@ pub fn launch(table: &Stored, ids: CubeTensor, dtype: DType) -> CubeTensor {
     // SAFETY: each thread is checked against the number of tokens, and each id against the table.
     unsafe {
         embedding::launch_unchecked(
-            &ids.client,
+            &client(&ids),
             grid((tokens * view.chunks() / view.span()).div_ceil(UNITS)),
             CubeDim::new_1d(UNITS as u32),
             addresses([&table.tensor, &out]),

@@ -6,6 +6,8 @@ use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use super::ahead::stand_in;
+
 /// Values that kernels load and store together: 128 bits of a half-precision type.
 pub const CHUNK: usize = 8;
 pub type Chunk<E> = Vector<E, Const<8>>;
@@ -19,8 +21,18 @@ pub fn element(dtype: DType) -> ElemType {
     dtype_to_storage_type(dtype)
 }
 
+/// What launches a kernel on the device of `like`.
+pub fn client(like: &CubeTensor) -> Client {
+    stand_in(&like.device).unwrap_or_else(|| like.client.clone())
+}
+
 pub fn buffer(tensor: &CubeTensor) -> BufferArg {
-    tensor.clone().into_buffer_arg()
+    let mut tensor = tensor.clone();
+    if let Some(stand_in) = stand_in(&tensor.device) {
+        // A client refuses the buffers of another, though this one never looks at them.
+        tensor.handle.service = stand_in.service_id();
+    }
+    tensor.into_buffer_arg()
 }
 
 /// A new tensor on the device of `like`, with no padding and nothing written.

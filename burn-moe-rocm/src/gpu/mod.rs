@@ -13,6 +13,7 @@
     reason = "kernels have no iterators, and few methods"
 )]
 
+pub mod ahead;
 mod argmax;
 mod attention;
 mod conv;
@@ -30,6 +31,7 @@ mod lowering;
 mod norm;
 pub mod open;
 mod places;
+pub mod readout;
 mod rounding;
 mod router;
 mod split;
@@ -41,7 +43,7 @@ mod unpack;
 pub mod vulkan;
 
 use burn::backend::TensorMetadata;
-use burn::tensor::DType;
+use burn::tensor::{DType, TensorData};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::ops::reshape;
 use burn_cubecl::tensor::CubeTensor;
@@ -210,6 +212,11 @@ impl MoeOps for CubeBackend {
 
     fn copy(target: CubeTensor, source: CubeTensor, region: Region) -> CubeTensor {
         copy::launch(target, &source, region)
+    }
+
+    fn fill(target: CubeTensor, values: TensorData) -> CubeTensor {
+        target.client.write(&target.handle, values.into_bytes());
+        target
     }
 
     fn overwrite(target: CubeTensor, source: CubeTensor) -> CubeTensor {

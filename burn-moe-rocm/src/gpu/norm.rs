@@ -6,7 +6,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::hardware::Hardware;
-use super::launch::{UNITS, addresses, buffer, element, empty, grid, planes, vector_width};
+use super::launch::{UNITS, addresses, buffer, client, element, empty, grid, planes, vector_width};
 use super::rounding::widen;
 use super::sums::{element_sum, team_sum};
 
@@ -40,7 +40,7 @@ pub fn launch(
     // SAFETY: reads clamp their row and vector, and writes check both.
     unsafe {
         rms_norm::launch_unchecked(
-            &x.client,
+            &client(&x),
             grid(rows.div_ceil(plan.rows)),
             planes(plane, UNITS / plane),
             addresses([&x]),

@@ -1,7 +1,10 @@
 //! Opening a GPU. Burn hands out any device unchecked, and panics at its first use if it is absent.
+//!
+//! Opening one also turns on the kernel cache, unless the application has configured or used CubeCL already.
 
 use burn::tensor::Device;
 
+use super::ahead::keep_kernels;
 use crate::{Error, Result};
 
 fn check_index(index: usize, count: usize, vendor: &str) -> Result<()> {
@@ -17,6 +20,7 @@ fn check_index(index: usize, count: usize, vendor: &str) -> Result<()> {
 /// `Device::cuda(index)`, or what is missing.
 #[cfg(feature = "cuda")]
 pub fn open_cuda(index: usize) -> Result<Device> {
+    keep_kernels();
     check_index(index, Device::enumerate(burn::tensor::DeviceType::Cuda).len(), "NVIDIA").map(|()| Device::cuda(index))
 }
 
@@ -26,6 +30,7 @@ pub fn open_cuda(index: usize) -> Result<Device> {
 pub fn open_vulkan(index: usize, software: bool) -> Result<Device> {
     use super::vulkan::{DEVICES, is_software};
 
+    keep_kernels();
     let devices: Vec<_> = DEVICES.iter().filter(|device| software || !is_software(device)).collect();
     check_index(index, devices.len(), "Vulkan")?;
     // Burn panics if it cannot bring the device up, and has no call that would say so first.
@@ -39,6 +44,7 @@ pub fn open_vulkan(index: usize, software: bool) -> Result<Device> {
 pub fn open_rocm(index: usize) -> Result<Device> {
     use cubecl::ir::amd::GfxArch;
 
+    keep_kernels();
     if !cubecl_hip_sys::is_available() {
         let advice = "ROCm's libamdhip64 and libhiprtc were not found; install ROCm, or set ROCM_PATH to its folder";
         return Err(Error::Unavailable(advice.into()));

@@ -7,7 +7,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::hardware::Hardware;
-use super::launch::{addresses, buffer, element, empty, grid, planes};
+use super::launch::{addresses, buffer, client, element, empty, grid, planes};
 use super::sums::{team_max, team_sum};
 use crate::Router;
 
@@ -21,7 +21,7 @@ pub fn launch(logits: CubeTensor, router: Router) -> (CubeTensor, CubeTensor) {
     // SAFETY: each plane is checked against the number of tokens, and each lane against the row it reads or writes.
     unsafe {
         route::launch_unchecked(
-            &logits.client,
+            &client(&logits),
             grid(tokens.div_ceil(PLANES)),
             planes(plane, PLANES),
             addresses([&logits]),

@@ -5,7 +5,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::launch::{UNITS, addresses, buffer, element, empty, grid, vector_width};
+use super::launch::{UNITS, addresses, buffer, client, element, empty, grid, vector_width};
 
 pub fn launch(x: CubeTensor, widths @ [first, second]: [usize; 2]) -> (CubeTensor, CubeTensor) {
     let (x, vector) = (into_contiguous(x), vector_width(first | second));
@@ -15,7 +15,7 @@ pub fn launch(x: CubeTensor, widths @ [first, second]: [usize; 2]) -> (CubeTenso
     // SAFETY: each thread is checked against the input's length, and the outputs add up to it.
     unsafe {
         split_heads::launch_unchecked(
-            &x.client,
+            &client(&x),
             grid(vectors.div_ceil(UNITS)),
             CubeDim::new_1d(UNITS as u32),
             addresses([&x]),

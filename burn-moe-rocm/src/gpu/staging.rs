@@ -5,30 +5,21 @@
 
 use cubecl::prelude::*;
 
-use super::launch::Chunk;
-
 #[cube]
-pub fn copy<F: Float>(
-    source: &[Chunk<F>],
+pub fn copy<E: Float, N: Size>(
+    source: &[Vector<E, N>],
     from: usize,
-    shared: &mut Shared<[Chunk<F>]>,
+    shared: &mut Shared<[Vector<E, N>]>,
     to: usize,
     #[comptime] asynchronous: bool,
 ) {
     if asynchronous {
         // Loops take a row 128 bytes at a time, and the memory is faster when it is asked for 256.
-        let (target, first) = (address::<F>(&*shared, to), source[from..from + 1].as_ptr());
+        let (target, first) = (address::<E, N>(&*shared, to), source[from..from + 1].as_ptr());
         gpu_asm!("cp.async.cg.shared.global.L2::256B [{}], [{}], 16;", in(_) target, in(_) first);
     } else {
         shared[to] = source[from];
     }
-}
-
-/// Starts to bring a vector into NVIDIA's second cache.
-#[cube]
-pub fn prefetch<E: Float, N: Size>(values: &[Vector<E, N>], index: usize) {
-    let first = values[index..index + 1].as_ptr();
-    gpu_asm!("prefetch.global.L2 [{}];", in(_) first);
 }
 
 /// Makes one group of the copies that this thread has started.
@@ -46,7 +37,7 @@ pub fn wait(#[comptime] pending: usize) {
 /// Of `shared[index]`, within NVIDIA's shared memory.
 #[cube]
 #[allow(unused_assignments, reason = "the assembly writes it")]
-pub fn address<F: Float>(shared: &Shared<[Chunk<F>]>, index: usize) -> u64 {
+pub fn address<E: Float, N: Size>(shared: &Shared<[Vector<E, N>]>, index: usize) -> u64 {
     let generic = shared[index..index + 1].as_ptr();
     let mut address = 0u64;
     gpu_asm!("cvta.to.shared.u64 {}, {};", out(_) address, in(_) generic, options(pure, nomem));

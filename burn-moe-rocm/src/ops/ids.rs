@@ -3,7 +3,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::narrow_ids;
 use crate::error::require;
-use crate::extension::{MoeOps, Region};
+use crate::extension::MoeOps;
 use crate::{Op, Ops, Result};
 
 /// I32 values that can be replaced *in their own buffer*, which is how a captured graph gets new inputs.
@@ -37,41 +37,6 @@ impl Ids {
             } else {
                 source
             };
-        Ok(())
-    }
-}
-
-/// Activations that can be replaced in their own buffer, as [`Ids`] can.
-#[derive(Debug)]
-pub struct Inlet {
-    /// Flat, so that no backend pads it.
-    values: Tensor<1>,
-    shape: [usize; 2],
-}
-
-impl Inlet {
-    /// Zeros.
-    pub fn new(shape: [usize; 2], dtype: DType, device: &Device) -> Self {
-        Self { values: Tensor::zeros([shape[0] * shape[1]], (device, dtype)), shape }
-    }
-
-    /// The values. On a GPU, this tensor also sees every later [`overwrite`](Self::overwrite).
-    pub fn tensor(&self) -> Tensor<2> {
-        self.values.clone().reshape(self.shape)
-    }
-
-    /// Replaces the values with others of the same shape and dtype, on the same device.
-    pub fn overwrite(&mut self, source: Tensor<2>) -> Result<()> {
-        let (found, expected) = ((source.dims(), source.dtype()), (self.shape, self.values.dtype()));
-        require!(Op::Copy, found == expected, "values of {found:?} cannot replace those of {expected:?}");
-        let (source, [length]) = (source.flatten::<1>(0, 1), self.values.dims());
-        let devices = [self.values.device(), source.device()];
-        self.values = if length > 0 && Ops::default().runs_native(Op::Copy, None, found.1, &devices)? {
-            let whole = Region { count: 1, length, from: [0, 0], to: [0, 0] };
-            Tensor::from_dispatch(Dispatch::copy(self.values.clone().into_dispatch(), source.into_dispatch(), whole))
-        } else {
-            source
-        };
         Ok(())
     }
 }

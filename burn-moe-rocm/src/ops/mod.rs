@@ -9,6 +9,7 @@ pub mod ids;
 mod linear;
 mod norm;
 pub mod places;
+pub mod ports;
 pub mod recurrent;
 pub mod router;
 pub mod sparse;

@@ -1,11 +1,13 @@
-//! Cases that need a real GPU with tens of gigabytes.
+//! Cases that need a real GPU, for its speed or for tens of gigabytes.
 
 use burn::module::{Module, Param};
 use burn::tensor::DType::{self, BF16, F32};
 use burn::tensor::{Distribution, Tensor};
 use burn_moe_rocm::{Experts, Layout, Weight};
 
-use crate::reference;
+use crate::experts::run;
+use crate::reference::{self, Call, Layer};
+use crate::samples::{encodings, sample};
 use crate::support::{On, Random, values};
 
 fn the_last_expert_lies_past_32_bits(on: &On) {
@@ -55,8 +57,8 @@ fn published_shapes_match_the_simd_code(on: &On) {
             let (ids, weights) = (random.below(tokens * top_k, count), random.floats(tokens * top_k, 1.0, F32));
             let found = on.ops.experts(x.clone(), &experts, &on.routes(&ids, &weights, top_k)).unwrap();
 
-            let sample: Vec<i64> = (0..tokens as i64).rev().step_by(tokens.div_ceil(64)).collect();
-            let chosen = cpu.ids(&sample, [sample.len()], DType::I32);
+            let some: Vec<i64> = (0..tokens as i64).rev().step_by(tokens.div_ceil(64)).collect();
+            let chosen = cpu.ids(&some, [some.len()], DType::I32);
             let [x, found] = [x, found].map(|rows| rows.to_device(&cpu.device).select(0, chosen.clone()));
             let all = cpu.routes(&ids, &weights, top_k);
             let routes =
@@ -68,3 +70,23 @@ fn published_shapes_match_the_simd_code(on: &On) {
 }
 
 tests!([| gpu_native] for published_shapes_match_the_simd_code);
+
+/// At Qwen3.5's widths, where the windows of a streamed tile go round several times.
+fn packed_layers_match_at_full_width(on: &On) {
+    let shape @ [count, width, hidden] = [4, 512, 2048];
+    let (on, dtype) = (On { device: on.device.clone(), ops: on.ops.relaxed(), ..*on }, on.half());
+    for (index, encoding) in encodings().into_iter().enumerate() {
+        // A tile of each depth of pipeline.
+        let (mut random, tokens) = (Random::new(24), [5, 90][index % 2]);
+        let [gate, up, down] = [shape, shape, [count, hidden, width]].map(|it| sample(encoding, it, &mut random));
+        let [first, second, third] = [gate.0, up.0, down.0].map(|packed| packed.into_weight(dtype, &on.device));
+        let (x, ids) = (random.floats(tokens * hidden, 0.02, dtype), random.below(2 * tokens, count));
+        let weights = random.floats(2 * tokens, 1.0, F32);
+        let (call, layer) =
+            (Call::new(&x, &ids, &weights, dtype), Layer { shape, gate: gate.1, up: up.1, down: down.1 });
+        let found = run(&on, &Experts::new(first, second, third), hidden, call);
+        on.assert_close(found, &layer.forward(call), &encoding.to_string());
+    }
+}
+
+tests!([| gpu_direct gpu_tiled] for packed_layers_match_at_full_width);

@@ -11,7 +11,7 @@ const MAX_KEYS: u64 = 1 << 16;
 const MAX_TENSORS: u64 = 1 << 18;
 const MAX_RANK: u64 = 8;
 /// In all arrays together.
-const MAX_ITEMS: u64 = 1 << 22;
+const MAX_ITEMS: u64 = 3_000_000;
 
 const STRING: u64 = 8;
 const ARRAY: u64 = 9;

@@ -16,7 +16,7 @@ use crate::{Checkpoint, Error, LoadOptions, Loader, Pass, Plan, Result, State, S
 pub enum Reached {
     /// To its end.
     Logits(Tensor<2>),
-    /// To where the stream must [leave its device](Residual::hand_over).
+    /// To where the stream must [leave its device](Residual::leave).
     Boundary(Boundary),
 }
 
@@ -96,7 +96,7 @@ pub trait LanguageModel: Send + Sync {
         loop {
             from = match self.stage(from, pass, state)? {
                 Reached::Logits(logits) => return Ok(logits),
-                Reached::Boundary(Boundary { stream, layer, device }) => Some((layer, stream.hand_over(&device)?)),
+                Reached::Boundary(Boundary { stream, layer, device }) => Some((layer, stream.leave().arrive(&device)?)),
             };
         }
     }

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 
 use super::{Past, lanes, squares};
 use crate::gpu::hardware::Hardware;
-use crate::gpu::launch::{CHUNK, Chunk, UNITS, buffer, element, empty, grid};
+use crate::gpu::launch::{CHUNK, Chunk, UNITS, buffer, client, element, empty, grid};
 use crate::gpu::sums::team_max;
 
 /// The fewest positions of the cache for each split.
@@ -75,7 +75,7 @@ pub fn launch(q: CubeTensor, past: &Past, values: Values) -> CubeTensor {
         // SAFETY: each workgroup is checked against the number of heads, and reads its own head's splits.
         unsafe {
             merge::launch_unchecked(
-                &q.client,
+                &client(&q),
                 grid(tokens * queries),
                 CubeDim::new_1d(UNITS as u32),
                 buffer(&parts.results),

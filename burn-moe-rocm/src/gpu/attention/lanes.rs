@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use super::Past;
 use super::attend::{Heads, Parts, normalizer};
 use crate::gpu::hardware::Hardware;
-use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, element, grid, planes};
+use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, grid, planes};
 use crate::gpu::places::locate;
 use crate::gpu::sums::{dot, team_max, team_sum};
 
@@ -46,7 +46,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
     // position and chunk is clamped to the token's own.
     unsafe {
         attend_in_lanes::launch_unchecked(
-            &q.client,
+            &client(&q),
             grid((work * parts.splits).div_ceil(PLANES)),
             planes(plan.plane, PLANES),
             addresses([q, &parts.results, &past.cache]),

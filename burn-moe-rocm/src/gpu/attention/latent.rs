@@ -5,7 +5,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::Past;
-use crate::gpu::launch::{UNITS, addresses, buffer, element, empty, grid};
+use crate::gpu::launch::{UNITS, addresses, buffer, client, element, empty, grid};
 use crate::gpu::places::locate;
 
 type Pair<F> = Vector<F, Const<2>>;
@@ -18,7 +18,7 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
     // whose positions the table covers.
     unsafe {
         join_and_store::launch_unchecked(
-            &q.client,
+            &client(&q),
             grid((tokens * (heads + 1) * width / 2).div_ceil(UNITS)),
             CubeDim::new_1d(UNITS as u32),
             addresses([&out, &past.cache]),

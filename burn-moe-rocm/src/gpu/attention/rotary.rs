@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::Past;
 use crate::extension::HeadNorms;
-use crate::gpu::launch::{UNITS, addresses, buffer, element, empty, grid, vector_width};
+use crate::gpu::launch::{UNITS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::places::locate;
 use crate::gpu::rounding::widen;
 use crate::gpu::sums::element_sum;
@@ -37,7 +37,7 @@ pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &
     // whose positions the table covers.
     unsafe {
         rotate_and_store::launch_unchecked(
-            &q.client,
+            &client(&q),
             grid((tokens * (heads.queries + heads.keys) * heads.width).div_ceil(UNITS)),
             CubeDim::new_1d(UNITS as u32),
             addresses([&q, &past.cache]),

@@ -17,7 +17,7 @@ use cubecl::prelude::*;
 
 use super::{Heads, Operands, gates_of, key_scale, query_at, query_scale, value_at};
 use crate::extension::{DELTA_CHUNK as SPAN, Delta};
-use crate::gpu::launch::{Chunk, addresses, buffer, element, empty, grid};
+use crate::gpu::launch::{Chunk, addresses, buffer, client, element, empty, grid};
 use crate::gpu::places::{entry, place};
 use crate::gpu::sums::dot;
 
@@ -36,7 +36,7 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
     // the end of a run are clamped for reading and skipped for writing.
     unsafe {
         delta_spans::launch_unchecked(
-            &qkv.client,
+            &client(&qkv),
             grid(spans),
             square,
             address,
@@ -54,7 +54,7 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
             element(qkv.dtype),
         );
         delta_scan::launch_unchecked(
-            &qkv.client,
+            &client(&qkv),
             grid(blocks),
             square,
             address,

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 
 use super::{Heads, Operands, gates_of, key_scale, query_at, query_scale, value_at};
 use crate::extension::Delta;
-use crate::gpu::launch::{Chunk, UNITS, addresses, buffer, element, grid};
+use crate::gpu::launch::{Chunk, UNITS, addresses, buffer, client, element, grid};
 use crate::gpu::places::{entry, place};
 use crate::gpu::sums::{dot, team_sum};
 
@@ -15,7 +15,7 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
     // run's tokens are all in the pass.
     unsafe {
         delta_recurrent::launch_unchecked(
-            &qkv.client,
+            &client(&qkv),
             grid((call.pass.runs * sizes.heads * sizes.width * sizes.chunks).div_ceil(UNITS)),
             CubeDim::new_1d(UNITS as u32),
             addresses([qkv, *state]),

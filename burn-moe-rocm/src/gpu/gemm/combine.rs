@@ -4,7 +4,7 @@ use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use crate::gpu::launch::{UNITS, addresses, buffer, element, empty, grid, vector_width};
+use crate::gpu::launch::{UNITS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::rounding::round;
 
 /// A shared expert's contiguous `[tokens, width]` result, and the `[tokens, 1]` logits of its gate.
@@ -43,7 +43,7 @@ pub fn launch(routes: CubeTensor, top_k: usize, addend: Option<&Addend>) -> Cube
     // SAFETY: each thread is checked against the output's length, and reads its own token's rows.
     unsafe {
         combine::launch_unchecked(
-            &routes.client,
+            &client(&routes),
             grid(vectors.div_ceil(UNITS)),
             CubeDim::new_1d(UNITS as u32),
             addresses([&routes]),

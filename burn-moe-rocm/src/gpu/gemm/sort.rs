@@ -9,7 +9,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use crate::gpu::hardware::Hardware;
-use crate::gpu::launch::{buffer, empty, grid, planes};
+use crate::gpu::launch::{buffer, client, empty, grid, planes};
 use crate::gpu::sums::team_scan;
 
 /// Ids that a thread loads at once. One workgroup does the whole sort, so it waits on every load.
@@ -35,7 +35,7 @@ pub fn launch(ids: &CubeTensor, experts: usize, tile: usize, hardware: &Hardware
     // of the `experts + 1` buckets is not full, so `tiles` is enough.
     unsafe {
         sort::launch_unchecked(
-            &ids.client,
+            &client(&ids),
             grid(1),
             planes(hardware.plane, units / hardware.plane),
             buffer(ids),

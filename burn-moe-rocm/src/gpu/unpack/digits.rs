@@ -6,8 +6,8 @@
 use cubecl::prelude::*;
 
 use super::scales::of_half;
-use super::{Reader, quad};
-use crate::gpu::intrinsics::{Dialect, dot4, permute};
+use super::{Reader, look_up_run, quad};
+use crate::gpu::intrinsics::{Dialect, dot4, permute, prmt};
 use crate::gpu::launch::{CHUNK, Chunk, Words};
 use crate::packed::packing::LARGEST_DIGITS;
 
@@ -71,6 +71,22 @@ pub fn stage(
     }
 }
 
+/// The four digits that meet a unit's codes numbered `q`, from the vector `first` and the same of the other half.
+#[cube]
+fn partners(digits: &Array<Words>, #[comptime] first: usize, #[comptime] q: usize, #[comptime] reader: Reader) -> u32 {
+    if comptime!(reader.looks_up_runs()) {
+        // A run alternates between the halves. Digits serve several rows, so it is cheaper to reorder them.
+        let (early, late) = (digits[first].extract(comptime!(q % 4)), digits[first + 2].extract(comptime!(q % 4)));
+        prmt(
+            u32::reinterpret(early),
+            u32::reinterpret(late),
+            comptime!(if q < 4 { 0x5140u32 } else { 0x7362 }).runtime(),
+        )
+    } else {
+        u32::reinterpret(digits[comptime!(first + q / 4 * 2)].extract(comptime!(q % 4)))
+    }
+}
+
 /// `sum` plus the dot product of `digits` and the units that were loaded to `words[at..]`, which are not
 /// shuffled. Scales, zeros and minima are applied to the sums.
 #[cube]
@@ -98,9 +114,13 @@ pub fn dot(
         let mut low = 0i32;
         #[unroll]
         for q in comptime!(first % 2 * 4)..comptime!((first % 2 + halves) * 4) {
-            let (codes, own) = (quad(words, at, units, nth, q, reader) ^ flip, comptime!(nth * VECTORS + q / 4 * 2));
-            high = dot4(codes, u32::reinterpret(digits[own].extract(comptime!(q % 4))), high, reader.dialect);
-            low = dot4(codes, u32::reinterpret(digits[own + 1].extract(comptime!(q % 4))), low, reader.dialect);
+            let codes = if comptime!(reader.looks_up_runs()) {
+                look_up_run(words[comptime!(at + 4 * nth + q % 4)], comptime!(q >= 4), reader)
+            } else {
+                quad(words, at, units, nth, q, reader)
+            } ^ flip;
+            high = dot4(codes, partners(digits, comptime!(nth * VECTORS), q, reader), high, reader.dialect);
+            low = dot4(codes, partners(digits, comptime!(nth * VECTORS + 1), q, reader), low, reader.dialect);
         }
         let total = if comptime!(halves == 1) {
             sizes.extract(comptime!(1 + first % 2))

@@ -38,6 +38,15 @@ impl Reader {
         self.relaxed && self.dialect == Dialect::Ptx && !self.fills_bytes() && !self.packing.is_shuffled()
     }
 
+    fn table(&self) -> [u32; 4] {
+        bytemuck::cast(self.packing.table.unwrap_or_default())
+    }
+
+    /// Whether its table is read by [`look_up_run`].
+    fn looks_up_runs(&self) -> bool {
+        self.packing.table.is_some() && self.dialect == Dialect::Ptx
+    }
+
     /// Whether a code, after any table, can pass 127.
     fn fills_bytes(&self) -> bool {
         self.packing.largest_code() > 127
@@ -70,18 +79,32 @@ fn plain_nan(x: f32, #[comptime] dialect: Dialect) -> f32 {
     }
 }
 
-/// The table's entries for the low or the high half of each byte.
+/// The table's entries for the four codes in the low or the high half of a word, in the order that they lie there.
+/// That suits NVIDIA's selectors, which are half a byte each.
 #[cube]
-fn look_up(word: u32, #[comptime] high: bool, #[comptime] table: [u32; 4], #[comptime] dialect: Dialect) -> u32 {
+fn look_up_run(word: u32, #[comptime] high: bool, #[comptime] reader: Reader) -> u32 {
+    let (table, shift) = (comptime!(reader.table()), comptime!(if high { 16u32 } else { 0 }));
     let (a, b) = (comptime!(table[0]).runtime(), comptime!(table[1]).runtime());
     let (c, d) = (comptime!(table[2]).runtime(), comptime!(table[3]).runtime());
-    if comptime!(dialect == Dialect::Ptx) {
-        // NVIDIA's selectors are half a byte each, so both halves share all but the last instruction.
+    if comptime!(reader.fills_bytes()) {
         let (within, which) = (word & 0x7777_7777, ((word >> 1) & 0x4444_4444) | 0x3210_3210);
-        let first = prmt(prmt(a, b, within), prmt(c, d, within), which);
-        let second = prmt(prmt(a, b, within >> 16), prmt(c, d, within >> 16), which >> 16);
-        prmt(first, second, comptime!(if high { 0x7531u32 } else { 0x6420 }).runtime())
+        prmt(prmt(a, b, within >> shift), prmt(c, d, within >> shift), which >> shift)
     } else {
+        // A selector's top bit asks for its byte's sign, which is zero.
+        prmt(a, b, word >> shift) | prmt(c, d, (word ^ 0x8888_8888u32) >> shift)
+    }
+}
+
+/// The table's entries for the low or the high half of each byte.
+#[cube]
+fn look_up(word: u32, #[comptime] high: bool, #[comptime] reader: Reader) -> u32 {
+    let (table, dialect) = (comptime!(reader.table()), comptime!(reader.dialect));
+    if comptime!(reader.looks_up_runs()) {
+        let selectors = comptime!(if high { 0x7531u32 } else { 0x6420 }).runtime();
+        prmt(look_up_run(word, false, reader), look_up_run(word, true, reader), selectors)
+    } else {
+        let (a, b) = (comptime!(table[0]).runtime(), comptime!(table[1]).runtime());
+        let (c, d) = (comptime!(table[2]).runtime(), comptime!(table[3]).runtime());
         let quad = word >> comptime!(if high { 4u32 } else { 0 });
         let (within, which) = (quad & comptime!(quad_mask(3)), ((quad >> 1) & 0x0404_0404) | 0x0302_0100);
         permute(permute(a, b, within, dialect), permute(c, d, within, dialect), which, dialect)
@@ -107,8 +130,7 @@ fn quad(
         codes |= moved & comptime!(quad_mask(high) << low);
     }
     if comptime!(reader.packing.table.is_some()) {
-        let table = comptime!(bytemuck::cast::<_, [u32; 4]>(reader.packing.table.unwrap_or_default()));
-        codes = look_up(lows, comptime!(q >= 4), table, reader.dialect);
+        codes = look_up(lows, comptime!(q >= 4), reader);
     }
     codes
 }

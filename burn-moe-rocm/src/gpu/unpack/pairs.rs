@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use half::bf16;
 
 use super::scales::Affine;
-use super::{Reader, UNIT_CHUNKS, quad};
+use super::{Reader, UNIT_CHUNKS, look_up_run, quad};
 use crate::gpu::intrinsics::prmt;
 use crate::gpu::launch::Chunk;
 
@@ -55,16 +55,15 @@ pub fn decode<F: Float>(
     let mut out = Vector::<u32, Const<4>>::empty();
     #[unroll]
     for pair in 0..4usize {
-        let four = quad(
-            words,
-            at,
-            units,
-            comptime!(chunk / UNIT_CHUNKS),
-            comptime!(chunk % UNIT_CHUNKS * 2 + pair / 2),
-            reader,
-        );
+        let (nth, q) = (comptime!(chunk / UNIT_CHUNKS), comptime!(chunk % UNIT_CHUNKS * 2 + pair / 2));
         // Under the upper byte of 128, a code counts in ones.
-        let codes = prmt(four, 0x43u32.runtime(), comptime!(if pair % 2 == 0 { 0x4140u32 } else { 0x4342 }).runtime());
+        let codes = if comptime!(reader.looks_up_runs()) {
+            let run = look_up_run(words[comptime!(at + 4 * nth + q % 4)], comptime!(pair % 2 == 1), reader);
+            prmt(run, 0x43u32.runtime(), comptime!(if q < 4 { 0x4240u32 } else { 0x4341 }).runtime())
+        } else {
+            let four = quad(words, at, units, nth, q, reader);
+            prmt(four, 0x43u32.runtime(), comptime!(if pair % 2 == 0 { 0x4140u32 } else { 0x4342 }).runtime())
+        };
         out.insert(pair, affine(codes, less, scale, base));
     }
     Chunk::<F>::reinterpret(out)

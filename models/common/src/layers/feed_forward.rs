@@ -2,7 +2,7 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use burn_moe_rocm::{Experts, Op, Ops, Router, Routes, SparseBlock, Weight};
 
-use super::residual::HostExperts;
+use super::crossing::HostExperts;
 use super::{Branch, Linear};
 use crate::{Loader, Pass, Result, Role, State};
 
@@ -118,7 +118,7 @@ impl Moe {
             let shared =
                 self.shared().map(|(expert, gate)| self.ops.shared_expert(x.clone(), expert, gate)).transpose()?;
             let work = HostExperts { experts: self.experts.clone(), ops: self.ops, x, routes: routes.clone(), shared };
-            (work.into_branch(), routes)
+            (Branch::on_host(work), routes)
         };
         state.routed(layer, self.gate.weight().dims()[1], &routes);
         Ok(branch)

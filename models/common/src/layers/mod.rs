@@ -2,6 +2,7 @@
 //! of all sequences flattened together.
 
 mod attention;
+mod crossing;
 mod feed_forward;
 mod linear;
 mod norm;
@@ -9,6 +10,7 @@ mod residual;
 mod vocabulary;
 
 pub use attention::Attention;
+pub use crossing::Crossing;
 pub use feed_forward::{ExpertLayout, FeedForward, Mlp, Moe};
 pub use linear::Linear;
 pub use norm::RmsNorm;

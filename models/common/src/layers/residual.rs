@@ -1,11 +1,10 @@
-//! The residual stream, and its way from one device to another.
+//! The residual stream.
 
-use burn::tensor::{DType, Device, Int, Tensor, TensorData, Transaction};
-use burn_moe_checkpoint::one_line;
-use burn_moe_rocm::{Experts, Ops, Routes, device_name};
+use burn::tensor::{DType, Device, Int, Tensor};
 
-use super::RmsNorm;
-use crate::{Error, Result};
+use super::crossing::HostExperts;
+use super::{Crossing, RmsNorm};
+use crate::Result;
 
 /// The residual stream. An added branch waits for the next norm, so that both take one kernel.
 #[derive(Clone, Debug)]
@@ -25,42 +24,15 @@ enum Work {
     OnHost(Box<HostExperts>),
 }
 
-/// A graph cannot hold work on the CPU, so it is put off until the stage has ended.
-#[derive(Clone, Debug)]
-pub(super) struct HostExperts {
-    pub experts: Experts,
-    pub ops: Ops,
-    pub x: Tensor<2>,
-    pub routes: Routes,
-    /// The shared expert's result.
-    pub shared: Option<Tensor<2>>,
-}
-
 impl From<Tensor<2>> for Branch {
     fn from(values: Tensor<2>) -> Self {
         Self(Work::Done(values))
     }
 }
 
-impl HostExperts {
-    pub fn into_branch(self) -> Branch {
-        Branch(Work::OnHost(Box::new(self)))
-    }
-
-    /// `stream` with their result added, on the CPU. It waits for the device once.
-    fn add_to(self, stream: Tensor<2>, scale: f32) -> Result<Tensor<2>> {
-        let Self { experts, ops, x, routes, shared } = self;
-        let (device, host) = (stream.device(), Device::flex());
-        let all = [stream, x, routes.weights()].into_iter().chain(shared);
-        let read = all.fold(Transaction::default(), Transaction::register).register(routes.ids()).try_execute();
-        let mut read = read.map_err(|error| failed(&device, &error))?;
-        // On one of the pool's threads, since from outside it every op would put this thread to sleep and wake it.
-        rayon::scope(|_| {
-            let ids = Tensor::from_data(read.remove(read.len() - 1), (&host, DType::I32));
-            let floats: Vec<_> = read.into_iter().map(|data| upload(data, &host)).collect();
-            let routed = ops.experts(floats[1].clone(), &experts, &Routes::new(ids, floats[2].clone()))?;
-            Ok(sum(floats[0].clone(), floats[3..].iter().fold(routed, |sum, shared| sum + shared.clone()), scale))
-        })
+impl Branch {
+    pub(super) fn on_host(experts: HostExperts) -> Self {
+        Self(Work::OnHost(Box::new(experts)))
     }
 }
 
@@ -86,17 +58,17 @@ impl Residual {
         Ok(self.settle(norm)?.1)
     }
 
-    /// The whole stream as one tensor on `device`, by way of the host. This runs any experts that wait there.
-    pub fn hand_over(self, device: &Device) -> Result<Tensor<2>> {
-        let whole = match self.summed() {
-            Self { stream, waiting: Some((Branch(Work::OnHost(experts)), scale)) } => experts.add_to(stream, scale)?,
-            Self { stream, .. } => stream,
-        };
-        let source = whole.device();
-        Ok(upload(whole.try_into_data().map_err(|error| failed(&source, &error))?, device))
+    /// Its way to another device, or past experts that wait on the CPU.
+    pub fn leave(self) -> Crossing {
+        match self.summed() {
+            Self { stream, waiting: Some((Branch(Work::OnHost(experts)), scale)) } => {
+                Crossing::new(stream, Some((*experts, scale)))
+            }
+            Self { stream, .. } => Crossing::new(stream, None),
+        }
     }
 
-    /// Whether it can go on at `device` without [`hand_over`](Self::hand_over).
+    /// Whether it can go on at `device` without [`leave`](Self::leave).
     pub(crate) fn is_at(&self, device: &Device) -> bool {
         self.stream.device() == *device && !matches!(self.waiting, Some((Branch(Work::OnHost(_)), _)))
     }
@@ -128,7 +100,7 @@ impl Residual {
         Ok(match self.waiting {
             None => (self.stream, None),
             Some((Branch(Work::Done(branch)), scale)) => (self.stream, Some((branch, scale))),
-            Some(_) => (self.hand_over(&device)?, None),
+            Some(_) => (self.leave().arrive(&device)?, None),
         })
     }
 }
@@ -136,19 +108,8 @@ impl Residual {
 type Scaled = (Tensor<2>, f32);
 
 /// Rounded once, as [`Ops::add_rms_norm`] does.
-fn sum(stream: Tensor<2>, branch: Tensor<2>, scale: f32) -> Tensor<2> {
+pub(super) fn sum(stream: Tensor<2>, branch: Tensor<2>, scale: f32) -> Tensor<2> {
     let dtype = stream.dtype();
     let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
     (stream.cast(wide) + branch.cast(wide) * scale).cast(dtype)
-}
-
-/// Flat at first, so that no backend pads its rows.
-fn upload(data: TensorData, device: &Device) -> Tensor<2> {
-    let (shape, dtype) = (data.shape().clone(), data.dtype());
-    let flat = TensorData::from_bytes(data.into_bytes(), [shape.num_elements()], dtype);
-    Tensor::<1>::from_data(flat, (device, dtype)).reshape(shape)
-}
-
-fn failed(device: &Device, error: &dyn std::fmt::Display) -> Error {
-    Error::Device(format!("{} failed: {}", device_name(device), one_line(error)))
 }

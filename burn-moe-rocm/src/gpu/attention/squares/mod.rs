@@ -14,7 +14,7 @@ use super::Past;
 use super::attend::{Parts, normalizer};
 use crate::extension::DELTA_CHUNK;
 use crate::gpu::cores::{SIDE, fragment};
-use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, element, grid, planes};
+use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, grid, planes};
 use crate::gpu::places::{entry, locate, place};
 use crate::gpu::staging::{commit, copy, wait};
 pub use plan::Plan;
@@ -29,7 +29,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
     // and positions are clamped to the chunk's own.
     unsafe {
         attend_in_squares::launch_unchecked(
-            &q.client,
+            &client(&q),
             grid(workgroups * parts.splits),
             planes(plan.plane, plan.groups * plan.shares),
             addresses([q, &parts.results, &past.cache]),
@@ -200,10 +200,10 @@ fn stage<F: Float>(
                 let chunk = own + comptime!(8 * line);
                 let at = to + position * comptime!(plan.pitch()) + chunk;
                 if comptime!(8 * line + 8 <= chunks) || chunk < chunks {
-                    copy::<F>(cache, key * chunks + chunk, shared, at, plan.copies);
+                    copy::<F, Const<CHUNK>>(cache, key * chunks + chunk, shared, at, plan.copies);
                     if comptime!(plan.values() > 0) {
                         let value = (key + keys.to_values) * chunks + chunk;
-                        copy::<F>(cache, value, shared, at + comptime!(plan.values()), plan.copies);
+                        copy::<F, Const<CHUNK>>(cache, value, shared, at + comptime!(plan.values()), plan.copies);
                     }
                 }
             }

@@ -11,7 +11,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::Product;
-use crate::gpu::launch::{UNITS, Words, addresses, buffer, empty, grid};
+use crate::gpu::launch::{UNITS, Words, addresses, buffer, client, empty, grid};
 pub use plan::Plan;
 
 /// A product, planned, and where its result goes.
@@ -71,7 +71,7 @@ pub fn launch(jobs: &[Job]) {
         // and pieces against the depth; the decoder clamps weight rows.
         unsafe {
             direct::launch_unchecked(
-                &jobs[0].out.client,
+                &client(&jobs[0].out),
                 grid(jobs.iter().map(|job| job.items * job.plan.workgroups()).sum()),
                 CubeDim::new_1d(UNITS as u32),
                 addresses(tensors),

@@ -62,7 +62,7 @@ pub fn start_slice<F: Float>(
         for i in 0..comptime!(tile.rows_per_loader(&problem)) {
             let row = loader + comptime!(i * tile.loaders());
             let to = stage + staged_row(row, problem, tile);
-            copy::<F>(
+            copy::<F, Const<CHUNK>>(
                 weight,
                 row_start(work.expert, work.column + row, problem.weight) / CHUNK + chunk,
                 shared,
@@ -71,7 +71,7 @@ pub fn start_slice<F: Float>(
             );
             if comptime!(problem.gated()) {
                 let from = row_start(work.expert, work.column + row, problem.up) / CHUNK + chunk;
-                copy::<F>(up, from, shared, to + comptime!(SIDE * pitch), true);
+                copy::<F, Const<CHUNK>>(up, from, shared, to + comptime!(SIDE * pitch), true);
             }
         }
         // A row with no route keeps whatever it held, and its results are not stored.
@@ -79,7 +79,7 @@ pub fn start_slice<F: Float>(
         for i in 0..comptime!(tile.tokens_per_loader()) {
             let token = loader + comptime!(i * tile.loaders());
             if token < work.count {
-                copy::<F>(x, x_starts[i] / CHUNK + chunk, shared, stage + token * pitch, true);
+                copy::<F, Const<CHUNK>>(x, x_starts[i] / CHUNK + chunk, shared, stage + token * pitch, true);
             }
         }
     }

@@ -9,10 +9,10 @@ use cubecl::prelude::*;
 use super::tile::Tile;
 use super::work::{Work, block_origin, loader};
 use crate::gpu::cores::{SIDE, fragment};
-use crate::gpu::decode::{Fetched, Portion, Spot, row_start};
+use crate::gpu::decode::{Fetched, Portion, Spot};
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{CHUNK, Chunk};
-use crate::gpu::staging::{commit, copy, prefetch, wait};
+use crate::gpu::staging::copy;
 use crate::gpu::stored::View;
 use crate::gpu::unpack::UNIT_CHUNKS;
 
@@ -53,13 +53,9 @@ impl<W: Float> Held<W> {
         Held::<W> { rows, next, expert, first, count, view, tile }
     }
 
-    /// A unit past the depth repeats the last, and meets zeros.
     fn spot(&self, step: usize, #[comptime] nth: usize) -> Spot {
-        let cores = comptime!(self.tile.cores);
-        let row =
-            self.first + comptime!(nth / cores.rows() * SIDE) + fragment::row(comptime!(nth % cores.rows()), cores);
-        let unit = step * comptime!(cores.parts()) + fragment::part(cores);
-        Spot { expert: self.expert, row, piece: min(unit, comptime!(self.view.chunks() / UNIT_CHUNKS - 1)) }
+        let (view, tile) = (comptime!(self.view), comptime!(self.tile));
+        Spot { expert: self.expert, row: self.first + own_row(nth, tile), piece: own_unit(step, view, tile) }
     }
 
     fn load<N: Size>(&mut self, values: &[Vector<W, N>], step: usize) {
@@ -67,32 +63,6 @@ impl<W: Float> Held<W> {
         for nth in 0..comptime!(self.count) {
             let spot = self.spot(step, nth);
             self.next.index_mut(nth).load::<N>(values, &spot);
-        }
-        if comptime!(self.tile.copies) {
-            self.look_ahead::<N>(values, step);
-        }
-    }
-
-    /// Asks the cache for the word `words` of each row.
-    fn prefetch<N: Size>(&self, values: &[Vector<W, N>], words: usize) {
-        let view = comptime!(self.view);
-        #[unroll]
-        for nth in 0..comptime!(self.count) {
-            let spot = self.spot(0usize, nth);
-            prefetch::<W, N>(values, (row_start(spot.expert, spot.row, view) + min(words, view.row_stride - 1)) / 4);
-        }
-    }
-
-    /// On every other step, the lanes of a row ask for the codes of the two steps after it. With the first, they
-    /// ask for the start of its tail.
-    fn look_ahead<N: Size>(&self, values: &[Vector<W, N>], step: usize) {
-        let (packing, part) = (comptime!(self.view.packing().unwrap()), fragment::part(comptime!(self.tile.cores)));
-        let unit = (step + 1) * comptime!(self.tile.cores.parts()) + 2 * part;
-        if step == 0 {
-            self.prefetch::<N>(values, comptime!(packing.tail()) + 16 * part);
-        }
-        if step % 2 == 0 && unit < comptime!(packing.units()) {
-            self.prefetch::<N>(values, unit * comptime!(packing.bits[0]));
         }
     }
 
@@ -111,21 +81,50 @@ impl<W: Float> Held<W> {
         out: &mut Array<u32>,
         #[comptime] first: usize,
     ) {
-        let cores = comptime!(self.tile.cores);
         #[unroll]
         for nth in 0..comptime!(self.count) {
-            let decoded = self.rows.index(nth).decode::<F, N>(values, &self.spot(step, nth), 0usize);
-            let at = comptime!((first + nth / cores.rows()) * cores.rows() * UNIT_WORDS);
-            #[unroll]
-            for chunk in 0..UNIT_CHUNKS {
-                fragment::put::<F>(decoded[chunk], out, at, comptime!(nth % cores.rows()), chunk, cores);
-            }
+            let unit = self.rows.index(nth).decode::<F, N>(values, &self.spot(step, nth), 0usize);
+            put_unit::<F>(&unit, out, first, nth, comptime!(self.tile));
         }
     }
 }
 
 /// Words in a decoded unit.
-const UNIT_WORDS: usize = UNIT_CHUNKS * CHUNK / 2;
+pub const UNIT_WORDS: usize = UNIT_CHUNKS * CHUNK / 2;
+
+/// The `nth` row that this lane supplies, among its plane's rows of one weight.
+#[cube]
+pub fn own_row(#[comptime] nth: usize, #[comptime] tile: Tile) -> usize {
+    comptime!(nth / tile.cores.rows() * SIDE) + fragment::row(comptime!(nth % tile.cores.rows()), tile.cores)
+}
+
+/// This lane's unit of a slice. One past the depth repeats the last, and meets zeros.
+#[cube]
+pub fn own_unit(step: usize, #[comptime] view: View, #[comptime] tile: Tile) -> usize {
+    let unit = step * comptime!(tile.cores.parts()) + fragment::part(tile.cores);
+    if comptime!(view.chunks().is_multiple_of(tile.chunks)) {
+        unit
+    } else {
+        min(unit, comptime!(view.chunks() / UNIT_CHUNKS - 1))
+    }
+}
+
+/// Puts a unit of that `nth` row into the fragments of the block's squares from `first` on.
+#[cube]
+pub fn put_unit<F: Float>(
+    unit: &Array<Chunk<F>>,
+    out: &mut Array<u32>,
+    #[comptime] first: usize,
+    #[comptime] nth: usize,
+    #[comptime] tile: Tile,
+) {
+    let rows = comptime!(tile.cores.rows());
+    let at = comptime!((first + nth / rows) * rows * UNIT_WORDS);
+    #[unroll]
+    for chunk in 0..UNIT_CHUNKS {
+        fragment::put::<F>(unit[chunk], out, at, comptime!(nth % rows), chunk, tile.cores);
+    }
+}
 
 /// The loop over the depth. A plane's block has two squares of rows: the gate's and up's, if there are both.
 #[cube]
@@ -147,36 +146,23 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     let mut ups = Held::<U>::new(work.expert, first, comptime!(operands - 1), problem.up, tile);
     weights.load::<NW>(weight, 0usize);
     ups.load::<NU>(up, 0usize);
-    if comptime!(tile.copies) {
-        stage::<F>(x, work, x_starts, 0usize, shared, problem, tile);
-    }
 
     let steps = comptime!(problem.weight.chunks().div_ceil(tile.chunks));
     for step in 0..steps {
         weights.advance();
         ups.advance();
-        if comptime!(tile.copies) {
-            wait(0usize);
-        }
         sync_cube();
-        if comptime!(!tile.copies) {
-            stage::<F>(x, work, x_starts, step, shared, problem, tile);
-        }
+        stage::<F>(x, work, x_starts, step, shared, problem, tile);
         // The branch also keeps the compiler from putting these loads off until after the work below.
         if step + 1 < steps {
             weights.load::<NW>(weight, step + 1);
             ups.load::<NU>(up, step + 1);
-            if comptime!(tile.copies) {
-                stage::<F>(x, work, x_starts, step + 1, shared, problem, tile);
-            }
         }
-        if comptime!(!tile.copies) {
-            sync_cube();
-        }
+        sync_cube();
         let mut decoded = Array::<u32>::new(comptime!(2 * tile.cores.rows() * UNIT_WORDS));
         weights.decode::<F, NW>(weight, step, &mut decoded, 0usize);
         ups.decode::<F, NU>(up, step, &mut decoded, 1usize);
-        multiply::<F>(&decoded, &*shared, step % tile.stages * comptime!(tile.stage()), work, sums, tile);
+        multiply::<F>(&decoded, &*shared, 0usize, work, sums, tile);
     }
 }
 
@@ -186,8 +172,9 @@ fn staged_chunk(unit: usize, chunk: usize, #[comptime] tile: Tile) -> usize {
     (chunk / 2 * comptime!(tile.cores.parts()) + unit) * 2 + chunk % 2
 }
 
+/// This thread's share of staging the inputs of a slice.
 #[cube]
-fn stage<F: Float>(
+pub fn stage<F: Float>(
     x: &[Chunk<F>],
     work: &Work,
     x_starts: &Array<usize>,
@@ -208,19 +195,17 @@ fn stage<F: Float>(
         let needed_by = if comptime!(tile.copies) { token } else { token / SIDE * SIDE };
         if needed_by < work.count {
             if comptime!(problem.x.chunks().is_multiple_of(tile.chunks)) || chunk < comptime!(problem.x.chunks()) {
-                copy::<F>(x, x_starts[i] / CHUNK + chunk, shared, to, tile.copies);
+                copy::<F, Const<CHUNK>>(x, x_starts[i] / CHUNK + chunk, shared, to, tile.copies);
             } else {
                 shared[to] = Chunk::<F>::zeroed();
             }
         }
     }
-    if comptime!(tile.copies) {
-        commit();
-    }
 }
 
+/// Adds the products of the decoded rows with the inputs that are staged from `start` on.
 #[cube]
-fn multiply<F: Float>(
+pub fn multiply<F: Float>(
     decoded: &Array<u32>,
     shared: &Shared<[Chunk<F>]>,
     start: usize,

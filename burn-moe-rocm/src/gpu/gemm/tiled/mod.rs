@@ -4,6 +4,7 @@
 mod copying;
 mod decoding;
 mod holding;
+mod streaming;
 pub mod tile;
 mod warpgroups;
 mod work;
@@ -16,7 +17,7 @@ use super::sort::{Sorted, tile_entry};
 use super::{Problem, Product, route_weight, swiglu};
 use crate::gpu::cores::{SIDE, fragment, position};
 use crate::gpu::decode::{store_row, store_width};
-use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, empty, grid, planes};
+use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, empty, grid, planes};
 use tile::{Tile, Way};
 use work::{Work, block_origin, route_at, x_starts};
 
@@ -30,7 +31,7 @@ pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem
     // Loads clamp their rows and chunks; stores check theirs.
     unsafe {
         tiled::launch_unchecked(
-            &x.client,
+            &client(&x),
             grid(tiles * problem.weight.rows.div_ceil(tile.outputs(&problem))),
             planes(tile.plane, tile.planes[0] * tile.planes[1]),
             addresses([x, weight, up, &out]),
@@ -122,6 +123,9 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
             Way::Decoding => {
                 decoding::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
             }
+            Way::Streaming => {
+                streaming::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
+            }
             Way::Holding => {
                 holding::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
             }
@@ -168,7 +172,7 @@ fn finish<F: Float, N: Size>(
     for i in 0..block.tokens {
         #[unroll]
         for nth in 0..comptime!(block.per_lane()) {
-            let (down, across) = if comptime!(tile.way == Way::Holding) {
+            let (down, across) = if comptime!(tile.way.holds_weights()) {
                 let (row, token) = fragment::position::<F>(nth, block.cores);
                 (token, row)
             } else {

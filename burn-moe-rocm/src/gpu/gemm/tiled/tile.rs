@@ -16,7 +16,15 @@ pub enum Way {
     Copying,
     Decoding,
     Holding,
+    Streaming,
     Warpgroups,
+}
+
+impl Way {
+    /// Whether weights are decoded by the lanes that multiply them.
+    pub fn holds_weights(self) -> bool {
+        matches!(self, Self::Holding | Self::Streaming)
+    }
 }
 
 /// A workgroup's share of a product.
@@ -59,19 +67,9 @@ impl Tile {
         // Two lanes of RDNA 3 supply each value, and would both have to decode it.
         if packed && problem.x.access == Access::AlongDepth && !matches!(cores, Cores::Plain | Cores::Wmma(1)) {
             let (chunks, copies) = (cores.parts() * UNIT_CHUNKS, hardware.copies && hardware.is_roomy());
-            let stages = if copies { 2 } else { 1 };
-            return Self {
-                tokens,
-                rows: 128,
-                chunks,
-                planes: [1, 4],
-                stages,
-                way: Way::Holding,
-                copies,
-                scatters,
-                cores,
-                plane,
-            };
+            let deep = if tokens <= 32 { crate::knob("STAGES", 3) } else { crate::knob("BIG_STAGES", 2) };
+            let (stages, way) = if copies { (deep, Way::Streaming) } else { (1, Way::Holding) };
+            return Self { tokens, rows: 128, chunks, planes: [1, 4], stages, way, copies, scatters, cores, plane };
         }
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
         let aligned = [problem.x, problem.weight, problem.up].iter().all(|view| view.access == Access::AlongDepth);
@@ -159,7 +157,7 @@ impl Tile {
 
     /// Chunks in one stage: the routes' rows, then the weights'.
     pub fn stage(&self) -> usize {
-        (self.tokens + if self.way == Way::Holding { 0 } else { self.rows }) * self.block().pitch
+        (self.tokens + if self.way.holds_weights() { 0 } else { self.rows }) * self.block().pitch
     }
 
     /// Chunks from one row of the finished tile to the next.

@@ -48,7 +48,7 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     for step in 0..ahead {
         start_slice::<F>(x, weight, up, work, x_starts, step, shared, problem, tile);
     }
-    let first = address::<F>(&*shared, 0usize) / 16 % 16_384 + LAYOUT;
+    let first = address::<F, Const<8>>(&*shared, 0usize) / 16 % 16_384 + LAYOUT;
     let own = UNIT_POS_Y as usize / 4 * comptime!(ROUTES * tile.chunks);
     for step in 0..comptime!(problem.weight.chunks() / tile.chunks) {
         wait(comptime!(ahead - 1));

@@ -1,0 +1,105 @@
+//! Compiling kernels before they are needed, side by side.
+//!
+//! CubeCL compiles a kernel at its first launch, on the device's one thread. In a *rehearsal*, our launches go to a
+//! stand-in for the device instead. It has them compiled into CubeCL's kernel cache, where the device then finds them.
+
+#[cfg(any(feature = "rocm", feature = "cuda"))]
+mod stand_in;
+
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use burn::backend::DispatchDevice;
+use burn::tensor::{Device, StreamId};
+use burn_cubecl::CubeDevice;
+use cubecl::config::cache::CacheConfig;
+use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
+use cubecl::device::DeviceId;
+use cubecl::prelude::Client;
+use cubecl::records::RecordLevel;
+
+#[derive(Default)]
+struct Rehearsals {
+    streams: Vec<StreamId>,
+    stand_ins: HashMap<DeviceId, Option<Client>>,
+}
+
+fn rehearsals() -> MutexGuard<'static, Rehearsals> {
+    static ALL: LazyLock<Mutex<Rehearsals>> = LazyLock::new(Mutex::default);
+    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Turns the kernel cache on, unless CubeCL has been configured or used already.
+pub fn keep_kernels() {
+    let mut config = CubeClRuntimeConfig::from_current_dir();
+    // The build's id is all that tells a kernel from the one that another version compiled.
+    config.compilation.cache |= buildid::build_id().is_some();
+    if matches!(config.environment.path, CacheConfig::Target) {
+        config.environment.path = CacheConfig::Global;
+        config.environment.records.level = RecordLevel::Off;
+    }
+    CubeClRuntimeConfig::try_set(config.override_from_env());
+}
+
+/// What takes the launches for `device`, if the current stream is rehearsing.
+pub fn stand_in(device: &CubeDevice) -> Option<Client> {
+    let all = rehearsals();
+    all.streams.contains(&StreamId::current()).then(|| all.stand_ins.get(&device.to_id())?.clone())?
+}
+
+/// See [`compile_ahead`](crate::compile_ahead).
+pub fn rehearse(devices: &[Device], work: impl FnOnce()) {
+    let Some(stand_ins) = devices.iter().map(start).collect::<Option<Vec<_>>>() else { return };
+    let rehearsal = Rehearsal::begin(devices);
+    work();
+    drop(rehearsal);
+    // A kernel that failed here fails again when it is launched, with its cause.
+    stand_ins.iter().for_each(|stand_in| drop(stand_in.flush()));
+}
+
+/// The device's stand-in, if it can have one. A second Vulkan server would open the device again.
+fn start(device: &Device) -> Option<Client> {
+    let device = device.clone().without_autodiff();
+    let DispatchDevice::Cube(device) = device.as_dispatch() else { return None };
+    let new = || match device {
+        _ if !CubeClRuntimeConfig::get().compilation.cache => None,
+        #[cfg(feature = "rocm")]
+        CubeDevice::Hip(_) => stand_in::start::<cubecl::hip::HipRuntime>(&device.client()),
+        #[cfg(feature = "cuda")]
+        CubeDevice::Cuda(_) => stand_in::start::<cubecl::cuda::CudaRuntime>(&device.client()),
+        _ => None,
+    };
+    // Not under the lock, which a launch on the device's thread may be waiting for.
+    let known = rehearsals().stand_ins.get(&device.to_id()).cloned();
+    known.unwrap_or_else(|| {
+        let started = new();
+        rehearsals().stand_ins.entry(device.to_id()).or_insert(started).clone()
+    })
+}
+
+/// Fusion launches ops some time after they are called, so both ends wait for it.
+struct Rehearsal<'a> {
+    devices: &'a [Device],
+    stream: StreamId,
+}
+
+impl<'a> Rehearsal<'a> {
+    fn begin(devices: &'a [Device]) -> Self {
+        let rehearsal = Self { devices, stream: StreamId::current() };
+        rehearsal.wait();
+        rehearsals().streams.push(rehearsal.stream);
+        rehearsal
+    }
+
+    /// A failure shows at the next read.
+    fn wait(&self) {
+        self.devices.iter().for_each(|device| drop(device.sync()));
+    }
+}
+
+impl Drop for Rehearsal<'_> {
+    fn drop(&mut self) {
+        self.wait();
+        rehearsals().streams.retain(|&stream| stream != self.stream);
+    }
+}

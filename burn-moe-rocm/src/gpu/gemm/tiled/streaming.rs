@@ -1,0 +1,192 @@
+//! [`holding`](super::holding), with the packed words on their way through shared memory by NVIDIA's asynchronous
+//! copies.
+//!
+//! A lane needs a few scattered words of each row. Asked for one by one, they would make more requests than the second
+//! cache can look up. So each *strip* of a row (its low bits, its high bits, either field) is copied a *window* at a
+//! time, which serves one step or several.
+
+use cubecl::prelude::*;
+
+use super::holding::{UNIT_WORDS, multiply, own_row, own_unit, put_unit, stage};
+use super::tile::Tile;
+use super::work::{Work, block_origin};
+use crate::gpu::decode::row_start;
+use crate::gpu::gemm::Problem;
+use crate::gpu::launch::{Chunk, Words};
+use crate::gpu::staging::{commit, copy, wait};
+use crate::gpu::stored::View;
+use crate::gpu::unpack::{self, Origin, UNIT_CHUNKS};
+
+/// The fewest words in a window: a sector of the cache.
+const SECTOR: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Strip {
+    /// Its first word in a row.
+    start: usize,
+    /// So many of its bytes belong to so many units.
+    bytes: usize,
+    units: usize,
+    /// Words in a window, and the steps that it serves.
+    window: usize,
+    period: usize,
+    /// The vectors of a row that hold a window, which may start in the middle of one.
+    width: usize,
+    /// Windows of each row that shared memory holds, from its vector `first` on.
+    slots: usize,
+    first: usize,
+}
+
+/// The strips of a weight, `rows` rows at a time. Absent ones have no bytes and take no room.
+fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; 4] {
+    let (packing, per_step) = (view.packing().expect("only packed weights are streamed"), tile.cores.parts());
+    let [low, high] = packing.bits;
+    let fields = packing.fields.map(|field| (field.start, field.bytes, field.units));
+    let mut next = 0;
+    [(0, 4 * low, 1), (packing.tail(), 4 * high, 1), fields[0], fields[1]].map(|(start, bytes, units)| {
+        let least = if start == 0 { crate::knob("LOW", SECTOR) } else { crate::knob("WINDOW", SECTOR) };
+        let (window, words) =
+            ((per_step * bytes / 4).max(least), (packing.units().div_ceil(units) * bytes).div_ceil(4));
+        let period = 4 * window * units / (per_step * bytes.max(1));
+        let width = if bytes == 0 { 0 } else { (start % 4 + window.min(words)).div_ceil(4) };
+        let slots = ((tile.stages - 1).div_ceil(period) + 1).min(words.div_ceil(window));
+        let first = next;
+        next += slots * rows * width;
+        Strip { start, bytes, units, window, period, width, slots, first }
+    })
+}
+
+/// The tile's rows of one weight.
+#[derive(CubeType)]
+struct Stream {
+    staged: Shared<[Words]>,
+    #[cube(comptime)]
+    strips: [Strip; 4],
+    #[cube(comptime)]
+    rows: usize,
+    #[cube(comptime)]
+    view: View,
+    #[cube(comptime)]
+    tile: Tile,
+}
+
+#[cube]
+impl Stream {
+    fn new(#[comptime] rows: usize, #[comptime] view: View, #[comptime] tile: Tile) -> Self {
+        let strips = comptime!(strips(&view, rows, &tile));
+        let vectors = comptime!(strips.iter().map(|it| it.slots * rows * it.width).sum::<usize>().max(1));
+        Stream { staged: Shared::<[Words]>::new_slice(vectors), strips, rows, view, tile }
+    }
+
+    /// Starts this thread's copies of the windows that `step` is the first to need.
+    fn request(&mut self, values: &[Words], work: &Work, step: usize) {
+        let (view, units) = (comptime!(self.view), comptime!(self.tile.units()));
+        #[unroll]
+        for nth in 0..4usize {
+            let strip = comptime!(self.strips[nth]);
+            let count = comptime!(self.rows * strip.width);
+            if comptime!(count > 0) {
+                if step % strip.period == 0 {
+                    let window = step / strip.period;
+                    #[unroll]
+                    for round in 0..comptime!(count.div_ceil(units)) {
+                        let index = UNIT_POS as usize + comptime!(round * units);
+                        if comptime!((round + 1) * units <= count) || index < count {
+                            let row = row_start(work.expert, work.column + index / strip.width, view) / 4;
+                            let vector = comptime!(strip.start / 4) + window * comptime!(strip.window / 4);
+                            let from = row + min(vector + index % strip.width, comptime!(view.row_stride / 4 - 1));
+                            let to = strip.first + window % strip.slots * count + index;
+                            copy::<f32, Const<4>>(values, from, &mut self.staged, to, true);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// This lane's unit of each row that it supplies, into the fragments of the block's squares from `first` on.
+    fn decode<F: Float>(
+        &self,
+        values: &[Words],
+        first_row: usize,
+        step: usize,
+        out: &mut Array<u32>,
+        #[comptime] first: usize,
+    ) {
+        let (tile, reader) = (comptime!(self.tile), comptime!(self.view.reader().unwrap()));
+        let [low, high] = comptime!(reader.packing.bits);
+        let origin = Origin { expert: 0usize, tail: 0usize, unit: own_unit(step, comptime!(self.view), tile) };
+        #[unroll]
+        for nth in 0..comptime!(self.rows / tile.planes[1] / crate::gpu::cores::SIDE * tile.cores.rows()) {
+            let row = first_row + own_row(nth, tile);
+            let mut words = Array::<u32>::new(comptime!(unpack::registers(&reader.packing)));
+            #[unroll]
+            for part in 0..4usize {
+                let (strip, at) = (comptime!(self.strips[part]), comptime!([0, low, low + high, low + high + 1][part]));
+                if comptime!(strip.bytes > 0) {
+                    let slot = step / strip.period % strip.slots;
+                    let vector = strip.first + (slot * comptime!(self.rows) + row) * strip.width;
+                    let word = comptime!(strip.start % 4) + origin.unit / strip.units * strip.bytes / 4 % strip.window;
+                    let count = comptime!(strip.bytes.div_ceil(4));
+                    unpack::load_words::<f32, Const<4>>(
+                        &self.staged,
+                        4 * vector + word,
+                        &mut words,
+                        at,
+                        count,
+                        reader.dialect,
+                    );
+                } else if comptime!(part > 1) {
+                    words[at] = 0u32;
+                }
+            }
+            let mut unit = Array::<Chunk<F>>::new(UNIT_CHUNKS);
+            unpack::decode::<F, f32, Const<4>, f32, Const<4>>(
+                values, values, &origin, &words, &mut unit, 0usize, 1usize, reader,
+            );
+            put_unit::<F>(&unit, out, first, nth, tile);
+        }
+    }
+}
+
+/// The loop over the depth.
+#[cube]
+pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
+    x: &[Vector<F, NX>],
+    weight: &[Vector<W, NW>],
+    up: &[Vector<U, NU>],
+    work: &Work,
+    x_starts: &Array<usize>,
+    shared: &mut Shared<[Chunk<F>]>,
+    sums: &mut Array<f32>,
+    #[comptime] problem: Problem,
+    #[comptime] tile: Tile,
+) {
+    let (x, weight, up) = (x.downcast::<Chunk<F>>(), weight.downcast::<Words>(), up.downcast::<Words>());
+    let (operands, outputs) = (comptime!(problem.operands()), comptime!(tile.outputs(&problem)));
+    let (_, staged_row) = block_origin(tile);
+    let mut weights = Stream::new(outputs, problem.weight, tile);
+    let mut ups = Stream::new(comptime!(tile.rows - outputs), problem.up, tile);
+
+    let (steps, ahead) = (comptime!(problem.weight.chunks().div_ceil(tile.chunks)), comptime!(tile.stages - 1));
+    for requested in 0..comptime!(steps + ahead) {
+        if requested >= ahead {
+            wait(comptime!(ahead - 1));
+            // After this, everyone's copies for this step have landed, and the last step's room is free.
+            sync_cube();
+        }
+        if requested < steps {
+            weights.request(weight, work, requested);
+            ups.request(up, work, requested);
+            stage::<F>(x, work, x_starts, requested, shared, problem, tile);
+        }
+        commit();
+        if requested >= ahead {
+            let step = requested - ahead;
+            let mut decoded = Array::<u32>::new(comptime!(2 * tile.cores.rows() * UNIT_WORDS));
+            weights.decode::<F>(weight, staged_row / operands, step, &mut decoded, 0usize);
+            ups.decode::<F>(up, staged_row / operands, step, &mut decoded, 1usize);
+            multiply::<F>(&decoded, &*shared, step % tile.stages * comptime!(tile.stage()), work, sums, tile);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Reading tensors by their buffers. Fusion would wait for its own thread once for each of them.
+
+use burn::backend::TensorMetadata;
+use burn::tensor::{Int, Tensor, TensorData};
+use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{Cube, CubeBackend};
+use cubecl::server::CopyDescriptor;
+
+#[derive(Debug)]
+pub struct Buffers(Vec<CubeTensor>);
+
+impl Buffers {
+    /// `None` unless all are on one GPU, and laid out so that they can be read with no kernel.
+    pub fn of(floats: &[Tensor<2>], ints: &[Tensor<2, Int>]) -> Option<Self> {
+        let floats = floats.iter().map(|tensor| {
+            let fused = tensor.clone().try_into_primitive::<Cube>().ok()?;
+            Some(fused.client.clone().resolve_tensor_float::<CubeBackend>(fused))
+        });
+        let ints = ints.iter().map(|tensor| {
+            let fused = tensor.clone().try_into_primitive::<Cube>().ok()?;
+            Some(fused.client.clone().resolve_tensor_int::<CubeBackend>(fused))
+        });
+        let all: Vec<CubeTensor> = floats.chain(ints).collect::<Option<_>>()?;
+        let device = &all.first()?.device;
+        let readable = |it: &CubeTensor| it.device == *device && device.can_read_tensor(&it.shape(), it.meta.strides());
+        all.iter().all(readable).then_some(Self(all))
+    }
+
+    pub fn read(&self) -> Result<Vec<TensorData>, String> {
+        let describe = |it: &CubeTensor| {
+            CopyDescriptor::new(it.handle.clone().binding(), it.shape(), it.meta.strides().clone(), it.dtype.size())
+        };
+        let read = self.0[0].client.read_tensor(self.0.iter().map(describe).collect());
+        let read = read.map_err(|error| error.to_string())?;
+        Ok(read
+            .into_iter()
+            .zip(&self.0)
+            .map(|(bytes, it)| TensorData::from_bytes(bytes, it.shape(), it.dtype))
+            .collect())
+    }
+}

@@ -1,0 +1,78 @@
+//! How activations get from the host into a captured graph, and out of one.
+
+use burn::backend::Dispatch;
+use burn::tensor::{DType, Device, Int, Tensor, TensorData, Transaction};
+
+use crate::error::require;
+use crate::extension::MoeOps;
+use crate::{Error, Op, Ops, Result, device_name};
+
+/// Activations that can be replaced in their own buffer, as [`Ids`](crate::Ids) can.
+#[derive(Debug)]
+pub struct Inlet {
+    /// Flat, so that no backend pads it.
+    values: Tensor<1>,
+    shape: [usize; 2],
+}
+
+impl Inlet {
+    /// Zeros.
+    pub fn new(shape: [usize; 2], dtype: DType, device: &Device) -> Self {
+        Self { values: Tensor::zeros([shape[0] * shape[1]], (device, dtype)), shape }
+    }
+
+    /// The values. On a GPU, this tensor also sees every later [`overwrite`](Self::overwrite).
+    pub fn tensor(&self) -> Tensor<2> {
+        self.values.clone().reshape(self.shape)
+    }
+
+    /// Replaces the values with others of the same shape and dtype.
+    pub fn overwrite(&mut self, source: TensorData) -> Result<()> {
+        let (found, expected) = ((&source.shape()[..], source.dtype()), (&self.shape[..], self.values.dtype()));
+        require!(Op::Copy, found == expected, "values of {found:?} cannot replace those of {expected:?}");
+        let (dtype, [length], device) = (source.dtype(), self.values.dims(), self.values.device());
+        let source = TensorData::from_bytes(source.into_bytes(), [length], dtype);
+        self.values =
+            if length > 0 && Ops::default().runs_native(Op::Copy, None, dtype, std::slice::from_ref(&device))? {
+                Tensor::from_dispatch(Dispatch::fill(self.values.clone().into_dispatch(), source))
+            } else {
+                Tensor::from_data(source, (&device, dtype))
+            };
+        Ok(())
+    }
+}
+
+/// Some tensors of one device that are read together, as often as a graph has written them again.
+#[derive(Debug)]
+pub struct Outlet {
+    floats: Vec<Tensor<2>>,
+    ints: Vec<Tensor<2, Int>>,
+    #[cfg(feature = "gpu")]
+    buffers: Option<crate::gpu::readout::Buffers>,
+}
+
+impl Outlet {
+    /// Finds their buffers, which is the slow part of a read.
+    pub fn new(floats: Vec<Tensor<2>>, ints: Vec<Tensor<2, Int>>) -> Self {
+        Self {
+            #[cfg(feature = "gpu")]
+            buffers: crate::gpu::readout::Buffers::of(&floats, &ints),
+            floats,
+            ints,
+        }
+    }
+
+    /// The floats and then the integers, with one wait for the device.
+    pub fn read(&self) -> Result<Vec<TensorData>> {
+        let mut devices = self.floats.iter().map(Tensor::device).chain(self.ints.iter().map(Tensor::device));
+        let Some(device) = devices.next() else { return Ok(Vec::new()) };
+        require!(Op::Copy, devices.all(|other| other == device), "an outlet's tensors must be on one device");
+        let failed = |cause| Error::Device(format!("{} failed: {cause}", device_name(&device)));
+        #[cfg(feature = "gpu")]
+        if let Some(buffers) = &self.buffers {
+            return buffers.read().map_err(failed);
+        }
+        let all = self.floats.iter().cloned().fold(Transaction::default(), Transaction::register);
+        self.ints.iter().cloned().fold(all, Transaction::register).try_execute().map_err(|it| failed(it.to_string()))
+    }
+}
