@@ -41,7 +41,6 @@
 //! `cuda-cpp` for CubeCL's NVRTC compiler), any GPU through Vulkan (`vulkan`),
 //! GGUF files (`gguf`) and downloads from the Hugging Face hub (`hub`).
 
-mod awake;
 pub mod chat;
 mod contain;
 #[cfg(feature = "gguf")]

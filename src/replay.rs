@@ -11,7 +11,6 @@ use burn_moe_common::layers::Crossing;
 use burn_moe_common::{Boundary, Error, Pass, Reached, State};
 use burn_moe_rocm::{Inlet, Place};
 
-use crate::awake::keep_pool_awake;
 use crate::contain::contain;
 use crate::{Model, Result};
 
@@ -22,8 +21,6 @@ pub struct Replay<'m> {
     stages: Vec<Stage<'m>>,
     pass: Rc<RefCell<Pass>>,
     failure: Rc<RefCell<Option<Error>>>,
-    /// Whether experts run on the CPU between stages.
-    on_host: bool,
 }
 
 struct Stage<'m> {
@@ -38,8 +35,7 @@ impl<'m> Replay<'m> {
     /// Captures a pass of these tokens. Capturing runs it several times, so their places must be outside the caches.
     pub fn capture(model: &'m Model, state: &Rc<RefCell<State>>, tokens: &[(u32, Place)]) -> Result<Self> {
         let pass = Rc::new(RefCell::new(Pass::new(tokens, &model.device())?));
-        let on_host = model.plan().cpu_expert_layers() > 0 && burn_moe_rocm::knob("AWAKE", 1) == 1;
-        let mut replay = Self { stages: Vec::new(), pass, failure: Rc::default(), on_host };
+        let mut replay = Self { stages: Vec::new(), pass, failure: Rc::default() };
         let mut reached = replay.add_stage(model, state, &model.device(), None)?;
         while let Reached::Boundary(Boundary { layer, device, .. }) = reached {
             let inlet = Inlet::new([tokens.len(), model.network().config().hidden_size], model.dtype(), &device);
@@ -75,7 +71,7 @@ impl<'m> Replay<'m> {
     /// The logits of the tokens that `overwrite` puts into its pass, valid until the next run.
     pub fn run(&mut self, overwrite: impl FnOnce(&mut Pass) -> burn_moe_common::Result<()>) -> Result<Tensor<2>> {
         overwrite(&mut self.pass.borrow_mut())?;
-        let (mut stream, _awake) = (None, self.on_host.then(keep_pool_awake));
+        let mut stream = None;
         for Stage { graph, from, exit } in &mut self.stages {
             if let (Some(stream), Some((_, inlet))) = (stream.take(), from) {
                 inlet.borrow_mut().overwrite(stream).map_err(Error::from)?;

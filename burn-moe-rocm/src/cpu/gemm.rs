@@ -1,15 +1,14 @@
 //! Grouped products: routes sorted by expert, and blocks of each expert's rows dealt out to threads.
 
-use std::sync::{LazyLock, Mutex};
-
 use rayon::prelude::*;
 
 use super::simd;
 use super::stack::Stack;
+use super::threads::share;
 use crate::{Ops, pages};
 
 /// Weight rows in one task: few enough to stay in the L2 cache while all its inputs pass over them.
-const ROWS: usize = 64;
+static ROWS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| crate::knob("ROWS", 64));
 
 /// The routes that each expert serves. A route is a token's index times `top_k`, plus its slot.
 pub struct Routing {
@@ -36,40 +35,24 @@ impl Routing {
     /// Fills `[routes, rows]` by running `work` on every task. Routes without an expert stay zero.
     ///
     /// `x` has a row for each token or for each route; its length tells which.
-    fn run(&self, x: &[f32], weight: &Stack, work: impl Fn(Task) + Sync + Send) -> Vec<f32> {
+    fn run(&self, x: &[f32], weight: &Stack, work: impl Fn(Task) + Sync) -> Vec<f32> {
         let (rows, depth) = (weight.rows.count, weight.depth);
         let routes_per_row = self.routes / (x.len() / depth);
         let inputs: Vec<Vec<usize>> =
             self.by_expert.iter().map(|routes| routes.iter().map(|route| route / routes_per_row).collect()).collect();
 
         let mut out = pages::zeroed(self.routes * rows);
-        let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(ROWS)).collect();
+        let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(*ROWS)).collect();
         let mut tasks = Vec::new();
         for (expert, routes) in self.by_expert.iter().enumerate().filter(|(_, routes)| !routes.is_empty()) {
-            for first_row in (0..rows).step_by(ROWS) {
+            for first_row in (0..rows).step_by(*ROWS) {
                 let out = routes.iter().filter_map(|&route| blocks[route].next()).collect();
                 tasks.push(Task { expert, first_row, routes, x: &inputs[expert], out });
             }
         }
-        static FLAT: LazyLock<usize> = LazyLock::new(|| crate::knob("FLAT", 1));
-        if *FLAT == 1 {
-            share(tasks, work)
-        } else {
-            tasks.into_par_iter().for_each(work)
-        }
+        share(tasks, work);
         out
     }
-}
-
-/// Each thread takes the next task until none is left. In a parallel iterator's tree of joins, threads would fall
-/// asleep waiting for each other, which one token's work is too short to make up for.
-fn share(tasks: Vec<Task>, work: impl Fn(Task) + Sync) {
-    let (threads, tasks) = (rayon::current_num_threads().min(tasks.len()), Mutex::new(tasks.into_iter()));
-    let drain = || std::iter::from_fn(|| tasks.lock().ok()?.next()).for_each(&work);
-    rayon::scope(|scope| {
-        (1..threads).for_each(|_| scope.spawn(|_| drain()));
-        drain();
-    });
 }
 
 /// One block of an expert's rows, against all of that expert's routes.

@@ -16,6 +16,7 @@ mod scales;
 mod simd;
 mod stack;
 mod tensor;
+mod threads;
 mod unpack;
 
 use burn::backend::TensorMetadata;

@@ -127,9 +127,8 @@ impl Stack {
         };
         let length = self.tensor.bytes().len() / self.experts / packing.shape[1];
         REPACKED.with_borrow_mut(|words| {
-            words.clear();
             // With a spare row, since a product may read past the last.
-            words.resize((count + 1) * packing.row_words, 0);
+            words.resize(words.len().max((count + 1) * packing.row_words), 0);
             blocks::repack_rows(encoding, packing, &self.tensor.bytes()[first * length..][..count * length], words);
             work(PackedRows { packing, words, first: 0, dtype });
         });

@@ -53,6 +53,18 @@ pub fn prmt(low: u32, high: u32, selectors: u32) -> u32 {
     picked
 }
 
+/// `value`, in a form that NVIDIA's assembler takes to differ between lanes, and so keeps in a register. A `prmt` has
+/// room for one constant, and the assembler would copy a second into a register before each.
+#[cube]
+#[allow(unused_assignments, reason = "the assembly writes it")]
+pub fn in_register(#[comptime] value: u32) -> u32 {
+    let mut before = 0u32;
+    let mut after = 0u32;
+    gpu_asm!("mov.b32 {}, %%lanemask_lt;", out(_) before, options(pure, nomem));
+    gpu_asm!("mov.b32 {}, %%lanemask_gt;", out(_) after, options(pure, nomem));
+    (before & after) | value
+}
+
 /// `sum` plus the dot product of two words of four signed bytes.
 #[cube]
 pub fn dot4(a: u32, b: u32, sum: i32, #[comptime] dialect: Dialect) -> i32 {

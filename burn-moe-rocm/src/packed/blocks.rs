@@ -35,7 +35,7 @@ pub fn row_bytes(encoding: Encoding, packing: &Packing) -> Option<usize> {
     block_bytes(encoding).map(|size| packing.units() / units * size)
 }
 
-/// Writes whole rows of blocks to `words`, which must be zeros.
+/// Writes whole rows of blocks to `words`.
 pub fn repack_rows(encoding: Encoding, packing: &Packing, blocks: &[u8], words: &mut [u32]) {
     pulp::Arch::new().dispatch(Rows { encoding, packing, blocks, words });
 }
@@ -55,6 +55,7 @@ impl WithSimd for Rows<'_> {
         let Self { encoding, packing, blocks, words } = self;
         let (Some(size), Some(length)) = (block_bytes(encoding), row_bytes(encoding, packing)) else { return };
         for (blocks, words) in blocks.chunks_exact(length).zip(words.chunks_exact_mut(packing.row_words)) {
+            words[packing.fields[0].start..].fill(0);
             let mut row = Row { packing, words };
             for (at, block) in blocks.chunks_exact(size).enumerate() {
                 prefetch(block, AHEAD, size);

@@ -5,7 +5,7 @@ use super::packing::{BLOCK, Packing, quad_mask};
 /// A unit's codes, four to a word.
 pub type Quads = [u32; 8];
 
-/// A row's words, which start as zeros.
+/// A row's words, whose fields start as zeros.
 pub struct Row<'a> {
     pub packing: &'a Packing,
     pub words: &'a mut [u32],

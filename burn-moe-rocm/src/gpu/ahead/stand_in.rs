@@ -38,7 +38,7 @@ pub fn start<R: Runtime>(real: &Client) -> Option<Client> {
     if utilities.logger.profile_level().is_some() {
         return None;
     }
-    let threads = std::thread::available_parallelism().ok()?.get().min(crate::knob("COMPILERS", MOST_THREADS));
+    let threads = std::thread::available_parallelism().ok()?.get().min(MOST_THREADS);
     let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("compiler-{index}"));
     let server = StandIn::<R::Server> {
         device,

@@ -46,7 +46,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
     // position and chunk is clamped to the token's own.
     unsafe {
         attend_in_lanes::launch_unchecked(
-            &client(&q),
+            &client(q),
             grid((work * parts.splits).div_ceil(PLANES)),
             planes(plan.plane, PLANES),
             addresses([q, &parts.results, &past.cache]),

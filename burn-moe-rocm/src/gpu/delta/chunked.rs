@@ -36,7 +36,7 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
     // the end of a run are clamped for reading and skipped for writing.
     unsafe {
         delta_spans::launch_unchecked(
-            &client(&qkv),
+            &client(qkv),
             grid(spans),
             square,
             address,
@@ -54,7 +54,7 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
             element(qkv.dtype),
         );
         delta_scan::launch_unchecked(
-            &client(&qkv),
+            &client(qkv),
             grid(blocks),
             square,
             address,

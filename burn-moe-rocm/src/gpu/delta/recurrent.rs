@@ -15,7 +15,7 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
     // run's tokens are all in the pass.
     unsafe {
         delta_recurrent::launch_unchecked(
-            &client(&qkv),
+            &client(qkv),
             grid((call.pass.runs * sizes.heads * sizes.width * sizes.chunks).div_ceil(UNITS)),
             CubeDim::new_1d(UNITS as u32),
             addresses([qkv, *state]),

@@ -35,7 +35,7 @@ pub fn launch(ids: &CubeTensor, experts: usize, tile: usize, hardware: &Hardware
     // of the `experts + 1` buckets is not full, so `tiles` is enough.
     unsafe {
         sort::launch_unchecked(
-            &client(&ids),
+            &client(ids),
             grid(1),
             planes(hardware.plane, units / hardware.plane),
             buffer(ids),

@@ -8,7 +8,7 @@ mod words;
 use cubecl::prelude::*;
 use half::bf16;
 
-use super::intrinsics::{Dialect, permute, prmt};
+use super::intrinsics::{Dialect, in_register, permute, prmt};
 use super::launch::{CHUNK, Chunk};
 use crate::packed::Packing;
 use crate::packed::packing::{UNIT, quad_mask};
@@ -84,8 +84,8 @@ fn plain_nan(x: f32, #[comptime] dialect: Dialect) -> f32 {
 #[cube]
 fn look_up_run(word: u32, #[comptime] high: bool, #[comptime] reader: Reader) -> u32 {
     let (table, shift) = (comptime!(reader.table()), comptime!(if high { 16u32 } else { 0 }));
-    let (a, b) = (comptime!(table[0]).runtime(), comptime!(table[1]).runtime());
-    let (c, d) = (comptime!(table[2]).runtime(), comptime!(table[3]).runtime());
+    let (a, b) = (in_register(comptime!(table[0])), comptime!(table[1]).runtime());
+    let (c, d) = (in_register(comptime!(table[2])), comptime!(table[3]).runtime());
     if comptime!(reader.fills_bytes()) {
         let (within, which) = (word & 0x7777_7777, ((word >> 1) & 0x4444_4444) | 0x3210_3210);
         prmt(prmt(a, b, within >> shift), prmt(c, d, within >> shift), which >> shift)

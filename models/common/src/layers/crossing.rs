@@ -41,14 +41,11 @@ impl Crossing {
         let mut read = self.outlet.read().map_err(|error| Error::Device(one_line(&error)))?;
         let (last, host) = (read.remove(read.len() - 1), Device::flex());
         let Some((experts, ops, scale)) = &self.experts else { return Ok(last) };
-        // On one of the pool's threads, since from outside it every op would put this thread to sleep and wake it.
-        rayon::scope(|_| {
-            let floats: Vec<_> = read.into_iter().map(|data| upload(data, &host)).collect();
-            let routes = Routes::new(Tensor::from_data(last, (&host, DType::I32)), floats[2].clone());
-            let routed = ops.experts(floats[1].clone(), experts, &routes)?;
-            let branch = floats[3..].iter().fold(routed, |sum, shared| sum + shared.clone());
-            Ok(sum(floats[0].clone(), branch, *scale).into_data())
-        })
+        let floats: Vec<_> = read.into_iter().map(|data| upload(data, &host)).collect();
+        let routes = Routes::new(Tensor::from_data(last, (&host, DType::I32)), floats[2].clone());
+        let routed = ops.experts(floats[1].clone(), experts, &routes)?;
+        let branch = floats[3..].iter().fold(routed, |sum, shared| sum + shared.clone());
+        Ok(sum(floats[0].clone(), branch, *scale).into_data())
     }
 
     /// That, on `device`.

@@ -29,7 +29,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
     // and positions are clamped to the chunk's own.
     unsafe {
         attend_in_squares::launch_unchecked(
-            &client(&q),
+            &client(q),
             grid(workgroups * parts.splits),
             planes(plan.plane, plan.groups * plan.shares),
             addresses([q, &parts.results, &past.cache]),

@@ -31,7 +31,7 @@ pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem
     // Loads clamp their rows and chunks; stores check theirs.
     unsafe {
         tiled::launch_unchecked(
-            &client(&x),
+            &client(x),
             grid(tiles * problem.weight.rows.div_ceil(tile.outputs(&problem))),
             planes(tile.plane, tile.planes[0] * tile.planes[1]),
             addresses([x, weight, up, &out]),

@@ -10,6 +10,7 @@ use cubecl::prelude::*;
 use super::holding::{UNIT_WORDS, multiply, own_row, own_unit, put_unit, stage};
 use super::tile::Tile;
 use super::work::{Work, block_origin};
+use crate::gpu::cores::SIDE;
 use crate::gpu::decode::row_start;
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{Chunk, Words};
@@ -44,9 +45,8 @@ fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; 4] {
     let fields = packing.fields.map(|field| (field.start, field.bytes, field.units));
     let mut next = 0;
     [(0, 4 * low, 1), (packing.tail(), 4 * high, 1), fields[0], fields[1]].map(|(start, bytes, units)| {
-        let least = if start == 0 { crate::knob("LOW", SECTOR) } else { crate::knob("WINDOW", SECTOR) };
         let (window, words) =
-            ((per_step * bytes / 4).max(least), (packing.units().div_ceil(units) * bytes).div_ceil(4));
+            ((per_step * bytes / 4).max(SECTOR), (packing.units().div_ceil(units) * bytes).div_ceil(4));
         let period = 4 * window * units / (per_step * bytes.max(1));
         let width = if bytes == 0 { 0 } else { (start % 4 + window.min(words)).div_ceil(4) };
         let slots = ((tile.stages - 1).div_ceil(period) + 1).min(words.div_ceil(window));
@@ -117,7 +117,7 @@ impl Stream {
         let [low, high] = comptime!(reader.packing.bits);
         let origin = Origin { expert: 0usize, tail: 0usize, unit: own_unit(step, comptime!(self.view), tile) };
         #[unroll]
-        for nth in 0..comptime!(self.rows / tile.planes[1] / crate::gpu::cores::SIDE * tile.cores.rows()) {
+        for nth in 0..comptime!(self.rows / tile.planes[1] / SIDE * tile.cores.rows()) {
             let row = first_row + own_row(nth, tile);
             let mut words = Array::<u32>::new(comptime!(unpack::registers(&reader.packing)));
             #[unroll]

@@ -67,8 +67,9 @@ impl Tile {
         // Two lanes of RDNA 3 supply each value, and would both have to decode it.
         if packed && problem.x.access == Access::AlongDepth && !matches!(cores, Cores::Plain | Cores::Wmma(1)) {
             let (chunks, copies) = (cores.parts() * UNIT_CHUNKS, hardware.copies && hardware.is_roomy());
-            let deep = if tokens <= 32 { crate::knob("STAGES", 3) } else { crate::knob("BIG_STAGES", 2) };
-            let (stages, way) = if copies { (deep, Way::Streaming) } else { (1, Way::Holding) };
+            // The inputs of a larger tile leave no room for a third stage.
+            let (stages, way) =
+                if copies { (2 + usize::from(tokens <= 32), Way::Streaming) } else { (1, Way::Holding) };
             return Self { tokens, rows: 128, chunks, planes: [1, 4], stages, way, copies, scatters, cores, plane };
         }
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
