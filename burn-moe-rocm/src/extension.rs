@@ -10,7 +10,6 @@
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, ExtensionType, backend_extension};
-use burn::tensor::TensorData;
 #[cfg(feature = "gpu")]
 use burn::tensor::{DType, Shape};
 
@@ -363,10 +362,6 @@ pub trait MoeOps: Backend {
     /// Returns `target`, with a region of `source` written into its own buffer. Both are flat.
     #[fusion(dtype = target, shape = target)]
     fn copy(target: FloatTensor<Self>, source: FloatTensor<Self>, region: Region) -> FloatTensor<Self>;
-
-    /// Returns `target`, which is flat, with `values` of its size and dtype in its own buffer.
-    #[fusion(dtype = target, shape = target)]
-    fn fill(target: FloatTensor<Self>, values: TensorData) -> FloatTensor<Self>;
 
     /// Returns `target`, holding the values of `source`.
     #[fusion(dtype = target, shape = target)]

@@ -74,8 +74,3 @@ pub use ops::sparse::SparseBlock;
 pub use packed::{IntegerRow, Packed};
 pub use policy::{Implementation, Op, Ops, Policy, Schedule};
 pub use weight::{Encoding, Integers, Layout, Weight};
-
-/// KNOB
-pub fn knob(name: &str, usual: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(usual, |it| it.parse().unwrap())
-}

@@ -8,7 +8,7 @@ use super::threads::share;
 use crate::{Ops, pages};
 
 /// Weight rows in one task: few enough to stay in the L2 cache while all its inputs pass over them.
-static ROWS: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| crate::knob("ROWS", 64));
+const ROWS: usize = 64;
 
 /// The routes that each expert serves. A route is a token's index times `top_k`, plus its slot.
 pub struct Routing {
@@ -42,10 +42,10 @@ impl Routing {
             self.by_expert.iter().map(|routes| routes.iter().map(|route| route / routes_per_row).collect()).collect();
 
         let mut out = pages::zeroed(self.routes * rows);
-        let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(*ROWS)).collect();
+        let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(ROWS)).collect();
         let mut tasks = Vec::new();
         for (expert, routes) in self.by_expert.iter().enumerate().filter(|(_, routes)| !routes.is_empty()) {
-            for first_row in (0..rows).step_by(*ROWS) {
+            for first_row in (0..rows).step_by(ROWS) {
                 let out = routes.iter().filter_map(|&route| blocks[route].next()).collect();
                 tasks.push(Task { expert, first_row, routes, x: &inputs[expert], out });
             }

@@ -262,12 +262,7 @@ impl MoeOps for Flex {
         target
     }
 
-    // The CPU has no graphs, so nothing depends on a buffer staying the same.
-
-    fn fill(_: FlexTensor, values: burn::tensor::TensorData) -> FlexTensor {
-        FlexTensor::from_data(values)
-    }
-
+    /// The CPU has no graphs, so nothing depends on the buffer staying the same.
     fn overwrite(_: FlexTensor, source: FlexTensor) -> FlexTensor {
         source
     }

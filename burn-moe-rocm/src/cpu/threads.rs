@@ -1,11 +1,24 @@
 //! Dealing short tasks out to rayon's threads. Waking a thread takes as long as one of a token's tasks does.
 
+use std::cell::Cell;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-/// About two such tasks.
-const PATIENCE: Duration = Duration::from_micros(200);
+use rayon::Yield;
+
+/// How long a thread stays awake for more. A GPU takes less between two layers' experts.
+const PATIENCE: Duration = Duration::from_micros(1500);
+/// A thread may start to linger while another job of its own waits, so it must end even if calls go on.
+const LONGEST_LINGER: Duration = Duration::from_millis(50);
+
+/// Counts the calls from outside the pool, which lingering threads watch for.
+static CALLS: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    static LINGERING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// The caller and its helpers each take the next task until none is left. In a parallel iterator's tree of joins,
 /// they would fall asleep waiting for each other.
@@ -13,18 +26,70 @@ pub fn share<T: Send>(tasks: Vec<T>, work: impl Fn(T) + Sync) {
     let helpers = rayon::current_num_threads().min(tasks.len()).saturating_sub(1);
     let (tasks, busy) = (Mutex::new(tasks.into_iter()), AtomicUsize::new(helpers));
     let drain = || std::iter::from_fn(|| tasks.lock().ok()?.next()).for_each(&work);
+    // Such a caller has other work between its calls, in which the pool has none.
+    let outside = rayon::current_thread_index().is_none();
     rayon::in_place_scope(|scope| {
         for _ in 0..helpers {
             scope.spawn(|_| {
                 drain();
-                busy.fetch_sub(1, Ordering::Relaxed);
+                if outside && !LINGERING.get() {
+                    rayon::spawn(linger);
+                }
+                busy.fetch_sub(1, SeqCst);
             });
         }
+        CALLS.fetch_add(outside.into(), SeqCst);
         drain();
-        // The scope would put a thread from outside the pool to sleep at once.
-        let idle = Instant::now();
-        while rayon::current_thread_index().is_none() && busy.load(Ordering::Relaxed) > 0 && idle.elapsed() < PATIENCE {
-            std::thread::yield_now();
+        if outside {
+            // The scope would put this thread to sleep at once.
+            wait_until(|| busy.load(SeqCst) == 0);
         }
     });
+}
+
+/// Keeps one of the pool's threads awake while calls follow each other closely.
+fn linger() {
+    if LINGERING.replace(true) {
+        return;
+    }
+    let start = Instant::now();
+    while start.elapsed() < LONGEST_LINGER {
+        let seen = CALLS.load(SeqCst);
+        while rayon::yield_now() == Some(Yield::Executed) {}
+        if !wait_until(|| CALLS.load(SeqCst) != seen) {
+            break;
+        }
+    }
+    LINGERING.set(false);
+}
+
+/// Whether that came about in time. Other threads may have the core meanwhile.
+fn wait_until(holds: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !holds() {
+        if start.elapsed() > PATIENCE {
+            return false;
+        }
+        (0..32).for_each(|_| std::hint::spin_loop());
+        std::thread::yield_now();
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_from_inside_the_pool_or_outside() {
+        let check = |count: usize| {
+            let mut runs = vec![0; count];
+            share(runs.iter_mut().collect(), |runs| *runs += 1);
+            assert_eq!(runs, vec![1; count]);
+        };
+        for count in (0..300).map(|round| round % 40) {
+            check(count);
+            rayon::join(|| check(count), || check(count + 1));
+        }
+    }
 }

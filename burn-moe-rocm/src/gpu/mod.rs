@@ -16,6 +16,7 @@
 pub mod ahead;
 mod argmax;
 mod attention;
+pub mod buffers;
 mod conv;
 mod copy;
 mod cores;
@@ -31,7 +32,6 @@ mod lowering;
 mod norm;
 pub mod open;
 mod places;
-pub mod readout;
 mod rounding;
 mod router;
 mod split;
@@ -43,7 +43,7 @@ mod unpack;
 pub mod vulkan;
 
 use burn::backend::TensorMetadata;
-use burn::tensor::{DType, TensorData};
+use burn::tensor::DType;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::ops::reshape;
 use burn_cubecl::tensor::CubeTensor;
@@ -212,11 +212,6 @@ impl MoeOps for CubeBackend {
 
     fn copy(target: CubeTensor, source: CubeTensor, region: Region) -> CubeTensor {
         copy::launch(target, &source, region)
-    }
-
-    fn fill(target: CubeTensor, values: TensorData) -> CubeTensor {
-        target.client.write(&target.handle, values.into_bytes());
-        target
     }
 
     fn overwrite(target: CubeTensor, source: CubeTensor) -> CubeTensor {

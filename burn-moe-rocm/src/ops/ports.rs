@@ -1,11 +1,11 @@
 //! How activations get from the host into a captured graph, and out of one.
 
-use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData, Transaction};
 
 use crate::error::require;
-use crate::extension::MoeOps;
-use crate::{Error, Op, Ops, Result, device_name};
+#[cfg(feature = "gpu")]
+use crate::gpu::buffers::Buffers;
+use crate::{Error, Op, Result, device_name};
 
 /// Activations that can be replaced in their own buffer, as [`Ids`](crate::Ids) can.
 #[derive(Debug)]
@@ -13,15 +13,24 @@ pub struct Inlet {
     /// Flat, so that no backend pads it.
     values: Tensor<1>,
     shape: [usize; 2],
+    #[cfg(feature = "gpu")]
+    buffer: Option<Buffers>,
 }
 
 impl Inlet {
     /// Zeros.
     pub fn new(shape: [usize; 2], dtype: DType, device: &Device) -> Self {
-        Self { values: Tensor::zeros([shape[0] * shape[1]], (device, dtype)), shape }
+        let values = Tensor::zeros([shape[0] * shape[1]], (device, dtype));
+        Self {
+            #[cfg(feature = "gpu")]
+            buffer: Buffers::of(std::slice::from_ref(&values), &[]),
+            values,
+            shape,
+        }
     }
 
-    /// The values. On a GPU, this tensor also sees every later [`overwrite`](Self::overwrite).
+    /// The values. On a GPU, this tensor also sees every later [`overwrite`](Self::overwrite), as may an op on it
+    /// that has not been waited for.
     pub fn tensor(&self) -> Tensor<2> {
         self.values.clone().reshape(self.shape)
     }
@@ -30,14 +39,14 @@ impl Inlet {
     pub fn overwrite(&mut self, source: TensorData) -> Result<()> {
         let (found, expected) = ((&source.shape()[..], source.dtype()), (&self.shape[..], self.values.dtype()));
         require!(Op::Copy, found == expected, "values of {found:?} cannot replace those of {expected:?}");
-        let (dtype, [length], device) = (source.dtype(), self.values.dims(), self.values.device());
-        let source = TensorData::from_bytes(source.into_bytes(), [length], dtype);
-        self.values =
-            if length > 0 && Ops::default().runs_native(Op::Copy, None, dtype, std::slice::from_ref(&device))? {
-                Tensor::from_dispatch(Dispatch::fill(self.values.clone().into_dispatch(), source))
-            } else {
-                Tensor::from_data(source, (&device, dtype))
-            };
+        #[cfg(feature = "gpu")]
+        if let Some(buffer) = &self.buffer {
+            buffer.write(source);
+            return Ok(());
+        }
+        let (dtype, length) = (source.dtype(), self.values.dims());
+        let flat = TensorData::from_bytes(source.into_bytes(), length, dtype);
+        self.values = Tensor::from_data(flat, (&self.values.device(), dtype));
         Ok(())
     }
 }
@@ -48,7 +57,7 @@ pub struct Outlet {
     floats: Vec<Tensor<2>>,
     ints: Vec<Tensor<2, Int>>,
     #[cfg(feature = "gpu")]
-    buffers: Option<crate::gpu::readout::Buffers>,
+    buffers: Option<Buffers>,
 }
 
 impl Outlet {
@@ -56,7 +65,7 @@ impl Outlet {
     pub fn new(floats: Vec<Tensor<2>>, ints: Vec<Tensor<2, Int>>) -> Self {
         Self {
             #[cfg(feature = "gpu")]
-            buffers: crate::gpu::readout::Buffers::of(&floats, &ints),
+            buffers: Buffers::of(&floats, &ints),
             floats,
             ints,
         }

@@ -90,8 +90,8 @@ fn look_up_run(word: u32, #[comptime] high: bool, #[comptime] reader: Reader) ->
         let (within, which) = (word & 0x7777_7777, ((word >> 1) & 0x4444_4444) | 0x3210_3210);
         prmt(prmt(a, b, within >> shift), prmt(c, d, within >> shift), which >> shift)
     } else {
-        // A selector's top bit asks for its byte's sign, which is zero.
-        prmt(a, b, word >> shift) | prmt(c, d, (word ^ 0x8888_8888u32) >> shift)
+        // A selector's top bit asks for its byte's sign, which is zero. The unit that multiplies has time for the sum.
+        prmt(a, b, word >> shift) * in_register(1u32) + prmt(c, d, (word ^ 0x8888_8888u32) >> shift)
     }
 }
 

@@ -30,8 +30,9 @@ fn affine(first: u32, second: u32, #[comptime] side: usize, #[comptime] packing:
     if comptime!(packing.scales == Scales::WithMinimum) {
         minimum = widen(first, 1usize);
     } else if comptime!(packing.scales == Scales::Exponent) {
-        let exponent = first & 255;
-        scale = f32::reinterpret(select(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23));
+        // The first is the larger for the two subnormal powers.
+        let exponent = i32::reinterpret(first & 255);
+        scale = f32::reinterpret(max((exponent + 1) * 0x20_0000, (exponent - 1) * 0x80_0000));
     } else if comptime!(packing.scales == Scales::Nested(Fine::ScaleAndMinimum)) {
         scale *= f32::cast_from(second & 255);
         minimum = -widen(first, 1usize) * f32::cast_from((second >> 8) & 255);

@@ -1,10 +1,9 @@
 //! The residual stream's way off a device, and the experts that run on the CPU meanwhile.
 
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Element, ElementConversion, Tensor, TensorData, bf16, f16};
 use burn_moe_checkpoint::one_line;
 use burn_moe_rocm::{Experts, Ops, Outlet, Routes};
 
-use super::residual::sum;
 use crate::{Error, Result};
 
 /// A graph cannot hold work on the CPU, so it is put off until the stage has ended.
@@ -39,24 +38,44 @@ impl Crossing {
     /// The whole stream. It waits for the device once, and then runs any experts.
     pub fn fetch(&self) -> Result<TensorData> {
         let mut read = self.outlet.read().map_err(|error| Error::Device(one_line(&error)))?;
-        let (last, host) = (read.remove(read.len() - 1), Device::flex());
-        let Some((experts, ops, scale)) = &self.experts else { return Ok(last) };
-        let floats: Vec<_> = read.into_iter().map(|data| upload(data, &host)).collect();
-        let routes = Routes::new(Tensor::from_data(last, (&host, DType::I32)), floats[2].clone());
-        let routed = ops.experts(floats[1].clone(), experts, &routes)?;
-        let branch = floats[3..].iter().fold(routed, |sum, shared| sum + shared.clone());
-        Ok(sum(floats[0].clone(), branch, *scale).into_data())
+        let stream = read.remove(0);
+        let Some((experts, ops, scale)) = &self.experts else { return Ok(stream) };
+        let host = Device::flex();
+        let [x, weights] = [read.remove(0), read.remove(0)].map(|data| {
+            let dtype = data.dtype();
+            Tensor::from_data(data, (&host, dtype))
+        });
+        let routes = Routes::new(Tensor::from_data(read.remove(read.len() - 1), (&host, DType::I32)), weights);
+        let routed = ops.experts(x, experts, &routes)?.into_data();
+        let add = match stream.dtype() {
+            DType::F16 => add::<f16>,
+            DType::BF16 => add::<bf16>,
+            DType::F64 => add::<f64>,
+            _ => add::<f32>,
+        };
+        Ok(add(&stream, &routed, read.first(), *scale))
     }
 
     /// That, on `device`.
     pub(crate) fn arrive(&self, device: &Device) -> Result<Tensor<2>> {
-        Ok(upload(self.fetch()?, device))
+        let data = self.fetch()?;
+        let (shape, dtype) = (data.shape().clone(), data.dtype());
+        // Flat at first, so that no backend pads its rows.
+        let flat = TensorData::from_bytes(data.into_bytes(), [shape.num_elements()], dtype);
+        Ok(Tensor::<1>::from_data(flat, (device, dtype)).reshape(shape))
     }
 }
 
-/// Flat at first, so that no backend pads its rows.
-fn upload(data: TensorData, device: &Device) -> Tensor<2> {
-    let (shape, dtype) = (data.shape().clone(), data.dtype());
-    let flat = TensorData::from_bytes(data.into_bytes(), [shape.num_elements()], dtype);
-    Tensor::<1>::from_data(flat, (device, dtype)).reshape(shape)
+/// `r(stream + scale · r(routed + shared))`. As tensor ops, this would take a good part of the time that a token's
+/// experts do.
+fn add<E: Element>(stream: &TensorData, routed: &TensorData, shared: Option<&TensorData>, scale: f32) -> TensorData {
+    let mut sums: Vec<E> = routed.iter().collect();
+    let mut add = |more: &TensorData, scale: f64| {
+        for (sum, more) in sums.iter_mut().zip(more.iter::<E>()) {
+            *sum = (more.elem::<f64>() + scale * sum.elem::<f64>()).elem();
+        }
+    };
+    shared.into_iter().for_each(|shared| add(shared, 1.0));
+    add(stream, scale.into());
+    TensorData::new(sums, stream.shape().clone())
 }

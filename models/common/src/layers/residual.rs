@@ -108,7 +108,7 @@ impl Residual {
 type Scaled = (Tensor<2>, f32);
 
 /// Rounded once, as [`Ops::add_rms_norm`] does.
-pub(super) fn sum(stream: Tensor<2>, branch: Tensor<2>, scale: f32) -> Tensor<2> {
+fn sum(stream: Tensor<2>, branch: Tensor<2>, scale: f32) -> Tensor<2> {
     let dtype = stream.dtype();
     let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
     (stream.cast(wide) + branch.cast(wide) * scale).cast(dtype)

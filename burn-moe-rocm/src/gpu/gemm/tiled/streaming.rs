@@ -11,7 +11,6 @@ use super::holding::{UNIT_WORDS, multiply, own_row, own_unit, put_unit, stage};
 use super::tile::Tile;
 use super::work::{Work, block_origin};
 use crate::gpu::cores::SIDE;
-use crate::gpu::decode::row_start;
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{Chunk, Words};
 use crate::gpu::staging::{commit, copy, wait};
@@ -33,6 +32,8 @@ struct Strip {
     period: usize,
     /// The vectors of a row that hold a window, which may start in the middle of one.
     width: usize,
+    /// The vector of a row after the last window's.
+    end: usize,
     /// Windows of each row that shared memory holds, from its vector `first` on.
     slots: usize,
     first: usize,
@@ -50,9 +51,10 @@ fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; 4] {
         let period = 4 * window * units / (per_step * bytes.max(1));
         let width = if bytes == 0 { 0 } else { (start % 4 + window.min(words)).div_ceil(4) };
         let slots = ((tile.stages - 1).div_ceil(period) + 1).min(words.div_ceil(window));
+        let end = start / 4 + words.saturating_sub(1) / window * window / 4 + width;
         let first = next;
         next += slots * rows * width;
-        Strip { start, bytes, units, window, period, width, slots, first }
+        Strip { start, bytes, units, window, period, width, end, slots, first }
     })
 }
 
@@ -80,28 +82,44 @@ impl Stream {
 
     /// Starts this thread's copies of the windows that `step` is the first to need.
     fn request(&mut self, values: &[Words], work: &Work, step: usize) {
-        let (view, units) = (comptime!(self.view), comptime!(self.tile.units()));
+        let units = comptime!(self.tile.units());
         #[unroll]
         for nth in 0..4usize {
             let strip = comptime!(self.strips[nth]);
             let count = comptime!(self.rows * strip.width);
-            if comptime!(count > 0) {
-                if step % strip.period == 0 {
-                    let window = step / strip.period;
-                    #[unroll]
-                    for round in 0..comptime!(count.div_ceil(units)) {
-                        let index = UNIT_POS as usize + comptime!(round * units);
-                        if comptime!((round + 1) * units <= count) || index < count {
-                            let row = row_start(work.expert, work.column + index / strip.width, view) / 4;
-                            let vector = comptime!(strip.start / 4) + window * comptime!(strip.window / 4);
-                            let from = row + min(vector + index % strip.width, comptime!(view.row_stride / 4 - 1));
-                            let to = strip.first + window % strip.slots * count + index;
-                            copy::<f32, Const<4>>(values, from, &mut self.staged, to, true);
-                        }
+            if step % strip.period == 0 {
+                let window = step / comptime!(strip.period);
+                #[unroll]
+                for round in 0..comptime!(count.div_ceil(units)) {
+                    let index = UNIT_POS as usize + comptime!(round * units);
+                    if comptime!((round + 1) * units <= count) || index < count {
+                        let from = self.source(work, window, round, strip);
+                        let to = strip.first + window % strip.slots * count + index;
+                        copy::<f32, Const<4>>(values, from, &mut self.staged, to, true);
                     }
                 }
             }
         }
+    }
+
+    /// The vector that this thread copies in one round. Most strips need no clamps, and their rounds are evenly spaced.
+    fn source(&self, work: &Work, window: usize, #[comptime] round: usize, #[comptime] strip: Strip) -> usize {
+        let (view, units, own) = (comptime!(self.view), comptime!(self.tile.units()), UNIT_POS as usize);
+        let (row, within) = if comptime!(units.is_multiple_of(strip.width)) {
+            (own / strip.width + comptime!(round * units / strip.width), own % strip.width)
+        } else {
+            ((own + comptime!(round * units)) / strip.width, (own + comptime!(round * units)) % strip.width)
+        };
+        let pitch = comptime!(view.row_stride / 4);
+        let mut row = work.column + row;
+        let mut vector = comptime!(strip.start / 4) + window * comptime!(strip.window / 4) + within;
+        if comptime!(!view.rows.is_multiple_of(self.rows)) {
+            row = min(row, view.rows - 1);
+        }
+        if comptime!(strip.end > pitch) {
+            vector = min(vector, pitch - 1);
+        }
+        work.expert * comptime!(view.expert_stride / 4) + comptime!(view.start / 4) + row * pitch + vector
     }
 
     /// This lane's unit of each row that it supplies, into the fragments of the block's squares from `first` on.

@@ -1,4 +1,4 @@
-//! Reading tensors by their buffers. Fusion would wait for its own thread once for each of them.
+//! Reading and writing tensors by their buffers. Through Fusion, each would be an op or a wait for its thread.
 
 use burn::backend::TensorMetadata;
 use burn::tensor::{Int, Tensor, TensorData};
@@ -11,7 +11,7 @@ pub struct Buffers(Vec<CubeTensor>);
 
 impl Buffers {
     /// `None` unless all are on one GPU, and laid out so that they can be read with no kernel.
-    pub fn of(floats: &[Tensor<2>], ints: &[Tensor<2, Int>]) -> Option<Self> {
+    pub fn of<const D: usize>(floats: &[Tensor<D>], ints: &[Tensor<2, Int>]) -> Option<Self> {
         let floats = floats.iter().map(|tensor| {
             let fused = tensor.clone().try_into_primitive::<Cube>().ok()?;
             Some(fused.client.clone().resolve_tensor_float::<CubeBackend>(fused))
@@ -22,8 +22,17 @@ impl Buffers {
         });
         let all: Vec<CubeTensor> = floats.chain(ints).collect::<Option<_>>()?;
         let device = &all.first()?.device;
-        let readable = |it: &CubeTensor| it.device == *device && device.can_read_tensor(&it.shape(), it.meta.strides());
+        let readable = |it: &CubeTensor| {
+            it.device == *device
+                && it.shape().num_elements() > 0
+                && device.can_read_tensor(&it.shape(), it.meta.strides())
+        };
         all.iter().all(readable).then_some(Self(all))
+    }
+
+    /// Into the first, which must be flat and of that size.
+    pub fn write(&self, values: TensorData) {
+        self.0[0].client.write(&self.0[0].handle, values.into_bytes());
     }
 
     pub fn read(&self) -> Result<Vec<TensorData>, String> {
