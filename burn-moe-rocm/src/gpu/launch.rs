@@ -5,6 +5,7 @@ use burn::tensor::{DType, Shape};
 use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
+use cubecl_runtime::memory_management::ManagedMemoryHandle;
 
 use super::ahead::stand_in;
 
@@ -29,7 +30,8 @@ pub fn client(like: &CubeTensor) -> Client {
 pub fn buffer(tensor: &CubeTensor) -> BufferArg {
     let mut tensor = tensor.clone();
     if let Some(stand_in) = stand_in(&tensor.device) {
-        // A client refuses the buffers of another, though this one never looks at them.
+        // A client refuses the buffers of another. This one needs none, and would keep them from being reused.
+        tensor.handle.memory = ManagedMemoryHandle::new();
         tensor.handle.service = stand_in.service_id();
     }
     tensor.into_buffer_arg()

@@ -105,8 +105,7 @@ pub fn multiply<F: Float>(
     if comptime!(cores == Cores::Mma) {
         #[unroll]
         for half in 0..2usize {
-            let words = comptime!([0, 2, 1, 3].map(|word| own_at + word));
-            mma::execute::<F>(own, other, sums, words, comptime!(other_at + 2 * half), comptime!(at + 4 * half));
+            multiply_half::<F>(own, other, sums, starts, half);
         }
     } else if comptime!(cores == Cores::Mfma) {
         mfma::execute::<F>(quad::<F>(other, other_at), quad::<F>(own, own_at), sums, at);
@@ -120,6 +119,19 @@ pub fn multiply<F: Float>(
         }
         wmma::execute::<F>(&a, &b, sums, at);
     }
+}
+
+/// The same on NVIDIA, for one half of the other operand's rows.
+#[cube]
+pub fn multiply_half<F: Float>(
+    own: &Array<u32>,
+    other: &Array<u32>,
+    sums: &mut Array<f32>,
+    #[comptime] starts: [usize; 3],
+    #[comptime] half: usize,
+) {
+    let words = comptime!([0, 2, 1, 3].map(|word| starts[0] + word));
+    mma::execute::<F>(own, other, sums, words, comptime!(starts[1] + 2 * half), comptime!(starts[2] + 4 * half));
 }
 
 #[cube]

@@ -222,7 +222,7 @@ pub fn multiply<F: Float>(
             #[unroll]
             for chunk in 0..UNIT_CHUNKS {
                 #[unroll]
-                for row in 0..comptime!(cores.rows()) {
+                for row in 0..comptime!(cores.rows() * tile.present / tile.tokens) {
                     let token = comptime!(i * SIDE) + fragment::row(row, cores);
                     let values = shared[start + token * block.pitch + staged_chunk(fragment::part(cores), chunk, tile)];
                     fragment::put::<F>(values, &mut inputs, 0usize, row, chunk, cores);
@@ -234,7 +234,11 @@ pub fn multiply<F: Float>(
                 for j in 0..2usize {
                     let at = comptime!(nth * cores.words());
                     let starts = comptime!([j * square + at, at, block.index(i, j, 0)]);
-                    fragment::multiply::<F>(decoded, &inputs, sums, starts, cores);
+                    if comptime!(tile.present < tile.tokens) {
+                        fragment::multiply_half::<F>(decoded, &inputs, sums, starts, 0usize);
+                    } else {
+                        fragment::multiply::<F>(decoded, &inputs, sums, starts, cores);
+                    }
                 }
             }
         }

@@ -82,8 +82,8 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     let entry = match &tiles {
         ComptimeOption::Some(tiles) => tiles[index],
         ComptimeOption::None => {
-            let first = index * tile.tokens;
-            tile_entry(0u32, first as u32, min(routes - first, tile.tokens) as u32)
+            let first = index * tile.present;
+            tile_entry(0u32, first as u32, min(routes - first, tile.present) as u32)
         }
     };
     let work = Work {
@@ -171,7 +171,7 @@ fn finish<F: Float, N: Size>(
     #[unroll]
     for i in 0..block.tokens {
         #[unroll]
-        for nth in 0..comptime!(block.per_lane()) {
+        for nth in 0..comptime!(block.per_lane() * tile.present / tile.tokens) {
             let (down, across) = if comptime!(tile.way.holds_weights()) {
                 let (row, token) = fragment::position::<F>(nth, block.cores);
                 (token, row)

@@ -32,6 +32,8 @@ impl Way {
 pub struct Tile {
     /// Routes.
     pub tokens: usize,
+    /// Those that can be present: all, or the half of a square that one of NVIDIA's instructions takes.
+    pub present: usize,
     /// Weight rows, gate's and up's together.
     pub rows: usize,
     /// Chunks of the depth staged at a time.
@@ -54,23 +56,31 @@ pub struct Tile {
 pub fn tokens(hardware: &Hardware, mean_routes: usize, problem: &Problem) -> usize {
     // A decoder leaves no registers for more.
     let most = if hardware.is_roomy() && problem.weight.packing().is_none() { 128 } else { 64 };
-    (mean_routes + mean_routes / 4).next_power_of_two().clamp(SIDE, most)
+    let least = if packed_way(problem, hardware) == Some(Way::Streaming) && mean_routes < 4 { SIDE / 2 } else { SIDE };
+    (mean_routes + mean_routes / 4).next_power_of_two().clamp(least, most)
+}
+
+/// The way for weights that their lanes can decode, if these are such.
+fn packed_way(problem: &Problem, hardware: &Hardware) -> Option<Way> {
+    let packed = [problem.weight, problem.up].iter().all(|view| view.packing().is_some() && !view.is_shuffled());
+    // Two lanes of RDNA 3 supply each value, and would both have to decode it.
+    let suits = problem.x.access == Access::AlongDepth && !matches!(hardware.cores, Cores::Plain | Cores::Wmma(1));
+    (packed && suits).then_some(if hardware.copies && hardware.is_roomy() { Way::Streaming } else { Way::Holding })
 }
 
 impl Tile {
     /// `dtypes` are those of the activations, the weight and up.
-    pub fn new(tokens: usize, problem: &Problem, dtypes: [DType; 3], hardware: &Hardware) -> Self {
+    pub fn new(present: usize, problem: &Problem, dtypes: [DType; 3], hardware: &Hardware) -> Self {
         // Without matrix cores, lanes exchange nothing, so narrow planes can be laid out as wider ones.
         let (cores, plane, scatters) = (hardware.cores, hardware.plane.max(32), !hardware.dialect.recasts());
         let shuffled = problem.weight.is_shuffled() || problem.up.is_shuffled();
-        let packed = problem.weight.packing().is_some() && problem.up.packing().is_some() && !shuffled;
-        // Two lanes of RDNA 3 supply each value, and would both have to decode it.
-        if packed && problem.x.access == Access::AlongDepth && !matches!(cores, Cores::Plain | Cores::Wmma(1)) {
-            let (chunks, copies) = (cores.parts() * UNIT_CHUNKS, hardware.copies && hardware.is_roomy());
+        let tokens = present.max(SIDE);
+        if let Some(way) = packed_way(problem, hardware) {
+            let (chunks, copies) = (cores.parts() * UNIT_CHUNKS, way == Way::Streaming);
             // The inputs of a larger tile leave no room for a third stage.
-            let (stages, way) =
-                if copies { (2 + usize::from(tokens <= 32), Way::Streaming) } else { (1, Way::Holding) };
-            return Self { tokens, rows: 128, chunks, planes: [1, 4], stages, way, copies, scatters, cores, plane };
+            let stages = if copies { 2 + usize::from(tokens <= 32) } else { 1 };
+            let (rows, planes) = (128, [1, 4]);
+            return Self { tokens, present, rows, chunks, planes, stages, way, copies, scatters, cores, plane };
         }
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
         let aligned = [problem.x, problem.weight, problem.up].iter().all(|view| view.access == Access::AlongDepth);
@@ -98,6 +108,7 @@ impl Tile {
             let (rows, planes) = (2 * tokens, [tokens / SIDE, 1]);
             return Self {
                 tokens,
+                present,
                 rows,
                 chunks: 8,
                 planes,
@@ -110,7 +121,7 @@ impl Tile {
             };
         }
         let (stages, way) = if copies { (3, Way::Copying) } else { (1, Way::Decoding) };
-        Self { tokens, rows, chunks: depth / CHUNK, planes, stages, way, copies, scatters, cores, plane }
+        Self { tokens, present, rows, chunks: depth / CHUNK, planes, stages, way, copies, scatters, cores, plane }
     }
 
     pub fn units(&self) -> usize {
@@ -129,7 +140,7 @@ impl Tile {
 
     /// Rows of the routes that a thread loads.
     pub fn tokens_per_loader(&self) -> usize {
-        self.tokens.div_ceil(self.loaders())
+        self.present.div_ceil(self.loaders())
     }
 
     /// Rows of each weight that a thread loads.
@@ -158,7 +169,7 @@ impl Tile {
 
     /// Chunks in one stage: the routes' rows, then the weights'.
     pub fn stage(&self) -> usize {
-        (self.tokens + if self.way.holds_weights() { 0 } else { self.rows }) * self.block().pitch
+        (self.present + if self.way.holds_weights() { 0 } else { self.rows }) * self.block().pitch
     }
 
     /// Chunks from one row of the finished tile to the next.
