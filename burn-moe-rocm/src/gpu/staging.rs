@@ -22,6 +22,18 @@ pub fn copy<E: Float, N: Size>(
     }
 }
 
+/// An asynchronous [`copy`] that asks the memory for no more, where the neighbours would be evicted before their turn.
+#[cube]
+pub fn copy_alone<E: Float, N: Size>(
+    source: &[Vector<E, N>],
+    from: usize,
+    shared: &mut Shared<[Vector<E, N>]>,
+    to: usize,
+) {
+    let (target, first) = (address::<E, N>(&*shared, to), source[from..from + 1].as_ptr());
+    gpu_asm!("cp.async.cg.shared.global [{}], [{}], 16;", in(_) target, in(_) first);
+}
+
 /// Makes one group of the copies that this thread has started.
 #[cube]
 pub fn commit() {

@@ -13,7 +13,7 @@ use super::work::{Work, block_origin};
 use crate::gpu::cores::SIDE;
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{Chunk, Words};
-use crate::gpu::staging::{commit, copy, wait};
+use crate::gpu::staging::{commit, copy, copy_alone, wait};
 use crate::gpu::stored::View;
 use crate::gpu::unpack::{self, Origin, UNIT_CHUNKS};
 
@@ -95,7 +95,12 @@ impl Stream {
                     if comptime!((round + 1) * units <= count) || index < count {
                         let from = self.source(work, window, round, strip);
                         let to = strip.first + window % strip.slots * count + index;
-                        copy::<f32, Const<4>>(values, from, &mut self.staged, to, true);
+                        // The windows of a field are many steps apart.
+                        if comptime!(nth >= 2) {
+                            copy_alone::<f32, Const<4>>(values, from, &mut self.staged, to);
+                        } else {
+                            copy::<f32, Const<4>>(values, from, &mut self.staged, to, true);
+                        }
                     }
                 }
             }
