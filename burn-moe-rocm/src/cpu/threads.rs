@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use rayon::Yield;
+use rayon::prelude::*;
 
 /// How long a thread stays awake for more. A GPU takes less between two layers' experts.
 const PATIENCE: Duration = Duration::from_micros(1500);
@@ -20,30 +21,29 @@ thread_local! {
     static LINGERING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The caller and its helpers each take the next task until none is left. In a parallel iterator's tree of joins,
-/// they would fall asleep waiting for each other.
+/// A caller from outside the pool has other work between its calls, in which the pool would fall asleep. It and its
+/// helpers each take the next task until none is left, and the helpers then [`linger`].
 pub fn share<T: Send>(tasks: Vec<T>, work: impl Fn(T) + Sync) {
+    if rayon::current_thread_index().is_some() {
+        return tasks.into_par_iter().for_each(&work);
+    }
     let helpers = rayon::current_num_threads().min(tasks.len()).saturating_sub(1);
     let (tasks, busy) = (Mutex::new(tasks.into_iter()), AtomicUsize::new(helpers));
     let drain = || std::iter::from_fn(|| tasks.lock().ok()?.next()).for_each(&work);
-    // Such a caller has other work between its calls, in which the pool has none.
-    let outside = rayon::current_thread_index().is_none();
     rayon::in_place_scope(|scope| {
         for _ in 0..helpers {
             scope.spawn(|_| {
                 drain();
-                if outside && !LINGERING.get() {
+                if !LINGERING.get() {
                     rayon::spawn(linger);
                 }
                 busy.fetch_sub(1, SeqCst);
             });
         }
-        CALLS.fetch_add(outside.into(), SeqCst);
+        CALLS.fetch_add(1, SeqCst);
         drain();
-        if outside {
-            // The scope would put this thread to sleep at once.
-            wait_until(|| busy.load(SeqCst) == 0);
-        }
+        // The scope would put this thread to sleep at once.
+        wait_until(|| busy.load(SeqCst) == 0);
     });
 }
 
