@@ -53,7 +53,6 @@ mod generate;
 pub mod hub;
 mod model;
 mod rank;
-mod replay;
 mod sample;
 mod session;
 mod tokenizer;

@@ -41,6 +41,14 @@ pub(crate) fn not_finite() -> Error {
     Error::Input("the logits are not finite: the weights hold NaN, or overflow this dtype".into())
 }
 
+/// Refuses an id that has no logit.
+pub fn check_ids(ids: &[u32], vocabulary: usize) -> Result<()> {
+    match ids.iter().find(|&&id| id as usize >= vocabulary) {
+        Some(id) => Err(Error::Input(format!("the token id {id} is outside the vocabulary of {vocabulary}"))),
+        None => Ok(()),
+    }
+}
+
 /// The larger value first, and of equals the lower id.
 pub fn by_rank(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
@@ -80,9 +88,8 @@ pub struct Logprobs {
 impl Logprobs {
     /// Reduces one row of logits to the token `id` and the `alternatives` likeliest.
     pub fn of(logits: &[f32], id: u32, alternatives: usize) -> Result<Self> {
-        let outside = || Error::Input(format!("the token id {id} is outside the vocabulary of {}", logits.len()));
-        let logit = *logits.get(id as usize).ok_or_else(outside)?;
-        let (_, largest) = argmax(logits)?;
+        check_ids(&[id], logits.len())?;
+        let (logit, (_, largest)) = (logits[id as usize], argmax(logits)?);
         let log_sum = logits.iter().map(|&logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
         let logprob = |logit: f32| logit - largest - log_sum;
         let top = top(logits, alternatives).into_iter().map(|(id, logit)| (id, logprob(logit))).collect();

@@ -1,8 +1,6 @@
 //! A folder's files, besides its weights.
 
-use std::path::Path;
-
-use burn_moe_checkpoint::{Checkpoint, Destination, read_json, read_text};
+use burn_moe_checkpoint::{Checkpoint, Destination, read_text};
 use serde_json::{Value, json};
 
 use super::WeightType;
@@ -11,12 +9,6 @@ use crate::{Error, Result, Tokenizer};
 
 /// Settings of the source's storage, or of files that are not carried over.
 const STALE: [&str; 5] = ["quantization_config", "auto_map", "torch_dtype", "transformers_version", "_name_or_path"];
-
-/// A JSON file of a folder, or null.
-pub fn optional_json(folder: &Path, name: &str) -> Result<Value> {
-    let file = folder.join(name);
-    Ok(if file.exists() { read_json(&file)? } else { Value::Null })
-}
 
 fn write_json(destination: &Destination, name: &str, json: &Value) -> Result<()> {
     Ok(destination.write(name, format!("{json:#}\n").as_bytes())?)

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use burn_moe_checkpoint::{Checkpoint, Setting};
 use serde_json::Value;
 
-use super::folder::optional_json;
 use super::{WeightType, vocabulary};
 use crate::Result;
+use crate::tokenizer::optional_json;
 
 /// The sampling defaults, in `generation_config.json` and in a GGUF file.
 pub const SAMPLING: [(&str, &str); 5] = [

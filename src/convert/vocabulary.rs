@@ -6,15 +6,9 @@ use burn_moe_checkpoint::{Setting, read_json};
 use serde_json::Value;
 
 use super::metadata::Metadata;
-use crate::tokenizer::gguf::END_TOKENS;
+use crate::tokenizer::gguf::{CONTROL, END_TOKENS, NORMAL, UNUSED, USER_DEFINED};
 use crate::tokenizer::splits;
 use crate::{Error, Result, Tokenizer};
-
-// Values of `token_type`.
-const NORMAL: i32 = 1;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
-const UNUSED: i32 = 5;
 
 /// Adds the tokenizer of `folder`, whose `config.json` is `config`.
 pub fn add(metadata: &mut Metadata, folder: &Path, config: &Value, notes: &mut Vec<String>) -> Result<()> {

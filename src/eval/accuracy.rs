@@ -7,7 +7,8 @@ use rayon::prelude::*;
 
 use super::estimate::Mean;
 use super::row::{Row, not_finite};
-use super::{Estimate, EvalOptions, ExpertUse, Item, Progress, check_ids};
+use super::{Estimate, EvalOptions, ExpertUse, Item, Progress};
+use crate::rank::check_ids;
 use crate::{Error, Logits, Model, Result, Session};
 
 /// What [`choice`] measured.
@@ -68,8 +69,8 @@ fn check(model: &Model, item: &Item, limit: usize) -> Result<()> {
     if length > limit {
         return Err(Error::Input(format!("the item has {length} tokens, more than the context of {limit}")));
     }
-    check_ids(model, &item.context)?;
-    item.choices.iter().try_for_each(|choice| check_ids(model, &choice.ids))
+    check_ids(&item.context, model.vocab_size())?;
+    item.choices.iter().try_for_each(|choice| check_ids(&choice.ids, model.vocab_size()))
 }
 
 /// The index of the first largest.

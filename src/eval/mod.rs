@@ -107,12 +107,3 @@ impl Progress {
         if to(self).is_break() { Err(Error::Cancelled) } else { Ok(()) }
     }
 }
-
-/// A session checks the ids that it is fed, but the last of a sequence is only looked up in a row of logits.
-fn check_ids(model: &Model, ids: &[u32]) -> Result<()> {
-    let vocabulary = model.vocab_size();
-    match ids.iter().find(|&&id| id as usize >= vocabulary) {
-        Some(id) => Err(Error::Input(format!("the token id {id} is outside the vocabulary of {vocabulary}"))),
-        None => Ok(()),
-    }
-}

@@ -7,7 +7,8 @@ use rayon::prelude::*;
 
 use super::estimate::Mean;
 use super::row::{Row, not_finite};
-use super::{Estimate, EvalOptions, ExpertUse, Progress, check_ids};
+use super::{Estimate, EvalOptions, ExpertUse, Progress};
+use crate::rank::check_ids;
 use crate::{Error, Logits, Model, Result, Session};
 
 /// How a text was divided. Each window starts from empty state, `stride` tokens after the one before, and scores
@@ -66,8 +67,9 @@ pub(super) fn slide<const N: usize>(
     score: impl Fn(&[Row], u32) -> [f64; N] + Sync,
 ) -> Result<([Estimate; N], Windows, Option<ExpertUse>)> {
     let (windows, spans) = divide(ids.len(), options.limit(models), options)?;
-    check_ids(models[0], ids)?;
     let (vocabulary, chunk) = (models[0].vocab_size(), Pass::MAX_OUTPUTS / models.len());
+    // A session checks the ids that it is fed, but the last of a window is only looked up in a row of logits.
+    check_ids(ids, vocabulary)?;
     let sessions = models.iter().map(|&model| Session::new(model, 1, windows.window.min(ids.len())));
     let mut sessions = sessions.collect::<Result<Vec<_>>>()?;
     let (mut means, mut so_far) = ([Mean::default(); N], Progress { done: 0, total: windows.tokens });

@@ -1,5 +1,6 @@
 mod greedy;
 mod rehearsal;
+mod replay;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -15,9 +16,10 @@ use burn_moe_rocm::Place;
 use bytesize::ByteSize;
 
 use crate::eval::ExpertUse;
-use crate::replay::Replay;
+use crate::rank::check_ids;
 use crate::{Error, Model, Result};
 pub(crate) use rehearsal::Rehearsed;
+use replay::Replay;
 
 /// The tokens that [`Session::feed`] returns logits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -221,17 +223,15 @@ impl<'m> Session<'m> {
     }
 
     fn check(&self, ids: &[u32], length: usize) -> Result<()> {
-        let (vocabulary, total) = (self.model.vocab_size(), length + ids.len());
-        let problem = if ids.is_empty() {
-            "there are no tokens to feed".to_owned()
-        } else if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
-            format!("the token id {id} is outside the vocabulary of {vocabulary}")
-        } else if total > self.context {
-            format!("{total} tokens do not fit the context of {}", self.context)
-        } else {
-            return Ok(());
-        };
-        Err(Error::Input(problem))
+        let total = length + ids.len();
+        if ids.is_empty() {
+            return Err(Error::Input("there are no tokens to feed".into()));
+        }
+        check_ids(ids, self.model.vocab_size())?;
+        if total > self.context {
+            return Err(Error::Input(format!("{total} tokens do not fit the context of {}", self.context)));
+        }
+        Ok(())
     }
 
     fn no_sequence(&self, sequence: usize) -> Error {

@@ -15,10 +15,12 @@ use tokenizers::{AddedToken, PreTokenizerWrapper, Result, SplitDelimiterBehavior
 use super::{Tokenizer, defaults, splits};
 
 // Values of `token_type`.
-const CONTROL: u8 = 3;
-const USER_DEFINED: u8 = 4;
+#[cfg(feature = "gguf")]
+pub const NORMAL: i32 = 1;
+pub const CONTROL: i32 = 3;
+pub const USER_DEFINED: i32 = 4;
 /// Padding up to the rows of the embedding.
-const UNUSED: u8 = 5;
+pub const UNUSED: i32 = 5;
 
 /// A file names only one end of text, where Qwen has both of these.
 pub const END_TOKENS: [&str; 2] = ["<|im_end|>", "<|endoftext|>"];
@@ -41,7 +43,7 @@ pub fn tokenizer(metadata: &Value, file: &Path) -> Result<Tokenizer> {
     let patterns = patterns.ok_or_else(|| format!("tokenizer.ggml.pre = {pre:?} is not one of {}", splits::NAMES))?;
 
     let tokens: Vec<&str> = read(metadata, "tokens")?;
-    let kinds: Vec<u8> = read::<Option<_>>(metadata, "token_type")?.unwrap_or_default();
+    let kinds: Vec<i32> = read::<Option<_>>(metadata, "token_type")?.unwrap_or_default();
     let kind = |id: u32| kinds.get(id as usize).copied();
     let used = tokens.iter().copied().zip(0..).filter(|&(_, id)| kind(id) != Some(UNUSED));
     let vocabulary: Vocab = used.clone().map(|(token, id)| (token.to_owned(), id)).collect();

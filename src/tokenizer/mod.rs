@@ -32,6 +32,12 @@ fn guarded<T>(file: &Path, work: impl FnOnce() -> tokenizers::Result<T>) -> Resu
     result.map_err(|error| Error::Tokenizer(format!("{}: {}", file.display(), one_line(&error))))
 }
 
+/// A JSON file of a folder, or null.
+pub(crate) fn optional_json(folder: &Path, name: &str) -> Result<Value> {
+    let file = folder.join(name);
+    Ok(if file.exists() { read_json(&file)? } else { Value::Null })
+}
+
 /// The setting is one template, or a list of named ones.
 fn default_template(setting: &Value) -> Option<&str> {
     match setting.as_array() {
@@ -62,7 +68,7 @@ impl Tokenizer {
         guarded(&file, || inner.with_padding(None).with_truncation(None).map(drop))?;
 
         // These files often disagree, and text must end at any token that one of them names.
-        let optional = |name| if folder.join(name).exists() { read_json(&folder.join(name)) } else { Ok(Value::Null) };
+        let optional = |name| optional_json(folder, name);
         let mut end_tokens = Vec::new();
         let (model, generation) = (optional("config.json")?, optional("generation_config.json")?);
         for config in [&model, &generation] {

@@ -2,8 +2,7 @@ use burn::tensor::Tensor;
 use burn::tensor::activation::{relu, sigmoid, silu};
 
 use super::{runs, widen};
-use crate::extension::Delta;
-use crate::extension::Run;
+use crate::extension::{Delta, Run};
 use crate::{Cache, Places};
 
 impl Run {

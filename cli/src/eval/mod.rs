@@ -5,12 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use burn::tensor::Device;
+use burn_moe::Tokenizer;
 use burn_moe::eval::{self, EvalOptions, Item, ItemFile, Progress};
 use burn_moe::hub::Files;
-use burn_moe::{Model, Tokenizer};
 use clap::{Args, Subcommand};
 
 use crate::options::ModelOptions;
+use crate::progress;
 use report::{Output, Report};
 
 #[derive(Args)]
@@ -77,7 +78,7 @@ impl Perplexity {
         let (path, load) = self.model.prepare()?;
         let ids = Tokenizer::load(&path)?.encode(&text, true)?;
         let (options, context) = self.text.options(&ids, &self.output, &self.model);
-        let model = Model::load(path, &load.with_room_for(1, context))?;
+        let model = progress::load(&path, &load.with_room_for(1, context))?;
         let found = with_bar("tokens", |progress| eval::perplexity(&model, &ids, &options, progress))?;
         self.output.write(Report::perplexity(found), &model, &self.text.file)
     }
@@ -106,13 +107,13 @@ impl Kl {
         let (options, context) = self.text.options(&ids, &self.output, &self.model);
 
         let mut load = load.with_room_for(1, context);
-        let model = Model::load(path, &load)?;
+        let model = progress::load(&path, &load)?;
         // The reference gets what is left. On the CPU, a limit that nobody set would count mapped files against it.
         if load.memory_limit.is_some() || load.device != Device::flex() {
             let devices = model.plan().memory.devices.iter().take(1 + load.more_devices.len());
             load.memory_limit = devices.filter_map(|on| Some(on.limit?.saturating_sub(on.total()))).min();
         }
-        let reference = Model::load(against, &load).context("cannot load the reference beside the model")?;
+        let reference = progress::load(&against, &load).context("cannot load the reference beside the model")?;
         let found = with_bar("tokens", |progress| eval::kl(&model, &reference, &ids, &options, progress))?;
         self.output.write(Report::kl(found), &model, &self.text.file)
     }
@@ -141,7 +142,7 @@ impl Choice {
         let options = self.output.options(&self.model).with_sequences(self.sequences.into());
         let context = room(items.iter().map(Item::length).max().unwrap_or(1), &self.model);
         // Each sequence may have a snapshot.
-        let model = Model::load(path, &load.with_room_for(2 * options.sequences.min(items.len()), context))?;
+        let model = progress::load(&path, &load.with_room_for(2 * options.sequences.min(items.len()), context))?;
         let found = with_bar("items", |progress| eval::choice(&model, &items, &options, progress))?;
         self.output.write(Report::choice(found), &model, &self.file)
     }
@@ -153,7 +154,7 @@ fn room(tokens: usize, model: &ModelOptions) -> usize {
 }
 
 fn with_bar<T>(unit: &str, measure: impl FnOnce(&mut dyn FnMut(Progress) -> ControlFlow<()>) -> T) -> T {
-    let bar = crate::progress::bar(&format!("{{wide_bar}} {{pos}}/{{len}} {unit} {{eta}}"));
+    let bar = progress::bar(&format!("{{wide_bar}} {{pos}}/{{len}} {unit} {{eta}}"));
     let result = measure(&mut |progress: Progress| {
         bar.set_length(progress.total as u64);
         bar.set_position(progress.done as u64);

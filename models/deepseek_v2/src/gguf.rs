@@ -85,7 +85,7 @@ pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
 
 impl Convertible for DeepSeekV2 {
     fn mapping(config: &Value, loader: &mut Loader) -> Result<Mapping> {
-        let mut config = loader.gguf().map_or_else(|| Ok(config.clone()), |file| adapt(file, loader))?;
+        let mut config = loader.hub_config(config, adapt)?;
         config["architectures"] = json!(["DeepseekV2ForCausalLM"]);
         // transformers has other defaults for these, or takes no null.
         let defaults =
@@ -98,7 +98,7 @@ impl Convertible for DeepSeekV2 {
         if let Some(scaling) = config.get_mut("rope_scaling").and_then(Value::as_object_mut) {
             scaling.retain(|_, value| !value.is_null());
         }
-        Ok(Mapping { config, aliases: NAMES.into(), fused_experts: None })
+        Ok(Mapping::new(config, NAMES.into(), None))
     }
 
     fn settings(json: &Value) -> Result<Settings> {

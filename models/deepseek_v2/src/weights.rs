@@ -16,7 +16,7 @@ const LATENT_EPSILON: f32 = 1e-6;
 
 impl Architecture for DeepSeekV2 {
     fn build(config: &Value, loader: &mut Loader) -> Result<Self> {
-        let config = &loader.gguf().map_or_else(|| Ok(config.clone()), |file| gguf::adapt(file, loader))?;
+        let config = &loader.hub_config(config, gguf::adapt)?;
         let config = Config::from_json(config)?;
         let decoder = &config.decoder;
         Ok(Self {

@@ -39,13 +39,11 @@ pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
 
 impl Convertible for GraniteMoe {
     fn mapping(config: &Value, loader: &mut Loader) -> Result<Mapping> {
-        let mut config = loader.gguf().map_or_else(|| Ok(config.clone()), |file| adapt(file, loader))?;
+        let mut config = loader.hub_config(config, adapt)?;
         config["architectures"] = json!(["GraniteMoeForCausalLM"]);
-        Ok(Mapping {
-            aliases: aliases(AttentionConfig::from_json(&config, None)?.head_dim).into(),
-            fused_experts: Some(["block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"]),
-            config,
-        })
+        let aliases = aliases(AttentionConfig::from_json(&config, None)?.head_dim);
+        let fused = ["block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"];
+        Ok(Mapping::new(config, aliases.into(), Some(fused)))
     }
 
     fn settings(config: &Value) -> Result<Settings> {

@@ -12,7 +12,7 @@ use crate::model::{GraniteMoe, Layer};
 
 impl Architecture for GraniteMoe {
     fn build(config: &Value, loader: &mut Loader) -> Result<Self> {
-        let config = &loader.gguf().map_or_else(|| Ok(config.clone()), |file| gguf::adapt(file, loader))?;
+        let config = &loader.hub_config(config, gguf::adapt)?;
         let (decoder, attention) = (DecoderConfig::from_json(config)?, AttentionConfig::from_json(config, None)?);
         let config = Config::from_json(config)?;
         let vocabulary = Vocabulary::load(loader, "model", &decoder)?;

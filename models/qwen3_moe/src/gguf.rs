@@ -96,7 +96,7 @@ fn add_delta_net(gguf: Metadata, config: &mut Value, layers: usize, loader: &mut
 
 impl Convertible for Qwen3 {
     fn mapping(config: &Value, loader: &mut Loader) -> Result<Mapping> {
-        let outer = loader.gguf().map_or_else(|| Ok(config.clone()), |file| adapt(file, loader))?;
+        let outer = loader.hub_config(config, adapt)?;
         let parsed = Config::from_json(&outer)?;
         // Only the text model is written.
         let mut config = if parsed.nested { outer["text_config"].clone() } else { outer.clone() };
@@ -112,11 +112,8 @@ impl Convertible for Qwen3 {
         };
         config["model_type"] = model_type.into();
         config["architectures"] = json!([class]);
-        Ok(Mapping {
-            config,
-            aliases: parsed.delta_net.into_iter().flat_map(hybrid_names).chain(NAMES).collect(),
-            fused_experts: parsed.delta_net.map(|_| FUSED_EXPERTS),
-        })
+        let aliases = parsed.delta_net.into_iter().flat_map(hybrid_names).chain(NAMES).collect();
+        Ok(Mapping::new(config, aliases, parsed.delta_net.map(|_| FUSED_EXPERTS)))
     }
 
     fn settings(json: &Value) -> Result<Settings> {

@@ -12,7 +12,7 @@ use crate::model::{Layer, Mixer, Qwen3};
 
 impl Architecture for Qwen3 {
     fn build(config: &Value, loader: &mut Loader) -> Result<Self> {
-        let config = &loader.gguf().map_or_else(|| Ok(config.clone()), |file| gguf::adapt(file, loader))?;
+        let config = &loader.hub_config(config, gguf::adapt)?;
         let config = Config::from_json(config)?;
         // Text-only exports come with either prefix, whatever their config looks like.
         let has = |prefix| loader.has(&format!("{prefix}.embed_tokens.weight"));

@@ -36,12 +36,18 @@ pub enum Format {
 /// How one model lies in each format.
 #[derive(Clone, Debug)]
 pub struct Mapping {
-    /// Its settings, as a `config.json` that transformers loads.
-    pub config: Value,
-    /// Where a GGUF file keeps the tensors that the shared layers do not name. The first alias of each is written.
-    pub aliases: Vec<Alias>,
-    /// The hub's names within a layer for its two stacks of experts, unless it stores them apart.
-    pub fused_experts: Option<[&'static str; 2]>,
+    config: Value,
+    aliases: Vec<Alias>,
+    fused_experts: Option<[&'static str; 2]>,
+}
+
+impl Mapping {
+    /// `config` is a `config.json` that transformers loads. `aliases` say where a GGUF file keeps the tensors that the
+    /// shared layers do not name; the first for each is written. `fused_experts` are the hub's names within a layer
+    /// for its two stacks of experts, unless it stores them apart.
+    pub fn new(config: Value, aliases: Vec<Alias>, fused_experts: Option<[&'static str; 2]>) -> Self {
+        Self { config, aliases, fused_experts }
+    }
 }
 
 /// An architecture that can be written in either format.
@@ -49,7 +55,7 @@ pub trait Convertible: Architecture {
     /// From a [`Checkpoint::config`] of either format, and the loader that has built the model from it.
     fn mapping(config: &Value, loader: &mut Loader) -> Result<Mapping>;
 
-    /// A [`Mapping::config`] as GGUF metadata. A setting that would be lost is refused by name.
+    /// A [`Mapping`]'s config as GGUF metadata. A setting that would be lost is refused by name.
     fn settings(config: &Value) -> Result<Settings>;
 
     /// Renames, cuts or joins tensors for `format`, where aliases cannot. Their names must then start with

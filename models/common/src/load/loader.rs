@@ -5,6 +5,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_moe_checkpoint::Checkpoint;
 use burn_moe_rocm::{Encoding, Implementation, Layout, Op, Ops, Weight, device_name};
 use bytesize::ByteSize;
+use serde_json::Value;
 
 use super::placement::{Placement, Site};
 use super::source::{RowMap, Source};
@@ -89,6 +90,15 @@ impl<'a> Loader<'a> {
     /// The settings of a GGUF file, if it is loading one.
     pub fn gguf(&self) -> Option<Metadata<'a>> {
         self.tensors.as_ref().map(|tensors| tensors.checkpoint).filter(|it| it.is_gguf()).map(Metadata::new)
+    }
+
+    /// The settings as a `config.json`: `config` itself, or what `adapt` makes of a GGUF file's.
+    pub fn hub_config(
+        &mut self,
+        config: &Value,
+        adapt: impl FnOnce(Metadata, &mut Self) -> Result<Value>,
+    ) -> Result<Value> {
+        self.gguf().map_or_else(|| Ok(config.clone()), |file| adapt(file, self))
     }
 
     /// Says where a GGUF file keeps tensors that the shared layers do not name, or keeps them otherwise.

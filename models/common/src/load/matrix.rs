@@ -9,7 +9,7 @@ use bytes::Bytes;
 use half::{bf16, f16};
 
 use super::integers::IntegerMatrix;
-use super::quantization::Mx;
+use super::quantization_config::Mx;
 
 /// Values that share a scale in the microscaling formats.
 pub const MX_BLOCK: usize = 32;

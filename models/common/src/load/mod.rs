@@ -7,8 +7,8 @@ mod matrix;
 mod memory;
 mod placement;
 mod plan;
-mod quantised;
-mod quantization;
+mod quantised_tensors;
+mod quantization_config;
 mod source;
 mod tensors;
 mod upload;
@@ -20,7 +20,7 @@ pub use loader::Loader;
 pub use memory::{DeviceMemory, Memory};
 pub use placement::CpuExperts;
 pub use plan::{Plan, PlannedTensor, Residency, Role};
-pub(crate) use quantization::Quantization;
+pub(crate) use quantization_config::Quantization;
 
 /// Where and how to load a model.
 #[derive(Clone, Debug)]

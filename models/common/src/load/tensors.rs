@@ -7,7 +7,7 @@ use burn_moe_rocm::Encoding;
 use bytes::Bytes;
 
 use super::matrix::{Data, Floats, Matrix};
-use super::quantization::Quantization;
+use super::quantization_config::Quantization;
 use crate::{Error, Result};
 
 #[derive(Debug)]

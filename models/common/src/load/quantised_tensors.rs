@@ -5,7 +5,7 @@ use burn_moe_checkpoint::Element;
 
 use super::integers::{Along, Fields, IntegerMatrix};
 use super::matrix::{Data, MX_BLOCK};
-use super::quantization::{Method, Mx};
+use super::quantization_config::{Method, Mx};
 use super::tensors::Tensors;
 use crate::Result;
 
