@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use burn_flex::{Flex, FlexTensor};
 
 #[cfg(target_arch = "x86_64")]
-use super::digits::Digits;
+use super::digits::{self, Digits};
 use super::matrix::Matrix;
 use super::product::product;
 use super::unpack::PackedRows;
@@ -40,6 +40,14 @@ impl Inputs<'_> {
         let Some(packing) = &weight.packing else {
             return product(&x(), weight.matrix(expert).narrow(first, out[0].len()), out);
         };
+        #[cfg(target_arch = "x86_64")]
+        if let (Some(digits), Some(encoding)) = (&self.digits, weight.blocks)
+            && chosen.len() <= FEW_INPUTS
+            && digits::reads(encoding)
+        {
+            let blocks = weight.block_rows(packing, expert, first, out[0].len());
+            return chosen.iter().zip(out).for_each(|(&row, out)| digits.multiply_blocks(row, encoding, blocks, out));
+        }
         weight.with_packed(packing, expert, first, out[0].len(), |rows| {
             #[cfg(target_arch = "x86_64")]
             if let Some(digits) = &self.digits {
@@ -116,22 +124,27 @@ impl Stack {
 
     /// Gives `work` `count` rows of an expert. Blocks are repacked for it, into memory that stays in the cache.
     fn with_packed(&self, packing: &Packing, expert: usize, first: usize, count: usize, work: impl FnOnce(PackedRows)) {
-        let (first, dtype) = (expert * packing.shape[1] + self.rows.first + first, self.dtype);
+        let dtype = self.dtype;
         let Some(encoding) = self.blocks else {
-            return work(PackedRows {
-                packing,
-                words: bytemuck::cast_slice(self.tensor.storage::<i32>()),
-                first,
-                dtype,
-            });
+            let words = bytemuck::cast_slice(self.tensor.storage::<i32>());
+            return work(PackedRows { packing, words, first: self.row_number(packing, expert, first), dtype });
         };
-        let length = self.tensor.bytes().len() / self.experts / packing.shape[1];
         REPACKED.with_borrow_mut(|words| {
             // With a spare row, since a product may read past the last.
             words.resize(words.len().max((count + 1) * packing.row_words), 0);
-            blocks::repack_rows(encoding, packing, &self.tensor.bytes()[first * length..][..count * length], words);
+            blocks::repack_rows(encoding, packing, self.block_rows(packing, expert, first, count), words);
             work(PackedRows { packing, words, first: 0, dtype });
         });
+    }
+
+    /// Among the rows of all experts.
+    fn row_number(&self, packing: &Packing, expert: usize, row: usize) -> usize {
+        expert * packing.shape[1] + self.rows.first + row
+    }
+
+    fn block_rows(&self, packing: &Packing, expert: usize, first: usize, count: usize) -> &[u8] {
+        let length = self.tensor.bytes().len() / self.experts / packing.shape[1];
+        &self.tensor.bytes()[self.row_number(packing, expert, first) * length..][..count * length]
     }
 
     fn matrix(&self, expert: usize) -> Matrix<'_> {

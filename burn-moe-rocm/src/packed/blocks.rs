@@ -8,7 +8,7 @@ use crate::Encoding;
 use crate::pages::prefetch;
 
 /// Bytes between what is read and what is prefetched. The processor's own prefetching stops at each page.
-const AHEAD: usize = 3072;
+pub const AHEAD: usize = 3072;
 
 /// The bytes in a block, if the encoding is one of GGML's.
 fn block_bytes(encoding: Encoding) -> Option<usize> {
@@ -92,13 +92,12 @@ fn centred(low: u8, high: u8) -> u8 {
     (low & 15 | (high & 3) << 4).wrapping_sub(32)
 }
 
-/// Each unit's six-bit scale and minimum in turn. The last four keep their high bits above those of the first four.
+/// The units' six-bit scales, and their minima. The last four keep their high bits above those of the first four.
 #[inline(always)]
-fn scales_and_minima(bytes: &[u8]) -> [u8; 2 * BLOCK] {
+pub fn scales_and_minima(bytes: &[u8]) -> [[u8; BLOCK]; 2] {
     let [scales, minima, low]: [u32; 3] = bytemuck::pod_read_unaligned(&bytes[..12]);
     let eight = |first: u32, low: u32| [first & quad_mask(6), low & quad_mask(4) | first >> 2 & quad_mask(2) << 4];
-    let sides: [[u8; BLOCK]; 2] = bytemuck::cast([eight(scales, low), eight(minima, low >> 4)]);
-    std::array::from_fn(|at| sides[at % 2][at / 2])
+    bytemuck::cast([eight(scales, low), eight(minima, low >> 4)])
 }
 
 /// Writes block number `at` of a row.
@@ -144,7 +143,8 @@ fn repack(encoding: Encoding, block: &[u8], at: usize, row: &mut Row) {
         // Two factors, 12 bytes of scales and minima, in Q5_K 32 of high bits, 128 of low bits.
         Encoding::Q4K | Encoding::Q5K => {
             row.entry(0, at, number::<4>(block));
-            row.pairs(at, &scales_and_minima(&block[4..]));
+            let sides = scales_and_minima(&block[4..]);
+            row.pairs(at, &std::array::from_fn::<_, 16, _>(|at| sides[at % 2][at / 2]));
             let low = &block[block.len() - 128..][..128];
             row.block_codes::<4>(0, at, |j| quads(&low[j / 2 * 32..], j % 2 * 4));
             if encoding == Encoding::Q5K {

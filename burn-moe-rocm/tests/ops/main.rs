@@ -17,6 +17,7 @@ mod fallback;
 mod faults;
 mod large;
 mod linear;
+mod mapped;
 mod memory;
 mod norm;
 mod packed;

@@ -34,14 +34,17 @@ pub fn layers() -> Vec<[Encoding; 3]> {
 }
 
 /// A random weight, and its values.
-pub fn sample(
-    encoding: Encoding,
-    shape @ [experts, out, depth]: [usize; 3],
-    random: &mut Random,
-) -> (Packed, Vec<f64>) {
+pub fn sample(encoding: Encoding, shape: [usize; 3], random: &mut Random) -> (Packed, Vec<f64>) {
     if let Encoding::Integers(format) = encoding {
         return integers(format, shape, random);
     }
+    let (bytes, expected) = blocks(encoding, shape, random);
+    let row = bytes.len() / shape[0] / shape[1];
+    (Packed::from_blocks(encoding, shape, |index| &bytes[index * row..][..row]).unwrap(), expected)
+}
+
+/// Random blocks as GGML stores them, and their values.
+pub fn blocks(encoding: Encoding, [experts, out, depth]: [usize; 3], random: &mut Random) -> (Vec<u8>, Vec<f64>) {
     let file = SafeTensors::deserialize(BLOCKS).unwrap();
     let [blocks, values] = ["", ".expected"].map(|suffix| file.tensor(&format!("{encoding}{suffix}")).unwrap());
     let &[count, size] = blocks.shape() else { panic!("blocks are a matrix") };
@@ -53,8 +56,7 @@ pub fn sample(
         expected
             .extend(values[block as usize * length..][..length].iter().map(|&it| f64::from(f32::from_le_bytes(it))));
     }
-    let row = depth / length * size;
-    (Packed::from_blocks(encoding, shape, |index| &bytes[index * row..][..row]).unwrap(), expected)
+    (bytes, expected)
 }
 
 fn integers(format: Integers, shape @ [experts, out, depth]: [usize; 3], random: &mut Random) -> (Packed, Vec<f64>) {

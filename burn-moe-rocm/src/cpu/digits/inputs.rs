@@ -25,7 +25,7 @@ impl<B: Bytes> Inputs<B> {
     pub fn new(bytes: B, x: &[f32], packing: &Packing) -> Self {
         let (depth, groups) = (packing.shape[2], packing.units().div_ceil(B::UNITS));
         let sums = groups.div_ceil(if packing.scales_halves() { 2 } else { 4 });
-        let pitch = GROUP * groups + sums;
+        let pitch = pitch(groups, sums);
         let mut vectors = pages::zeroed(x.len() / depth * pitch);
         let rows = vectors.par_chunks_mut(pitch).zip(x.par_chunks(depth)).with_min_len(16);
         rows.for_each(|(out, x)| bytes.run(Quantise { x, out, groups, packing }));
@@ -33,9 +33,14 @@ impl<B: Bytes> Inputs<B> {
     }
 
     pub fn row(&self, index: usize) -> &[B::Vector] {
-        let pitch = GROUP * self.groups + self.sums;
+        let pitch = pitch(self.groups, self.sums);
         &self.vectors[index * pitch..][..pitch]
     }
+}
+
+/// With a spare vector, since a block's sums are read as a whole one.
+fn pitch(groups: usize, sums: usize) -> usize {
+    GROUP * groups + sums + 1
 }
 
 struct Quantise<'a, V> {

@@ -4,7 +4,7 @@ use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 use pulp::Simd;
 
 use super::inputs::{GROUP, Inputs};
-use super::vectors::{Bytes, Work};
+use super::vectors::{Bytes, Floats, Work};
 use crate::cpu::scales::{OFFSET, RowScales};
 use crate::cpu::unpack::PackedRows;
 use crate::packed::packing::{Packing, Scales, quad_mask};
@@ -22,8 +22,6 @@ pub struct Product<'a, 'b, B: Bytes> {
     pub chosen: &'a [usize],
     pub out: &'a mut [&'b mut [f32]],
 }
-
-type Floats<B> = <<B as Bytes>::Simd as Simd>::f32s;
 
 // Everything below must be inlined into `Bytes::run`, hence the plain loops.
 impl<B: Bytes> Work<B> for Product<'_, '_, B> {
@@ -101,7 +99,8 @@ impl<B: Bytes> Product<'_, '_, B> {
         for t in 0..T {
             let (digits, halves) = self.inputs.row(self.chosen[first + t]).split_at(GROUP * groups);
             x[t] = &digits.as_chunks().0[..groups];
-            for (&half, &base) in halves.iter().zip(if has_bases(packing) { &affine[summed..] } else { &[] }) {
+            for (&half, &base) in halves[..summed].iter().zip(if has_bases(packing) { &affine[summed..] } else { &[] })
+            {
                 sums[t] = simd.mul_add_e_f32s(cast(half), cast(base), sums[t]);
             }
         }
@@ -126,11 +125,7 @@ impl<B: Bytes> Product<'_, '_, B> {
             let codes = bytes.interleave(codes);
             let scale = cast(bytes.permute_words(bytes.load(&scales[per_unit * unit..]), owners));
             for t in 0..T {
-                let [a, b, c, d, own, taken] = x[t][group];
-                let high =
-                    simd.wrapping_dyn_shl_u32s(cast(bytes.dot(B::Vector::zeroed(), codes, [a, b])), simd.splat_u32s(8));
-                let product = bytes.to_floats(bytes.dot(cast(high), codes, [c, d]));
-                sums[t] = simd.mul_add_e_f32s(simd.mul_add_e_f32s(product, cast(own), cast(taken)), scale, sums[t]);
+                sums[t] = simd.mul_add_e_f32s(bytes.product(codes, &x[t][group]), scale, sums[t]);
             }
         }
         for t in 0..T {

@@ -2,9 +2,13 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::{Pod, cast, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, cast, pod_read_unaligned};
 use pulp::Simd;
 use pulp::x86::{V3, V4};
+
+use super::inputs::GROUP;
+
+pub type Floats<B> = <<B as Bytes>::Simd as Simd>::f32s;
 
 /// An instruction set that the processor has. Its vectors hold one unit of codes in every 128 bits.
 pub trait Bytes: Copy + Send + Sync {
@@ -25,7 +29,19 @@ pub trait Bytes: Copy + Send + Sync {
     fn interleave(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
     /// Adds to each word of `sums` its eight products of an unsigned code and a signed digit.
     fn dot(self, sums: Self::Vector, codes: [Self::Vector; 2], digits: [Self::Vector; 2]) -> Self::Vector;
-    fn to_floats(self, words: Self::Vector) -> <Self::Simd as Simd>::f32s;
+    fn to_floats(self, words: Self::Vector) -> Floats<Self>;
+    /// In every 128 bits.
+    fn repeat(self, bytes: [u8; 16]) -> Self::Vector;
+    /// Two F16 values.
+    fn halves(self, bytes: [u8; 4]) -> [f32; 2];
+
+    /// Each word's codes, less the packing's zero, times a group of [`Inputs`](super::inputs::Inputs).
+    #[inline(always)]
+    fn product(self, codes: [Self::Vector; 2], &[a, b, c, d, scale, taken]: &[Self::Vector; GROUP]) -> Floats<Self> {
+        let (simd, high) = (self.simd(), self.dot(Self::Vector::zeroed(), codes, [a, b]));
+        let whole = self.dot(cast(simd.wrapping_dyn_shl_u32s(cast(high), simd.splat_u32s(8))), codes, [c, d]);
+        simd.mul_add_e_f32s(self.to_floats(whole), cast(scale), cast(taken))
+    }
 
     #[inline(always)]
     fn load<T: Pod>(self, values: &[T]) -> Self::Vector {
@@ -39,7 +55,13 @@ pub trait Work<B> {
 
 /// AVX2, whose sums of 16 bits take only codes below 64.
 #[derive(Clone, Copy)]
-pub struct Avx2(pub V3);
+pub struct Avx2(V3);
+
+impl Avx2 {
+    pub fn try_new() -> Option<Self> {
+        V3::try_new().filter(|_| is_x86_feature_detected!("f16c")).map(Self)
+    }
+}
 
 impl Bytes for Avx2 {
     type Simd = V3;
@@ -51,11 +73,11 @@ impl Bytes for Avx2 {
     }
 
     fn run(self, work: impl Work<Self>) {
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled(bytes: Avx2, work: impl Work<Avx2>) {
             work.with(bytes);
         }
-        // SAFETY: a `V3` exists only on a processor that has both.
+        // SAFETY: `try_new` has found F16C, and a `V3` exists only on a processor that has the rest.
         unsafe { enabled(self, work) }
     }
 
@@ -91,15 +113,27 @@ impl Bytes for Avx2 {
     fn to_floats(self, words: __m256i) -> pulp::f32x8 {
         cast(self.0.avx._mm256_cvtepi32_ps(words))
     }
+
+    #[inline(always)]
+    fn repeat(self, bytes: [u8; 16]) -> __m256i {
+        self.0.avx2._mm256_broadcastsi128_si256(cast(bytes))
+    }
+
+    #[inline(always)]
+    fn halves(self, bytes: [u8; 4]) -> [f32; 2] {
+        // SAFETY: `try_new` has found F16C.
+        let [pair, _]: [[f32; 2]; 2] = cast(unsafe { _mm_cvtph_ps(cast([u32::from_le_bytes(bytes), 0, 0, 0])) });
+        pair
+    }
 }
 
 /// AVX-512 with VNNI.
 #[derive(Clone, Copy)]
-pub struct Vnni(V4);
+pub struct Vnni(V4, Avx2);
 
 impl Vnni {
     pub fn try_new() -> Option<Self> {
-        V4::try_new().filter(|_| is_x86_feature_detected!("avx512vnni")).map(Self)
+        Some(Self(V4::try_new().filter(|_| is_x86_feature_detected!("avx512vnni"))?, Avx2::try_new()?))
     }
 }
 
@@ -113,11 +147,11 @@ impl Bytes for Vnni {
     }
 
     fn run(self, work: impl Work<Self>) {
-        #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
         fn enabled(bytes: Vnni, work: impl Work<Vnni>) {
             work.with(bytes);
         }
-        // SAFETY: `try_new` has found VNNI, and a `V4` exists only on a processor that has the rest.
+        // SAFETY: `try_new` has found VNNI, and the fields exist only on a processor that has the rest.
         unsafe { enabled(self, work) }
     }
 
@@ -150,5 +184,15 @@ impl Bytes for Vnni {
     #[inline(always)]
     fn to_floats(self, words: __m512i) -> pulp::f32x16 {
         cast(self.0.avx512f._mm512_cvtepi32_ps(words))
+    }
+
+    #[inline(always)]
+    fn repeat(self, bytes: [u8; 16]) -> __m512i {
+        self.0.avx512f._mm512_broadcast_i32x4(cast(bytes))
+    }
+
+    #[inline(always)]
+    fn halves(self, bytes: [u8; 4]) -> [f32; 2] {
+        self.1.halves(bytes)
     }
 }
