@@ -3,7 +3,7 @@
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::store::{BurnpackStore, ModuleSnapshot};
 use burn::tensor::DType::{self, BF16, F32};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Device, Int, Tensor};
 use burn_moe::Model;
 
 use crate::support::{Copy, FIXTURES, On, Reference, all_logits, assert_close, fixture};
@@ -84,6 +84,57 @@ fn a_packed_model_is_saved_and_moved_whole(on: &On) {
         let mut plain = Model::empty(folder.join("config.json"), &on.options(F32)).unwrap();
         assert!(plain.load_from(&mut BurnpackStore::from_file(&file)).is_err(), "{name}");
     }
+}
+
+/// FNV-1a over each parameter's path, dtype and shape, and over format tags and packed words.
+struct Digest(u64);
+
+impl Digest {
+    fn add(&mut self, bytes: &[u8]) {
+        self.0 = bytes.iter().fold(self.0, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    }
+}
+
+impl ModuleVisitor for Digest {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.add(name.as_bytes());
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.add(format!("{} {:?}", param.val().dtype().name(), param.val().dims()).as_bytes());
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        self.add(param.val().into_data().as_bytes());
+    }
+}
+
+/// The digests pin format version 1; the tests above check its values. Renaming a module's field, or laying a weight
+/// out anew, needs a migration.
+#[test]
+fn records_keep_their_form() {
+    let forms = [
+        ("granite_moe", 0xe2cb_caf5),
+        ("qwen3", 0xa164_7ce7),
+        ("qwen3_moe", 0xed69_7b54),
+        ("qwen3_5", 0x3494_74ae),
+        ("qwen3_5_moe", 0x2446_b5c9),
+        ("deepseek_v2_lite", 0x1238_7f0e),
+        ("deepseek_v2", 0x88a8_a123),
+        ("quantised/gptq_desc_act", 0x77b2_b18c),
+        ("quantised/awq", 0x5387_18a1),
+        ("quantised/quark_mxfp4", 0x4a5f_2c7c),
+        #[cfg(feature = "gguf")]
+        ("qwen3_5_moe/model.gguf", 0x2632_7cf3),
+        #[cfg(feature = "gguf")]
+        ("deepseek_v2_lite/model.gguf", 0xc4cf_c09d),
+    ];
+    let digest = |name: &str| {
+        let mut digest = Digest(0xcbf2_9ce4_8422_2325);
+        On::cpu_native().load(&fixture(name), F32).visit(&mut digest);
+        digest.0 >> 32
+    };
+    assert_eq!(forms.map(|(name, _)| (name, digest(name))), forms);
 }
 
 tests!(a_packed_model_is_saved_and_moved_whole on [cpu_native | gpu_native]);
