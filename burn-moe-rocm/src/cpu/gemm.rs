@@ -9,6 +9,8 @@ use crate::{Ops, pages};
 
 /// Weight rows in one task: few enough to stay in the L2 cache while all its inputs pass over them.
 const ROWS: usize = 64;
+/// Where a row takes fewer multiplications, a task gets more rows. Else threads would queue for their next task.
+const ROW_WORK: usize = 2048;
 
 /// The routes that each expert serves. A route is a token's index times `top_k`, plus its slot.
 pub struct Routing {
@@ -40,12 +42,14 @@ impl Routing {
         let routes_per_row = self.routes / (x.len() / depth);
         let inputs: Vec<Vec<usize>> =
             self.by_expert.iter().map(|routes| routes.iter().map(|route| route / routes_per_row).collect()).collect();
+        let most_routes = self.by_expert.iter().map(Vec::len).fold(1, usize::max);
+        let step = ROWS * (ROW_WORK / (depth * most_routes)).max(1);
 
         let mut out = pages::zeroed(self.routes * rows);
-        let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(ROWS)).collect();
+        let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(step)).collect();
         let mut tasks = Vec::new();
         for (expert, routes) in self.by_expert.iter().enumerate().filter(|(_, routes)| !routes.is_empty()) {
-            for first_row in (0..rows).step_by(ROWS) {
+            for first_row in (0..rows).step_by(step) {
                 let out = routes.iter().filter_map(|&route| blocks[route].next()).collect();
                 tasks.push(Task { expert, first_row, routes, x: &inputs[expert], out });
             }

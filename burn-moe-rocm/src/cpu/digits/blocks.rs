@@ -96,7 +96,7 @@ impl<B: Bytes> Product<'_, B> {
             let mut total = simd.splat_f32s(0.0);
             for (at, (block, x)) in row.chunks_exact(F::BYTES).zip(digits.chunks_exact(per_block)).enumerate() {
                 prefetch(block, AHEAD, F::BYTES);
-                let (scales, factors): ([u8; 16], _) = if F::MINIMA {
+                let (scales, factors): (u128, _) = if F::MINIMA {
                     (cast(scales_and_minima(&block[4..])), [block[0], block[1], block[2], block[3]])
                 } else {
                     (bytemuck::pod_read_unaligned(&block[192..208]), [block[208], block[209], 0, 0])

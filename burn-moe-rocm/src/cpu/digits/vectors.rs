@@ -31,7 +31,7 @@ pub trait Bytes: Copy + Send + Sync {
     fn dot(self, sums: Self::Vector, codes: [Self::Vector; 2], digits: [Self::Vector; 2]) -> Self::Vector;
     fn to_floats(self, words: Self::Vector) -> Floats<Self>;
     /// In every 128 bits.
-    fn repeat(self, bytes: [u8; 16]) -> Self::Vector;
+    fn repeat(self, bytes: u128) -> Self::Vector;
     /// Two F16 values.
     fn halves(self, bytes: [u8; 4]) -> [f32; 2];
 
@@ -115,7 +115,7 @@ impl Bytes for Avx2 {
     }
 
     #[inline(always)]
-    fn repeat(self, bytes: [u8; 16]) -> __m256i {
+    fn repeat(self, bytes: u128) -> __m256i {
         self.0.avx2._mm256_broadcastsi128_si256(cast(bytes))
     }
 
@@ -187,7 +187,7 @@ impl Bytes for Vnni {
     }
 
     #[inline(always)]
-    fn repeat(self, bytes: [u8; 16]) -> __m512i {
+    fn repeat(self, bytes: u128) -> __m512i {
         self.0.avx512f._mm512_broadcast_i32x4(cast(bytes))
     }
 
