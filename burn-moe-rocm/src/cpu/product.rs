@@ -5,6 +5,7 @@ use pulp::{Simd, WithSimd};
 
 use super::decode::{Bf16, Decoder, F16, F32, Rounded};
 use super::matrix::Matrix;
+use crate::pages::prefetch;
 
 /// Weight vectors decoded together. Each is then multiplied by several inputs while in a register.
 const BLOCK: usize = 4;
@@ -81,6 +82,10 @@ impl<D: Decoder> Product<'_, '_, D> {
             }
         }
         for step in 0..depth / lanes {
+            if T == 1 {
+                // The next rows. The processor's own prefetching starts afresh on every page, and a row is about one.
+                prefetch(stored[0], BLOCK * (row_stride + step * lanes), BLOCK * lanes);
+            }
             let range = step * lanes..(step + 1) * lanes;
             for r in 0..BLOCK {
                 // SAFETY: the range ends within the depth, which is the length of every row.

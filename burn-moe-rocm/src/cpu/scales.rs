@@ -17,7 +17,7 @@ pub struct RowScales {
     groups: Vec<f32>,
     /// Plus [`OFFSET`]. These and the scales are by group, not by unit, if columns are shuffled.
     pub zeros: Vec<f32>,
-    /// For the first half of each unit, and for the second if that has its own.
+    /// For the first half of each unit, and for the second if that has its own. The first has room for an overhang.
     pub scales: [Vec<f32>; 2],
     pub minima: [Vec<f32>; 2],
 }
@@ -30,7 +30,7 @@ impl RowScales {
             // Room for two floats a unit, and for a last vector to overhang.
             groups: vec![0.0; 2 * units + 16],
             zeros: vec![f32::from(packing.zero) + OFFSET; units],
-            scales: [zeros(), zeros()],
+            scales: [vec![0.0; units + 16], zeros()],
             minima: [zeros(), zeros()],
         }
     }
@@ -44,14 +44,13 @@ impl RowScales {
         match packing.scales {
             Scales::Grouped(format) => {
                 let shared = if format.shuffled { 1 } else { packing.fields[0].units };
+                let out = if shared == 1 { &mut *scales } else { &mut *floats };
                 match format.scales {
-                    DType::F16 => widen::<S, F16>(simd, halves, groups, floats),
-                    DType::BF16 => widen::<S, Bf16>(simd, halves, groups, floats),
-                    _ => floats[..groups].copy_from_slice(bytemuck::cast_slice(&first[..groups])),
+                    DType::F16 => widen::<S, F16>(simd, halves, groups, out),
+                    DType::BF16 => widen::<S, Bf16>(simd, halves, groups, out),
+                    _ => out[..groups].copy_from_slice(bytemuck::cast_slice(&first[..groups])),
                 }
-                if shared == 1 {
-                    scales[..groups].copy_from_slice(&floats[..groups]);
-                } else {
+                if shared > 1 {
                     scales.chunks_mut(shared).zip(&*floats).for_each(|(scales, &scale)| scales.fill(scale));
                 }
                 if format.zeros {

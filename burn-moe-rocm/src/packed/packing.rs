@@ -164,7 +164,7 @@ impl Packing {
     }
 
     /// After any table.
-    #[cfg(any(feature = "gpu", target_arch = "x86_64"))]
+    #[cfg(feature = "gpu")]
     pub fn largest_code(&self) -> u8 {
         self.table.map_or(u8::MAX >> (8 - self.bits[0] - self.bits[1]), |table| table.into_iter().fold(0, u8::max))
     }

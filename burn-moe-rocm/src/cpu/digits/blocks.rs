@@ -1,11 +1,14 @@
 //! GGML's commonest blocks times one row of digits, read where they lie. For so few inputs, repacking a row would
 //! take longer than the product, and the memory would idle during that.
 
-use bytemuck::{Zeroable, cast, cast_slice};
+use std::marker::PhantomData;
+
+use bytemuck::{Zeroable, cast};
 use pulp::Simd;
 
-use super::inputs::{GROUP, Inputs};
-use super::vectors::{Bytes, Floats, Work};
+use super::inputs::Inputs;
+use super::nested::{Block, Order, Sum};
+use super::vectors::{Bytes, Work};
 use crate::Encoding;
 use crate::packed::blocks::{AHEAD, scales_and_minima};
 use crate::packed::packing::{BLOCK, quad_mask};
@@ -83,63 +86,48 @@ impl<B: Bytes> Work<B> for Product<'_, B> {
     }
 }
 
-/// Scales are looked up into the top byte of a word, which keeps their signs.
-const TOP_BYTE: f32 = (1 << 24) as f32;
-
 impl<B: Bytes> Product<'_, B> {
     #[inline(always)]
     fn run<F: Format>(self, bytes: B) {
-        let (simd, per_block) = (bytes.simd(), BLOCK / B::UNITS);
-        let (digits, sums) = self.inputs.row(self.chosen).split_at(GROUP * self.inputs.groups);
-        let (digits, sums) = (digits.as_chunks::<GROUP>().0, cast_slice::<_, f32>(sums));
-        for (out, row) in self.out.iter_mut().zip(self.blocks.chunks_exact(digits.len() / per_block * F::BYTES)) {
-            let mut total = simd.splat_f32s(0.0);
-            for (at, (block, x)) in row.chunks_exact(F::BYTES).zip(digits.chunks_exact(per_block)).enumerate() {
+        let length = self.inputs.groups * B::UNITS / BLOCK * F::BYTES;
+        let zero = Sum::new(bytes, self.inputs, self.chosen);
+        for (out, row) in self.out.iter_mut().zip(self.blocks.chunks_exact(length)) {
+            let mut sum = zero;
+            for (at, block) in row.chunks_exact(F::BYTES).enumerate() {
                 prefetch(block, AHEAD, F::BYTES);
-                let (scales, factors): (u128, _) = if F::MINIMA {
-                    (cast(scales_and_minima(&block[4..])), [block[0], block[1], block[2], block[3]])
-                } else {
-                    (bytemuck::pod_read_unaligned(&block[192..208]), [block[208], block[209], 0, 0])
-                };
-                let (scales, [of_scales, of_minima]) = (bytes.repeat(scales), bytes.halves(factors));
-
-                let mut sum = group::<B, F, 0>(bytes, block, scales, x, simd.splat_f32s(0.0));
-                sum = group::<B, F, 1>(bytes, block, scales, x, sum);
-                if per_block > 2 {
-                    sum = group::<B, F, 2>(bytes, block, scales, x, sum);
-                    sum = group::<B, F, 3>(bytes, block, scales, x, sum);
-                }
-                total = simd.mul_add_e_f32s(sum, simd.splat_f32s(of_scales), total);
-                if F::MINIMA {
-                    let minima = bytes.to_floats(bytes.look_up(scales, bytes.load(&const { minimum_of_each_unit() })));
-                    let taken = simd.mul_f32s(minima, cast(bytes.load(&sums[BLOCK * at..])));
-                    total = simd.mul_add_e_f32s(taken, simd.splat_f32s(-of_minima), total);
-                }
+                sum.add(at, &Stored::<F>(block, PhantomData));
             }
-            *out = simd.reduce_sum_f32s(total) / TOP_BYTE;
+            *out = sum.total();
         }
     }
 }
 
-/// Adds the products of a block's group of units number `N`, each times its scale.
-#[inline(always)]
-fn group<B: Bytes, F: Format, const N: usize>(
-    bytes: B,
-    block: &[u8],
-    scales: B::Vector,
-    x: &[[B::Vector; GROUP]],
-    sum: Floats<B>,
-) -> Floats<B> {
-    let simd = bytes.simd();
-    let mut codes = const { Gather::new(&F::LOW, N, B::UNITS) }.read(bytes, block);
-    let high = const { if let Some(part) = &F::HIGH { Some(Gather::new(part, N, B::UNITS)) } else { None } };
-    if let Some(high) = high {
-        for (codes, high) in codes.iter_mut().zip(high.read(bytes, block)) {
-            *codes = cast(simd.or_u32s(cast(*codes), simd.wrapping_dyn_shl_u32s(cast(high), simd.splat_u32s(4))));
+struct Stored<'a, F>(&'a [u8], PhantomData<F>);
+
+impl<B: Bytes, F: Format> Block<B> for Stored<'_, F> {
+    const ORDER: Order = if F::MINIMA { Order::ScalesThenMinima } else { Order::Halves };
+
+    #[inline(always)]
+    fn scales(&self) -> (u128, [u8; 4]) {
+        let block = self.0;
+        if F::MINIMA {
+            (cast(scales_and_minima(&block[4..])), [block[0], block[1], block[2], block[3]])
+        } else {
+            (bytemuck::pod_read_unaligned(&block[192..208]), [block[208], block[209], 0, 0])
         }
     }
-    let scale = bytes.look_up(scales, bytes.load(&const { scale_of_each_word(N * B::UNITS, !F::MINIMA) }));
-    simd.mul_add_e_f32s(bytes.product(codes, &x[N]), bytes.to_floats(scale), sum)
+
+    #[inline(always)]
+    fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2] {
+        let (simd, mut codes) = (bytes.simd(), const { Gather::new(&F::LOW, N, B::UNITS) }.read(bytes, self.0));
+        let high = const { if let Some(part) = &F::HIGH { Some(Gather::new(part, N, B::UNITS)) } else { None } };
+        if let Some(high) = high {
+            for (codes, high) in codes.iter_mut().zip(high.read(bytes, self.0)) {
+                *codes = cast(simd.or_u32s(cast(*codes), simd.wrapping_dyn_shl_u32s(cast(high), simd.splat_u32s(4))));
+            }
+        }
+        codes
+    }
 }
 
 /// How a group's codes get from a [`Part`] into the order of the digits.
@@ -182,29 +170,4 @@ impl Gather {
         }
         codes
     }
-}
-
-/// Indices that put this byte of a table at the top of a word, above zeros.
-const fn on_top(byte: usize) -> u32 {
-    (byte as u32) << 24 | 0x0080_8080
-}
-
-/// For a group of units from `first` on. The last two words of a unit are its second half's.
-const fn scale_of_each_word(first: usize, of_halves: bool) -> [u32; 16] {
-    let (mut words, mut word) = ([0; 16], 0);
-    while word < 16 {
-        words[word] = on_top(if of_halves { 2 * first + word / 2 } else { first + word / 4 });
-        word += 1;
-    }
-    words
-}
-
-/// And zeros after the last.
-const fn minimum_of_each_unit() -> [u32; 16] {
-    let (mut words, mut unit) = ([0x8080_8080; 16], 0);
-    while unit < BLOCK {
-        words[unit] = on_top(BLOCK + unit);
-        unit += 1;
-    }
-    words
 }

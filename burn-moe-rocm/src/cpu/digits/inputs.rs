@@ -7,9 +7,8 @@ use super::vectors::{Bytes, Work};
 use crate::packed::packing::{LARGEST_DIGITS, Packing, UNIT};
 use crate::pages;
 
-/// The vectors that a group of units takes: two of high digits, two of low ones, each word's scale, and what the
-/// packing's zero takes from that word's product. In each
-/// 128 bits, the first of two holds a unit's values 0 to 7 and 16 to 23, and the second the rest.
+/// The vectors that a group of units takes: four of digits, each word's scale, and what the packing's zero takes from
+/// that word's product.
 pub const GROUP: usize = 6;
 
 /// For each row: its groups, then the sum of the values that each scale of a weight applies to.
@@ -62,11 +61,10 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
                 peak = peak.max(value.abs().to_bits());
             }
             let (factor, scale) = (LARGEST_DIGITS / f32::from_bits(peak), f32::from_bits(peak) / LARGEST_DIGITS);
-            let (mut whole, mut high, mut low) = ([0i32; UNIT], [0u8; UNIT], [0u8; UNIT]);
+            let mut whole = [0i32; UNIT];
             for i in 0..UNIT {
                 // Adding 1.5·2²³ rounds to an integer in the low bits.
                 whole[i] = values[i].mul_add(factor, 12_582_912.0).to_bits().wrapping_sub(0x4b40_0000).cast_signed();
-                (high[i], low[i]) = ((whole[i].wrapping_add(128) >> 8) as u8, whole[i] as u8);
             }
             // A word has the first or the second four of both eights of a half.
             let mut taken = [0.0f32; 4];
@@ -81,15 +79,8 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
             } else {
                 sums[unit] = halves[0] + halves[1];
             }
-            let [high, low]: [[u64; 4]; 2] = bytemuck::cast([high, low]);
-            let own = [
-                [high[0], high[2]],
-                [high[1], high[3]],
-                [low[0], low[2]],
-                [low[1], low[3]],
-                bytemuck::cast([scale; 4]),
-                bytemuck::cast(taken.map(|sum| sum * -f32::from(self.packing.zero))),
-            ];
+            let ([a, b, c, d], taken) = (B::arrange(&whole), taken.map(|sum| sum * -f32::from(self.packing.zero)));
+            let own = [a, b, c, d, bytemuck::cast([scale; 4]), bytemuck::cast(taken)];
             for (vector, run) in own.into_iter().enumerate() {
                 runs[(unit / B::UNITS * GROUP + vector) * B::UNITS + unit % B::UNITS] = run;
             }

@@ -1,11 +1,14 @@
 //! Relaxed products in integers, on x86.
 //!
-//! As on a GPU, a unit of activations becomes 16-bit integers and one scale, and each integer two signed bytes, its
-//! *digits*. Codes are multiplied as they are, and scales, zeros and minima are applied to the sums.
+//! As on a GPU, a unit of activations becomes one scale and 16-bit integers, their *digits*. Codes are multiplied as
+//! they are, and scales, zeros and minima are applied to the sums.
 
 mod blocks;
 mod inputs;
+mod nested;
+mod panel;
 mod product;
+mod rows;
 mod vectors;
 
 use super::unpack::PackedRows;
@@ -17,42 +20,38 @@ use product::Product;
 use vectors::{Avx2, Bytes, Vnni};
 
 /// Rows of activations, ready for the processor's best instructions.
-pub struct Digits(Box<dyn Multiply>);
+pub enum Digits {
+    Vnni(Inputs<Vnni>),
+    Avx2(Inputs<Avx2>),
+}
 
 impl Digits {
     /// `None` if it has none for weights of this packing.
     pub fn new(x: &[f32], packing: &Packing) -> Option<Self> {
-        Self::with(Vnni::try_new(), x, packing)
-            .or_else(|| Self::with(Avx2::try_new().filter(|_| packing.largest_code() < 64), x, packing))
-    }
-
-    fn with<B: Bytes + 'static>(bytes: Option<B>, x: &[f32], packing: &Packing) -> Option<Self> {
-        bytes.filter(|_| !packing.is_shuffled()).map(|bytes| Self(Box::new(Inputs::new(bytes, x, packing))))
+        if packing.is_shuffled() {
+            return None;
+        }
+        let best = Vnni::try_new().map(|bytes| Self::Vnni(Inputs::new(bytes, x, packing)));
+        best.or_else(|| Some(Self::Avx2(Inputs::new(Avx2::try_new()?, x, packing))))
     }
 
     /// `out[t][r]` is the input `chosen[t]` times the row `r`.
     pub fn multiply(&self, chosen: &[usize], rows: PackedRows, out: &mut [&mut [f32]]) {
-        self.0.multiply(chosen, rows, out);
+        match self {
+            Self::Vnni(inputs) => inputs.bytes.run(Product { rows, inputs, chosen, out }),
+            Self::Avx2(inputs) if chosen.len() >= panel::FEWEST_INPUTS => {
+                inputs.bytes.run(panel::Product { rows, inputs, chosen, out });
+            }
+            Self::Avx2(inputs) => inputs.bytes.run(Product { rows, inputs, chosen, out }),
+        }
     }
 
     /// The same for one input, and rows of GGML's blocks in an encoding that it [`reads`].
     pub fn multiply_blocks(&self, chosen: usize, encoding: Encoding, blocks: &[u8], out: &mut [f32]) {
-        self.0.multiply_blocks(chosen, encoding, blocks, out);
-    }
-}
-
-trait Multiply: Sync {
-    fn multiply(&self, chosen: &[usize], rows: PackedRows, out: &mut [&mut [f32]]);
-    fn multiply_blocks(&self, chosen: usize, encoding: Encoding, blocks: &[u8], out: &mut [f32]);
-}
-
-impl<B: Bytes> Multiply for Inputs<B> {
-    fn multiply(&self, chosen: &[usize], rows: PackedRows, out: &mut [&mut [f32]]) {
-        self.bytes.run(Product { rows, inputs: self, chosen, out });
-    }
-
-    fn multiply_blocks(&self, chosen: usize, encoding: Encoding, blocks: &[u8], out: &mut [f32]) {
-        self.bytes.run(blocks::Product { encoding, blocks, inputs: self, chosen, out });
+        match self {
+            Self::Vnni(inputs) => inputs.bytes.run(blocks::Product { encoding, blocks, inputs, chosen, out }),
+            Self::Avx2(inputs) => inputs.bytes.run(blocks::Product { encoding, blocks, inputs, chosen, out }),
+        }
     }
 }
 
@@ -60,12 +59,13 @@ impl<B: Bytes> Multiply for Inputs<B> {
 #[cfg(test)]
 mod tests {
     use burn::tensor::DType;
+    use rand::prelude::*;
 
     use super::*;
     use crate::packed::{Packed, expand, row_bytes};
 
     fn avx2(x: &[f32], packing: &Packing) -> Digits {
-        Digits::with(Avx2::try_new(), x, packing).expect("an x86 processor of the last decade")
+        Digits::Avx2(Inputs::new(Avx2::try_new().expect("an x86 processor of the last decade"), x, packing))
     }
 
     #[track_caller]
@@ -77,20 +77,34 @@ mod tests {
         }
     }
 
+    /// Random codes and small integers, with scales that are finite and far from the ends of F32's range.
+    fn random_words(packing: &Packing) -> Vec<u32> {
+        let ([floats, integers], mut rng) = (packing.fields.map(|field| field.start), StdRng::seed_from_u64(1));
+        let word = |at: usize| match (rng.random::<u32>(), at % packing.row_words) {
+            (word, at) if (floats..integers).contains(&at) => word & 0x3b3b_3b3b | 0x4040_4040,
+            // A minimum has six bits.
+            (word, at) if at >= integers && packing.has_minimum() => word & 0x3f3f_3f3f,
+            (word, _) => word,
+        };
+        (0..packing.words()).map(word).collect()
+    }
+
     #[test]
     fn avx2_gives_the_products_of_the_decoded_rows() {
-        for encoding in [Encoding::Q2K, Encoding::Q3K, Encoding::Q4K, Encoding::Q5_0, Encoding::Q6K, Encoding::Mxfp4] {
-            let depth = if encoding == Encoding::Q5_0 { 96 } else { 256 };
-            let packing = &Packing::new(encoding, [1, 2, depth]).unwrap();
-            // Scales are finite, and far from the ends of F32's range.
-            let word = |index: u32| index.wrapping_mul(0x9e37_79b9) & 0x3b3b_3b3b | 0x4040_4040;
-            let words: &Vec<u32> = &(0..packing.words() as u32).map(word).collect();
-            let x: Vec<f32> = (0..7 * depth).map(|at| (at as f32).sin()).collect();
-            let mut found = [[0.0; 2]; 7];
-            let rows = PackedRows { packing, words, first: 0, dtype: DType::F32 };
-            avx2(&x, packing).multiply(&[0, 1, 2, 3, 4, 5, 6], rows, &mut found.each_mut().map(|row| &mut row[..]));
-            for (x, found) in x.chunks(depth).zip(found) {
-                assert_products(&found, &expand(packing, words, 0..2), x, encoding);
+        use Encoding::*;
+        let with_zeros = Integers(crate::Integers { zeros: true, ..crate::Integers::new(8, 32, DType::F16) });
+        let nested = [Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Xs].map(|encoding| (encoding, 512));
+        for (encoding, depth) in nested.into_iter().chain([Q4_1, Q5_0, Q8_0, Mxfp4, with_zeros].map(|odd| (odd, 96))) {
+            // A whole panel and part of one, against counts of inputs that take every path.
+            let packing = &Packing::new(encoding, [1, 19, depth]).unwrap();
+            let (words, x) = (&random_words(packing), (0..9 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>());
+            for count in 1..=9 {
+                let (chosen, mut found): (Vec<_>, _) = ((9 - count..9).rev().collect(), vec![0.0; 19 * count]);
+                let rows = PackedRows { packing, words, first: 0, dtype: DType::F32 };
+                avx2(&x, packing).multiply(&chosen, rows, &mut found.chunks_mut(19).collect::<Vec<_>>());
+                for (input, found) in chosen.iter().zip(found.chunks(19)) {
+                    assert_products(found, &expand(packing, words, 0..19), &x[input * depth..][..depth], encoding);
+                }
             }
         }
     }

@@ -4,14 +4,14 @@ use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 use pulp::Simd;
 
 use super::inputs::{GROUP, Inputs};
+use super::nested::{Block, Order, Sum};
+use super::rows::{ByWidth, Codes, each_word, flatten, has_bases, padded};
 use super::vectors::{Bytes, Floats, Work};
-use crate::cpu::scales::{OFFSET, RowScales};
+use crate::cpu::scales::RowScales;
 use crate::cpu::unpack::PackedRows;
-use crate::packed::packing::{Packing, Scales, quad_mask};
+use crate::packed::packing::{BLOCK, Fine, Scales};
 use crate::pages::prefetch;
 
-/// Words past a row's end that its last group may read.
-const OVERHANG: usize = 32;
 /// The fewest words between what is read and what is prefetched.
 const AHEAD: usize = 768;
 
@@ -27,32 +27,22 @@ pub struct Product<'a, 'b, B: Bytes> {
 impl<B: Bytes> Work<B> for Product<'_, '_, B> {
     #[inline(always)]
     fn with(self, bytes: B) {
-        match self.rows.packing.bits {
-            [2, 0] => self.run::<2, 0, false>(bytes),
-            [2, _] => self.run::<2, 1, false>(bytes),
-            [4, 0] if self.rows.packing.table.is_some() => self.run::<4, 0, true>(bytes),
-            [4, 0] => self.run::<4, 0, false>(bytes),
-            [4, 1] => self.run::<4, 1, false>(bytes),
-            [4, _] => self.run::<4, 2, false>(bytes),
-            _ => self.run::<8, 0, false>(bytes),
+        let packing = self.rows.packing;
+        match (self.chosen.len(), packing.scales, packing.bits) {
+            (1, Scales::Nested(Fine::ScaleAndMinimum), [4, 0]) => self.by_blocks::<0>(bytes),
+            (1, Scales::Nested(Fine::ScaleAndMinimum), [4, 1]) => self.by_blocks::<1>(bytes),
+            (1, Scales::Nested(Fine::TwoScales), [4, 2]) => self.by_blocks::<2>(bytes),
+            _ => self.run_for(packing, bytes),
         }
     }
 }
 
-#[expect(clippy::needless_range_loop)]
-impl<B: Bytes> Product<'_, '_, B> {
+impl<B: Bytes> ByWidth<B> for Product<'_, '_, B> {
     #[inline(always)]
     fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(mut self, bytes: B) {
-        let PackedRows { packing, words, first, .. } = self.rows;
-        let (count, sums) = (self.out[0].len(), self.inputs.sums);
-        // The last rows of a weight are copied, so that there is something to read after them.
-        let (mut stored, mut padded) = (&words[first * packing.row_words..], Vec::<u32>::new());
-        if stored.len() < count * packing.row_words + OVERHANG {
-            padded.extend(stored[..count * packing.row_words].iter().chain(&[0; OVERHANG]));
-            stored = &padded;
-        }
-        // For each row, and each unit or half of one: its scale, then what else it adds to every value. With one input,
-        // all rows use the same room in turn.
+        let (packing, count, sums) = (self.rows.packing, self.out[0].len(), self.inputs.sums);
+        let stored = &*padded(self.rows, count);
+        // Each row's scales, then its bases. With one input, all rows use the same room in turn.
         let (size, kept) = (2 * sums + 1, if self.chosen.len() == 1 { 0 } else { 1 });
         let mut all = vec![B::Vector::zeroed(); size + kept * (count - 1) * size];
         let mut decoded = RowScales::new(packing);
@@ -82,6 +72,29 @@ impl<B: Bytes> Product<'_, '_, B> {
             done += taken;
         }
     }
+}
+
+#[expect(clippy::needless_range_loop)]
+impl<B: Bytes> Product<'_, '_, B> {
+    /// For one input, and Q4_K, Q5_K or Q6_K.
+    #[inline(always)]
+    fn by_blocks<const HIGH: usize>(self, bytes: B) {
+        let (packing, stored) = (*self.rows.packing, &*padded(self.rows, self.out[0].len()));
+        let (blocks, zero) = (packing.units() / BLOCK, Sum::new(bytes, self.inputs, self.chosen[0]));
+        let step = packing.row_words.div_ceil(blocks);
+        for (row, out) in self.out[0].iter_mut().enumerate() {
+            let words = &stored[row * packing.row_words..];
+            let (codes, mut sum) = (Codes::new(bytes, &packing, words), zero);
+            let factors = &words[packing.fields[0].start..][..blocks];
+            let scales = words[packing.fields[1].start..][..4 * blocks].as_chunks().0;
+            for (at, (&scales, &factors)) in scales.iter().zip(factors).enumerate() {
+                // A block's codes, and at most eight words of scales and padding.
+                prefetch(words, packing.row_words + AHEAD + at * step, BLOCK * (4 + HIGH) + 8);
+                sum.add(at, &PackedBlock::<B, HIGH> { codes: codes.narrow(at * BLOCK, BLOCK), scales, factors });
+            }
+            *out = sum.total();
+        }
+    }
 
     /// One row against the inputs `first..first + T`.
     #[inline(always)]
@@ -106,24 +119,14 @@ impl<B: Bytes> Product<'_, '_, B> {
         }
         let per_unit = 1 + usize::from(packing.scales_halves());
         let owners = bytes.load(&const { [each_word(1, 4, 0), each_word(2, 2, 0)] }[per_unit - 1]);
-        let table = bytes.load(&[packing.table.unwrap_or_default(); 4]);
-        let (highs, scales) = (&words[packing.units() * LOW..], cast_slice::<_, f32>(affine));
+        let (codes, scales) = (Codes::<B, LOW, HIGH, TABLE>::new(bytes, packing, words), cast_slice(affine));
         let (ahead, step) = (packing.row_words.max(AHEAD), packing.row_words.div_ceil(groups));
         for group in 0..groups {
             // A little at a time: a whole row at once would stall for as long as the work takes.
             prefetch(words, ahead + group * step, B::UNITS * (LOW + HIGH + 1));
             let unit = group * B::UNITS;
-            let mut codes = bits::<B, LOW, 0>(bytes, &words[unit * LOW..]);
-            for side in 0..2 {
-                if HIGH > 0 {
-                    let high = bits::<B, HIGH, LOW>(bytes, &highs[unit * HIGH..]);
-                    codes[side] = cast(simd.or_u32s(cast(codes[side]), cast(high[side])));
-                } else if TABLE {
-                    codes[side] = bytes.look_up(table, codes[side]);
-                }
-            }
-            let codes = bytes.interleave(codes);
-            let scale = cast(bytes.permute_words(bytes.load(&scales[per_unit * unit..]), owners));
+            let (codes, scale) =
+                (codes.read(bytes, unit), cast(bytes.spread_words(&scales[per_unit * unit..], owners)));
             for t in 0..T {
                 sums[t] = simd.mul_add_e_f32s(bytes.product(codes, &x[t][group]), scale, sums[t]);
             }
@@ -134,63 +137,22 @@ impl<B: Bytes> Product<'_, '_, B> {
     }
 }
 
-/// Whether there are minima, or zeros other than the packing's.
-#[inline(always)]
-fn has_bases(packing: &Packing) -> bool {
-    packing.has_minimum() || matches!(packing.scales, Scales::Grouped(format) if format.zeros)
+struct PackedBlock<'a, B: Bytes, const HIGH: usize> {
+    codes: Codes<'a, B, 4, HIGH, false>,
+    scales: [u32; 4],
+    factors: u32,
 }
 
-#[inline(always)]
-fn flatten(decoded: &RowScales, packing: &Packing, scales: &mut [f32], bases: &mut [f32]) {
-    let units = packing.units();
-    if packing.scales_halves() {
-        interleave(&decoded.scales, scales);
-        if packing.has_minimum() {
-            interleave(&decoded.minima, bases);
-        }
-        return;
-    }
-    let (zeros, own, minima) = (&decoded.zeros[..units], &decoded.scales[0][..units], &decoded.minima[0][..units]);
-    scales[..units].copy_from_slice(own);
-    if packing.has_minimum() {
-        bases[..units].copy_from_slice(minima);
-    } else if has_bases(packing) {
-        for (unit, base) in bases[..units].iter_mut().enumerate() {
-            *base = (OFFSET + f32::from(packing.zero) - zeros[unit]) * own[unit];
-        }
-    }
-}
+impl<B: Bytes, const HIGH: usize> Block<B> for PackedBlock<'_, B, HIGH> {
+    const ORDER: Order = if HIGH == 2 { Order::Halves } else { Order::Pairs };
 
-#[inline(always)]
-fn interleave([first, second]: &[Vec<f32>; 2], out: &mut [f32]) {
-    for (out, (&first, &second)) in out.as_chunks_mut().0.iter_mut().zip(first.iter().zip(second)) {
-        *out = [first, second];
+    #[inline(always)]
+    fn scales(&self) -> (u128, [u8; 4]) {
+        (cast(self.scales), self.factors.to_le_bytes())
     }
-}
 
-/// For word `j` of the four of unit `u`: `per_unit · u + j / run`, or with `modulus`, `per_unit · u + j % modulus`.
-const fn each_word(per_unit: usize, run: usize, modulus: usize) -> [u32; 16] {
-    let (mut words, mut word) = ([0; 16], 0);
-    while word < 16 {
-        words[word] = (word / 4 * per_unit + if modulus > 0 { word % modulus } else { word % 4 / run }) as u32;
-        word += 1;
+    #[inline(always)]
+    fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2] {
+        self.codes.read(bytes, N * B::UNITS)
     }
-    words
-}
-
-/// The `N` bits of a group's codes, moved up by `UP`: a byte for each in the first half of each unit, and in the second.
-#[inline(always)]
-fn bits<B: Bytes, const N: usize, const UP: usize>(bytes: B, words: &[u32]) -> [B::Vector; 2] {
-    let (simd, mut loaded) = (bytes.simd(), bytes.load(words));
-    if N == 8 {
-        return bytes.deal([loaded, bytes.load(&words[4 * B::UNITS..])]);
-    } else if N < 4 {
-        let spread = bytes.permute_words(loaded, bytes.load(&const { each_word(N, 1, N) }));
-        let shifts = bytes.load(&const { each_word(0, if N == 0 { 1 } else { N }, 0) });
-        loaded = cast(simd.wrapping_dyn_shr_u32s(cast(spread), simd.mul_u32s(cast(shifts), simd.splat_u32s(N as u32))));
-    }
-    let mask = simd.splat_u32s(quad_mask(N) << UP);
-    let first = simd.wrapping_dyn_shl_u32s(cast(loaded), simd.splat_u32s(UP as u32));
-    let second = simd.wrapping_dyn_shr_u32s(cast(loaded), simd.splat_u32s(4 - UP as u32));
-    [cast(simd.and_u32s(first, mask)), cast(simd.and_u32s(second, mask))]
 }

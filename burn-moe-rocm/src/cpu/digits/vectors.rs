@@ -2,11 +2,12 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::{Pod, Zeroable, cast, pod_read_unaligned};
+use bytemuck::{Pod, cast, pod_read_unaligned};
 use pulp::Simd;
 use pulp::x86::{V3, V4};
 
 use super::inputs::GROUP;
+use crate::packed::packing::UNIT;
 
 pub type Floats<B> = <<B as Bytes>::Simd as Simd>::f32s;
 
@@ -27,8 +28,13 @@ pub trait Bytes: Copy + Send + Sync {
     fn deal(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
     /// Within each 128 bits: the low 64 of both, and the high 64 of both.
     fn interleave(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
-    /// Adds to each word of `sums` its eight products of an unsigned code and a signed digit.
-    fn dot(self, sums: Self::Vector, codes: [Self::Vector; 2], digits: [Self::Vector; 2]) -> Self::Vector;
+    /// Those of the first `2 · UNITS` words that `indices` name.
+    fn spread_words(self, words: &[u32], indices: Self::Vector) -> Self::Vector;
+    /// A unit's digits, as [`dot`](Self::dot) takes them: 128 bits of each of four vectors.
+    fn arrange(digits: &[i32; UNIT]) -> [[u64; 2]; 4];
+    /// For each word, its eight products of an unsigned code and a value's digits. In each 128 bits, the first vector
+    /// of codes holds a unit's 0 to 7 and 16 to 23, and the second the rest.
+    fn dot(self, codes: [Self::Vector; 2], digits: [Self::Vector; 4]) -> Self::Vector;
     fn to_floats(self, words: Self::Vector) -> Floats<Self>;
     /// In every 128 bits.
     fn repeat(self, bytes: u128) -> Self::Vector;
@@ -38,9 +44,7 @@ pub trait Bytes: Copy + Send + Sync {
     /// Each word's codes, less the packing's zero, times a group of [`Inputs`](super::inputs::Inputs).
     #[inline(always)]
     fn product(self, codes: [Self::Vector; 2], &[a, b, c, d, scale, taken]: &[Self::Vector; GROUP]) -> Floats<Self> {
-        let (simd, high) = (self.simd(), self.dot(Self::Vector::zeroed(), codes, [a, b]));
-        let whole = self.dot(cast(simd.wrapping_dyn_shl_u32s(cast(high), simd.splat_u32s(8))), codes, [c, d]);
-        simd.mul_add_e_f32s(self.to_floats(whole), cast(scale), cast(taken))
+        self.simd().mul_add_e_f32s(self.to_floats(self.dot(codes, [a, b, c, d])), cast(scale), cast(taken))
     }
 
     #[inline(always)]
@@ -53,13 +57,19 @@ pub trait Work<B> {
     fn with(self, bytes: B);
 }
 
-/// AVX2, whose sums of 16 bits take only codes below 64.
+/// AVX2. Its products of bytes saturate, so it widens the codes, and a value is one digit of 16 bits.
 #[derive(Clone, Copy)]
 pub struct Avx2(V3);
 
 impl Avx2 {
     pub fn try_new() -> Option<Self> {
         V3::try_new().filter(|_| is_x86_feature_detected!("f16c")).map(Self)
+    }
+
+    /// The even and the odd bytes, as 16 bits each.
+    #[inline(always)]
+    pub fn widen(self, bytes: __m256i) -> [__m256i; 2] {
+        [self.0.avx2._mm256_and_si256(bytes, cast([0xffu16; 16])), self.0.avx2._mm256_srli_epi16::<8>(bytes)]
     }
 }
 
@@ -103,10 +113,26 @@ impl Bytes for Avx2 {
     }
 
     #[inline(always)]
-    fn dot(self, sums: __m256i, [a, b]: [__m256i; 2], [x, y]: [__m256i; 2]) -> __m256i {
-        let avx2 = self.0.avx2;
-        let fours = avx2._mm256_add_epi16(avx2._mm256_maddubs_epi16(a, x), avx2._mm256_maddubs_epi16(b, y));
-        avx2._mm256_add_epi32(sums, avx2._mm256_madd_epi16(fours, cast([1i16; 16])))
+    fn spread_words(self, words: &[u32], indices: __m256i) -> __m256i {
+        // Moves across the halves of a vector are slow on Zen.
+        let both = self.repeat(pod_read_unaligned(bytemuck::cast_slice(&words[..4])));
+        cast(self.0.avx._mm256_permutevar_ps(cast(both), indices))
+    }
+
+    #[inline(always)]
+    fn arrange(digits: &[i32; UNIT]) -> [[u64; 2]; 4] {
+        let mut out = [[0i16; 8]; 4];
+        for (at, &digit) in digits.iter().enumerate() {
+            out[at / 8 % 2 * 2 + at % 2][at / 16 * 4 + at % 8 / 2] = digit as i16;
+        }
+        cast(out)
+    }
+
+    #[inline(always)]
+    fn dot(self, codes: [__m256i; 2], [w, x, y, z]: [__m256i; 4]) -> __m256i {
+        let (avx2, [a, b], [c, d]) = (self.0.avx2, self.widen(codes[0]), self.widen(codes[1]));
+        let first = avx2._mm256_add_epi32(avx2._mm256_madd_epi16(a, w), avx2._mm256_madd_epi16(b, x));
+        avx2._mm256_add_epi32(first, avx2._mm256_add_epi32(avx2._mm256_madd_epi16(c, y), avx2._mm256_madd_epi16(d, z)))
     }
 
     #[inline(always)]
@@ -127,7 +153,7 @@ impl Bytes for Avx2 {
     }
 }
 
-/// AVX-512 with VNNI.
+/// AVX-512 with VNNI. A value is two digits, each a signed byte.
 #[derive(Clone, Copy)]
 pub struct Vnni(V4, Avx2);
 
@@ -176,9 +202,27 @@ impl Bytes for Vnni {
     }
 
     #[inline(always)]
-    fn dot(self, sums: __m512i, [a, b]: [__m512i; 2], [x, y]: [__m512i; 2]) -> __m512i {
+    fn spread_words(self, words: &[u32], indices: __m512i) -> __m512i {
+        self.permute_words(self.load(words), indices)
+    }
+
+    #[inline(always)]
+    fn arrange(digits: &[i32; UNIT]) -> [[u64; 2]; 4] {
+        let (mut high, mut low) = ([0u8; UNIT], [0u8; UNIT]);
+        for (at, &whole) in digits.iter().enumerate() {
+            (high[at], low[at]) = ((whole.wrapping_add(128) >> 8) as u8, whole as u8);
+        }
+        let [high, low]: [[u64; 4]; 2] = cast([high, low]);
+        [[high[0], high[2]], [high[1], high[3]], [low[0], low[2]], [low[1], low[3]]]
+    }
+
+    #[inline(always)]
+    fn dot(self, [a, b]: [__m512i; 2], [w, x, y, z]: [__m512i; 4]) -> __m512i {
         // SAFETY: `try_new` has found VNNI.
-        unsafe { _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(sums, a, x), b, y) }
+        unsafe {
+            let high = _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(_mm512_setzero_si512(), a, w), b, x);
+            _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(_mm512_slli_epi32::<8>(high), a, y), b, z)
+        }
     }
 
     #[inline(always)]

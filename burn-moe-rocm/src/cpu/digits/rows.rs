@@ -1,0 +1,148 @@
+//! Packed rows, read a group of units at a time. Everything here must be inlined into [`Bytes::run`].
+
+use std::borrow::Cow;
+
+use bytemuck::cast;
+use pulp::Simd;
+
+use super::vectors::Bytes;
+use crate::cpu::scales::{OFFSET, RowScales};
+use crate::cpu::unpack::PackedRows;
+use crate::packed::packing::{Packing, Scales, quad_mask};
+
+/// Words that a group may read from its start, and so past a row's end.
+const OVERHANG: usize = 32;
+
+/// Work that is compiled for each width of codes: their low and high bits, and whether they index a table.
+pub trait ByWidth<B>: Sized {
+    fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: B);
+
+    #[inline(always)]
+    fn run_for(self, packing: &Packing, bytes: B) {
+        match packing.bits {
+            [2, 0] => self.run::<2, 0, false>(bytes),
+            [2, _] => self.run::<2, 1, false>(bytes),
+            [4, 0] if packing.table.is_some() => self.run::<4, 0, true>(bytes),
+            [4, 0] => self.run::<4, 0, false>(bytes),
+            [4, 1] => self.run::<4, 1, false>(bytes),
+            [4, _] => self.run::<4, 2, false>(bytes),
+            _ => self.run::<8, 0, false>(bytes),
+        }
+    }
+}
+
+/// The words from the first of `count` rows on. A weight's last rows are copied, so that there is something to read
+/// after them.
+pub fn padded(PackedRows { packing, words, first, .. }: PackedRows, count: usize) -> Cow<[u32]> {
+    let (stored, length) = (&words[first * packing.row_words..], count * packing.row_words);
+    if stored.len() < length + OVERHANG { [&stored[..length], &[0; OVERHANG]].concat().into() } else { stored.into() }
+}
+
+/// One row's codes.
+#[derive(Clone, Copy)]
+pub struct Codes<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> {
+    /// Both have the words of `units` units, and `OVERHANG` more.
+    lows: &'a [u32],
+    highs: &'a [u32],
+    units: usize,
+    table: B::Vector,
+}
+
+impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes<'a, B, LOW, HIGH, TABLE> {
+    /// `words` must be [`padded`].
+    #[inline(always)]
+    pub fn new(bytes: B, packing: &Packing, words: &'a [u32]) -> Self {
+        let (units, table) = (packing.units(), bytes.repeat(u128::from_le_bytes(packing.table.unwrap_or_default())));
+        Self { lows: words, highs: &words[units * LOW..], units, table }.narrow(0, units)
+    }
+
+    /// `units` units, from `first` on.
+    #[inline(always)]
+    pub fn narrow(self, first: usize, units: usize) -> Self {
+        let lows = &self.lows[first * LOW..][..units * LOW + OVERHANG];
+        let highs = if HIGH > 0 { &self.highs[first * HIGH..][..units * HIGH + OVERHANG] } else { lows };
+        Self { lows, highs, units, ..self }
+    }
+
+    /// Those of the group that starts at `unit`, as [`Bytes::dot`] takes them.
+    #[inline(always)]
+    pub fn read(&self, bytes: B, unit: usize) -> [B::Vector; 2] {
+        assert!(unit < self.units);
+        // SAFETY: `narrow` has cut both to at least `OVERHANG` words past the last unit.
+        let [lows, highs] = unsafe {
+            let (low, high) = (unit * LOW, unit * HIGH);
+            [self.lows.get_unchecked(low..low + OVERHANG), self.highs.get_unchecked(high..high + OVERHANG)]
+        };
+        let mut codes = bits::<B, LOW, 0>(bytes, lows);
+        for (side, codes) in codes.iter_mut().enumerate() {
+            if HIGH > 0 {
+                *codes = cast(bytes.simd().or_u32s(cast(*codes), cast(bits::<B, HIGH, LOW>(bytes, highs)[side])));
+            } else if TABLE {
+                *codes = bytes.look_up(self.table, *codes);
+            }
+        }
+        bytes.interleave(codes)
+    }
+}
+
+/// Whether there are minima, or zeros other than the packing's.
+#[inline(always)]
+pub fn has_bases(packing: &Packing) -> bool {
+    packing.has_minimum() || matches!(packing.scales, Scales::Grouped(format) if format.zeros)
+}
+
+/// For each unit or half of one: its scale, and what else it adds to every value.
+#[inline(always)]
+pub fn flatten(decoded: &RowScales, packing: &Packing, scales: &mut [f32], bases: &mut [f32]) {
+    let units = packing.units();
+    if packing.scales_halves() {
+        interleave(&decoded.scales, scales);
+        if packing.has_minimum() {
+            interleave(&decoded.minima, bases);
+        }
+        return;
+    }
+    let (zeros, own, minima) = (&decoded.zeros[..units], &decoded.scales[0][..units], &decoded.minima[0][..units]);
+    scales[..units].copy_from_slice(own);
+    if packing.has_minimum() {
+        bases[..units].copy_from_slice(minima);
+    } else if has_bases(packing) {
+        for (unit, base) in bases[..units].iter_mut().enumerate() {
+            *base = (OFFSET + f32::from(packing.zero) - zeros[unit]) * own[unit];
+        }
+    }
+}
+
+#[inline(always)]
+fn interleave([first, second]: &[Vec<f32>; 2], out: &mut [f32]) {
+    for (out, (&first, &second)) in out.as_chunks_mut().0.iter_mut().zip(first.iter().zip(second)) {
+        *out = [first, second];
+    }
+}
+
+/// For word `j` of the four of unit `u`: `per_unit · u + j / run`, or with `modulus`, `per_unit · u + j % modulus`.
+pub const fn each_word(per_unit: usize, run: usize, modulus: usize) -> [u32; 16] {
+    let (mut words, mut word) = ([0; 16], 0);
+    while word < 16 {
+        words[word] = (word / 4 * per_unit + if modulus > 0 { word % modulus } else { word % 4 / run }) as u32;
+        word += 1;
+    }
+    words
+}
+
+/// The `N` bits of a group's codes, moved up by `UP`: a byte for each in the first half of each unit, and in the second.
+#[inline(always)]
+fn bits<B: Bytes, const N: usize, const UP: usize>(bytes: B, words: &[u32]) -> [B::Vector; 2] {
+    let (simd, mut loaded) = (bytes.simd(), bytes.load(words));
+    if N == 8 {
+        return bytes.deal([loaded, bytes.load(&words[4 * B::UNITS..])]);
+    } else if N < 4 {
+        let spread = bytes.spread_words(words, bytes.load(&const { each_word(N, 1, N) }));
+        let shifts = bytes.load(&const { each_word(0, if N == 0 { 1 } else { N }, 0) });
+        loaded = cast(simd.wrapping_dyn_shr_u32s(cast(spread), simd.mul_u32s(cast(shifts), simd.splat_u32s(N as u32))));
+    }
+    let mask = simd.splat_u32s(quad_mask(N) << UP);
+    let first = simd.wrapping_dyn_shl_u32s(cast(loaded), simd.splat_u32s(UP as u32));
+    let second = simd.wrapping_dyn_shr_u32s(cast(loaded), simd.splat_u32s(4 - UP as u32));
+    [cast(simd.and_u32s(first, mask)), cast(simd.and_u32s(second, mask))]
+}
