@@ -155,7 +155,6 @@ struct Pass<'a> {
     ahead: &'a [u32],
 }
 
-#[expect(clippy::needless_range_loop)]
 impl Pass<'_> {
     /// For `T` inputs, of which the last may repeat, and a scale for every `WORDS` words.
     #[inline(always)]
