@@ -38,11 +38,8 @@ impl Digits {
     /// `out[t][r]` is the input `chosen[t]` times the row `r`.
     pub fn multiply(&self, chosen: &[usize], rows: PackedRows, out: &mut [&mut [f32]]) {
         match self {
-            Self::Vnni(inputs) => inputs.bytes.run(Product { rows, inputs, chosen, out }),
-            Self::Avx2(inputs) if chosen.len() >= panel::FEWEST_INPUTS => {
-                inputs.bytes.run(panel::Product { rows, inputs, chosen, out });
-            }
-            Self::Avx2(inputs) => inputs.bytes.run(Product { rows, inputs, chosen, out }),
+            Self::Vnni(inputs) => multiply(inputs, chosen, rows, out),
+            Self::Avx2(inputs) => multiply(inputs, chosen, rows, out),
         }
     }
 
@@ -52,6 +49,14 @@ impl Digits {
             Self::Vnni(inputs) => inputs.bytes.run(blocks::Product { encoding, blocks, inputs, chosen, out }),
             Self::Avx2(inputs) => inputs.bytes.run(blocks::Product { encoding, blocks, inputs, chosen, out }),
         }
+    }
+}
+
+fn multiply<B: Bytes>(inputs: &Inputs<B>, chosen: &[usize], rows: PackedRows, out: &mut [&mut [f32]]) {
+    if chosen.len() >= panel::FEWEST_INPUTS {
+        inputs.bytes.run(panel::Product { rows, inputs, chosen, out });
+    } else {
+        inputs.bytes.run(Product { rows, inputs, chosen, out });
     }
 }
 
@@ -90,20 +95,21 @@ mod tests {
     }
 
     #[test]
-    fn avx2_gives_the_products_of_the_decoded_rows() {
+    fn avx2_and_the_best_set_give_the_products_of_the_decoded_rows() {
         use Encoding::*;
         let with_zeros = Integers(crate::Integers { zeros: true, ..crate::Integers::new(8, 32, DType::F16) });
         let nested = [Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Xs].map(|encoding| (encoding, 512));
         for (encoding, depth) in nested.into_iter().chain([Q4_1, Q5_0, Q8_0, Mxfp4, with_zeros].map(|odd| (odd, 96))) {
-            // A whole panel and part of one, against counts of inputs that take every path.
-            let packing = &Packing::new(encoding, [1, 19, depth]).unwrap();
-            let (words, x) = (&random_words(packing), (0..9 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>());
-            for count in 1..=9 {
-                let (chosen, mut found): (Vec<_>, _) = ((9 - count..9).rev().collect(), vec![0.0; 19 * count]);
+            // Whole panels and part of one, against counts of inputs that take every path.
+            let packing = &Packing::new(encoding, [1, 35, depth]).unwrap();
+            let (words, x) = (&random_words(packing), (0..11 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>());
+            let sets = [avx2(&x, packing), Digits::new(&x, packing).unwrap()];
+            for (digits, count) in sets.iter().flat_map(|set| (1..=11).map(move |count| (set, count))) {
+                let (chosen, mut found): (Vec<_>, _) = ((11 - count..11).rev().collect(), vec![0.0; 35 * count]);
                 let rows = PackedRows { packing, words, first: 0, dtype: DType::F32 };
-                avx2(&x, packing).multiply(&chosen, rows, &mut found.chunks_mut(19).collect::<Vec<_>>());
-                for (input, found) in chosen.iter().zip(found.chunks(19)) {
-                    assert_products(found, &expand(packing, words, 0..19), &x[input * depth..][..depth], encoding);
+                digits.multiply(&chosen, rows, &mut found.chunks_mut(35).collect::<Vec<_>>());
+                for (input, found) in chosen.iter().zip(found.chunks(35)) {
+                    assert_products(found, &expand(packing, words, 0..35), &x[input * depth..][..depth], encoding);
                 }
             }
         }

@@ -1,53 +1,54 @@
-//! Packed rows times many rows of AVX2's digits. Sixteen rows at a time are widened into a panel, where each lane is a
-//! row. A scale then costs one step for a whole unit, and nothing is added across lanes.
+//! Packed rows times many rows of digits. Two vectors' worth of rows at a time are turned into a panel, where each lane
+//! is a row. A scale then costs one step for a whole unit, and nothing is added across lanes.
 
-use std::arch::x86_64::__m256i;
-
-use bytemuck::{Zeroable, cast, cast_slice};
-use pulp::x86::V3;
-use pulp::{Simd, f32x8};
+use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
+use pulp::Simd;
 
 use super::inputs::{GROUP, Inputs};
 use super::rows::{ByWidth, Codes, flatten, has_bases, padded};
-use super::vectors::{Avx2, Bytes, Work};
+use super::vectors::{Bytes, Floats, MOST_LANES, Work};
 use crate::cpu::scales::RowScales;
 use crate::cpu::unpack::PackedRows;
 use crate::packed::Packing;
 use crate::pages::prefetch;
 
-/// The fewest inputs that repay the widening.
+/// The fewest inputs that repay filling a panel.
 pub const FEWEST_INPUTS: usize = 6;
-const LANES: usize = 8;
-const ROWS: usize = 2 * LANES;
+const SIDES: usize = 2;
+/// The most inputs in a pass. Their sums take 24 of AVX-512's registers.
+const MOST_INPUTS: usize = 6;
 
-pub struct Product<'a, 'b> {
+pub struct Product<'a, 'b, B: Bytes> {
     pub rows: PackedRows<'a>,
-    pub inputs: &'a Inputs<Avx2>,
+    pub inputs: &'a Inputs<B>,
     /// Which of them.
     pub chosen: &'a [usize],
     pub out: &'a mut [&'b mut [f32]],
 }
 
 // Everything below must be inlined into `Bytes::run`, hence the plain loops.
-impl Work<Avx2> for Product<'_, '_> {
+impl<B: Bytes> Work<B> for Product<'_, '_, B> {
     #[inline(always)]
-    fn with(self, bytes: Avx2) {
-        let (packing, count) = (self.rows.packing, self.out[0].len());
+    fn with(self, bytes: B) {
+        let (packing, count, height) = (self.rows.packing, self.out[0].len(), SIDES * B::LANES);
         let (stored, mut panel) = (padded(self.rows, count), Panel::new(packing));
-        for first in (0..count).step_by(ROWS) {
-            let rows = first..count.min(first + ROWS);
+        let together = if B::Simd::REGISTER_COUNT >= 32 { MOST_INPUTS } else { 4 };
+        for first in (0..count).step_by(height) {
+            let rows = first..count.min(first + height);
             let words = &stored[first * packing.row_words..];
             Fill { panel: &mut panel, words, count: rows.len() }.run_for(packing, bytes);
             // The next rows arrive while these are multiplied.
-            let share = (ROWS * packing.row_words).div_ceil(self.chosen.len().div_ceil(4));
-            for (step, (chosen, out)) in self.chosen.chunks(4).zip(self.out.chunks_mut(4)).enumerate() {
-                let ahead = words.get(ROWS * packing.row_words + step * share..).unwrap_or_default();
+            let share = (height * packing.row_words).div_ceil(self.chosen.len().div_ceil(together));
+            for (step, (chosen, out)) in self.chosen.chunks(together).zip(self.out.chunks_mut(together)).enumerate() {
+                let ahead = words.get(height * packing.row_words + step * share..).unwrap_or_default();
                 let pass = Pass { panel: &panel, inputs: self.inputs, chosen, ahead: &ahead[..share.min(ahead.len())] };
-                let sums = match (chosen.len(), packing.scales_halves()) {
-                    (3.., false) => pass.run::<4, 4>(bytes.simd()),
-                    (3.., true) => pass.run::<4, 2>(bytes.simd()),
-                    (_, false) => pass.run::<2, 4>(bytes.simd()),
-                    (_, true) => pass.run::<2, 2>(bytes.simd()),
+                let sums = match (chosen.len().min(together), packing.scales_halves()) {
+                    (5.., false) => pass.run::<MOST_INPUTS, 4>(bytes),
+                    (5.., true) => pass.run::<MOST_INPUTS, 2>(bytes),
+                    (3.., false) => pass.run::<4, 4>(bytes),
+                    (3.., true) => pass.run::<4, 2>(bytes),
+                    (_, false) => pass.run::<2, 4>(bytes),
+                    (_, true) => pass.run::<2, 2>(bytes),
                 };
                 for (out, sums) in out.iter_mut().zip(&sums) {
                     out[rows.clone()].copy_from_slice(&cast_slice(sums)[..rows.len()]);
@@ -58,66 +59,87 @@ impl Work<Avx2> for Product<'_, '_> {
 }
 
 /// A value for each row.
-type Column<T> = [T; ROWS / LANES];
+type Column<T> = [T; SIDES];
 
-struct Panel<'a> {
+struct Panel<'a, B: Bytes> {
     packing: &'a Packing,
-    /// For each word of a group, and each of the four vectors of digits: the two codes that it meets, less the zero.
-    codes: Vec<[Column<__m256i>; 4]>,
-    /// For each unit or half of one: the scales, then the bases.
-    affine: Vec<[[f32; ROWS]; 2]>,
+    /// For each word of a group, the [`Bytes::operands`] of its codes.
+    codes: Vec<Column<B::Vector>>,
+    /// Units, or halves of them if those have scales of their own.
+    runs: usize,
+    /// For each run: the scales, then the bases.
+    affine: Vec<[Column<B::Vector>; 2]>,
     decoded: RowScales,
-    flat: [Vec<f32>; 2],
+    /// The scales and the bases of one side, row by row.
+    flat: [Vec<B::Vector>; 2],
 }
 
-impl<'a> Panel<'a> {
+impl<'a, B: Bytes> Panel<'a, B> {
     fn new(packing: &'a Packing) -> Self {
         let runs = packing.units() << usize::from(packing.scales_halves());
+        let room = runs.next_multiple_of(B::LANES);
         Self {
             packing,
-            codes: bytemuck::zeroed_vec(packing.units().div_ceil(Avx2::UNITS) * LANES),
-            affine: bytemuck::zeroed_vec(runs),
+            codes: bytemuck::zeroed_vec(packing.units().div_ceil(B::UNITS) * B::LANES * B::OPERANDS),
+            runs,
+            affine: bytemuck::zeroed_vec(room),
             decoded: RowScales::new(packing),
-            flat: [vec![0.0; runs], vec![0.0; runs]],
+            flat: [bytemuck::zeroed_vec(room), bytemuck::zeroed_vec(room)],
         }
+    }
+
+    /// What [`Bytes::operands`] leaves in the codes, and the bases must take away.
+    #[inline(always)]
+    fn zero_left(&self) -> f32 {
+        if B::SIGNED { 0.0 } else { self.packing.zero.into() }
     }
 }
 
 /// Puts `count` rows into the panel. Any lanes after them repeat the last.
-struct Fill<'a, 'b> {
-    panel: &'a mut Panel<'b>,
+struct Fill<'a, 'b, B: Bytes> {
+    panel: &'a mut Panel<'b, B>,
     words: &'a [u32],
     count: usize,
 }
 
 #[expect(clippy::needless_range_loop)]
-impl ByWidth<Avx2> for Fill<'_, '_> {
+impl<B: Bytes> ByWidth<B> for Fill<'_, '_, B> {
     #[inline(always)]
-    fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: Avx2) {
-        let Panel { packing, codes, affine, decoded, flat: [scales, bases] } = self.panel;
-        let (simd, zero) = (bytes.simd(), cast([i16::from(packing.zero); 16]));
-        for side in 0..ROWS / LANES {
-            let mut rows = [Codes::<Avx2, LOW, HIGH, TABLE>::new(bytes, packing, self.words); LANES];
-            for lane in 0..LANES {
-                let row = side * LANES + lane;
-                let words = &self.words[row.min(self.count - 1) * packing.row_words..];
+    fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: B) {
+        let (simd, zero_left) = (bytes.simd(), bytes.simd().splat_f32s(-self.panel.zero_left()));
+        let Panel { packing, codes, affine, decoded, flat, .. } = self.panel;
+        let pitch = affine.len() / B::LANES;
+        for side in 0..SIDES {
+            let mut rows = [Codes::<B, LOW, HIGH, TABLE>::new(bytes, packing, self.words); MOST_LANES];
+            for lane in 0..B::LANES {
+                let words = &self.words[(side * B::LANES + lane).min(self.count - 1) * packing.row_words..];
                 rows[lane] = Codes::new(bytes, packing, words);
                 decoded.read(simd, packing, words);
+                let [scales, bases] = flat.each_mut().map(|all| cast_slice_mut(&mut all[lane * pitch..]));
                 flatten(decoded, packing, scales, bases);
-                for (affine, (&scale, &base)) in affine.iter_mut().zip(scales.iter().zip(&*bases)) {
-                    (affine[0][row], affine[1][row]) = (scale, base);
+            }
+            let mut read = [[B::Vector::zeroed(); MOST_LANES]; 2];
+            for (at, out) in affine.chunks_exact_mut(B::LANES).enumerate() {
+                for lane in 0..B::LANES {
+                    [read[0][lane], read[1][lane]] = [flat[0][lane * pitch + at], flat[1][lane * pitch + at]];
+                }
+                let (scales, bases) = (bytes.transpose(read[0]), bytes.transpose(read[1]));
+                for run in 0..B::LANES {
+                    out[run][0][side] = scales[run];
+                    out[run][1][side] = cast(simd.mul_add_e_f32s(cast(scales[run]), zero_left, cast(bases[run])));
                 }
             }
-            for (group, out) in codes.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                let mut read = [[__m256i::zeroed(); LANES]; 2];
-                for lane in 0..LANES {
-                    [read[0][lane], read[1][lane]] = rows[lane].read(bytes, group * Avx2::UNITS);
+            for (group, out) in codes.chunks_exact_mut(B::LANES * B::OPERANDS).enumerate() {
+                for lane in 0..B::LANES {
+                    [read[0][lane], read[1][lane]] = rows[lane].read(bytes, group * B::UNITS);
                 }
                 for vector in 0..2 {
-                    for (out, word) in out.iter_mut().zip(transpose(simd, read[vector])) {
-                        let [even, odd] = bytes.widen(word);
-                        out[2 * vector][side] = simd.avx2._mm256_sub_epi16(even, zero);
-                        out[2 * vector + 1][side] = simd.avx2._mm256_sub_epi16(odd, zero);
+                    let words = bytes.transpose(read[vector]);
+                    for word in 0..B::LANES {
+                        let (operands, each) = (bytes.operands(words[word], packing.zero), B::OPERANDS / 2);
+                        for at in 0..each {
+                            out[word * B::OPERANDS + vector * each + at][side] = operands[at];
+                        }
                     }
                 }
             }
@@ -125,75 +147,62 @@ impl ByWidth<Avx2> for Fill<'_, '_> {
     }
 }
 
-#[inline(always)]
-fn transpose(V3 { avx2, .. }: V3, mut words: [__m256i; LANES]) -> [__m256i; LANES] {
-    for four in words.as_chunks_mut().0 {
-        let [a, b, c, d] = *four;
-        let lows = [avx2._mm256_unpacklo_epi32(a, b), avx2._mm256_unpacklo_epi32(c, d)];
-        let highs = [avx2._mm256_unpackhi_epi32(a, b), avx2._mm256_unpackhi_epi32(c, d)];
-        *four = [
-            avx2._mm256_unpacklo_epi64(lows[0], lows[1]),
-            avx2._mm256_unpackhi_epi64(lows[0], lows[1]),
-            avx2._mm256_unpacklo_epi64(highs[0], highs[1]),
-            avx2._mm256_unpackhi_epi64(highs[0], highs[1]),
-        ];
-    }
-    for at in 0..4 {
-        let (a, b) = (words[at], words[at + 4]);
-        words[at] = avx2._mm256_permute2x128_si256::<0x20>(a, b);
-        words[at + 4] = avx2._mm256_permute2x128_si256::<0x31>(a, b);
-    }
-    words
-}
-
-/// The panel against up to four inputs.
-struct Pass<'a> {
-    panel: &'a Panel<'a>,
-    inputs: &'a Inputs<Avx2>,
+/// The panel against a few inputs.
+struct Pass<'a, B: Bytes> {
+    panel: &'a Panel<'a, B>,
+    inputs: &'a Inputs<B>,
     chosen: &'a [usize],
     /// What to prefetch meanwhile.
     ahead: &'a [u32],
 }
 
-impl Pass<'_> {
+impl<B: Bytes> Pass<'_, B> {
     /// For `T` inputs, of which the last may repeat, and a scale for every `WORDS` words.
     #[inline(always)]
-    fn run<const T: usize, const WORDS: usize>(&self, simd: V3) -> [Column<f32x8>; 4] {
-        let (Panel { packing, codes, affine, .. }, groups, avx2) = (self.panel, self.inputs.groups, simd.avx2);
-        let mut x: [&[[[u32; LANES]; GROUP]]; T] = [&[]; T];
-        let mut totals = [Column::<f32x8>::zeroed(); 4];
+    fn run<const T: usize, const WORDS: usize>(&self, bytes: B) -> [Column<Floats<B>>; MOST_INPUTS] {
+        let (simd, groups, &Panel { packing, runs, .. }) = (bytes.simd(), self.inputs.groups, self.panel);
+        let (codes, affine) = (self.panel.codes.chunks_exact(WORDS * B::OPERANDS), &self.panel.affine[..runs]);
+        let (mut x, mut summed): ([&[[B::Vector; GROUP]]; T], [&[f32]; T]) = ([&[]; T], [&[]; T]);
         for t in 0..T {
             let (digits, sums) = self.inputs.row(self.chosen[t.min(self.chosen.len() - 1)]).split_at(GROUP * groups);
-            x[t] = &cast_slice(digits)[..groups];
-            for (affine, &sum) in affine.iter().zip(if has_bases(packing) { cast_slice(sums) } else { &[] }) {
-                let (bases, sum): (Column<f32x8>, _) = (cast(affine[1]), simd.splat_f32s(sum));
-                for side in 0..2 {
-                    totals[t][side] = simd.mul_add_e_f32s(bases[side], sum, totals[t][side]);
+            (x[t], summed[t]) = (&digits.as_chunks().0[..groups], &cast_slice(sums)[..runs]);
+        }
+        let mut totals = [Column::<Floats<B>>::zeroed(); MOST_INPUTS];
+        if has_bases(packing) || self.panel.zero_left() != 0.0 {
+            for (run, [_, bases]) in affine.iter().enumerate() {
+                for t in 0..T {
+                    let sum = simd.splat_f32s(summed[t][run]);
+                    for side in 0..SIDES {
+                        totals[t][side] = simd.mul_add_e_f32s(cast(bases[side]), sum, totals[t][side]);
+                    }
                 }
             }
         }
-        let step = self.ahead.len().div_ceil(affine.len());
-        for (run, (codes, affine)) in codes.as_chunks::<WORDS>().0.iter().zip(affine).enumerate() {
+        let step = self.ahead.len().div_ceil(runs);
+        for (run, (codes, [scales, _])) in codes.zip(affine).enumerate() {
             prefetch(self.ahead, run * step, step);
-            let (group, first) = (run * WORDS / LANES, run * WORDS % LANES);
-            let mut sums = [Column::<__m256i>::zeroed(); T];
-            for word in 0..WORDS {
-                for vector in 0..4 {
+            let (group, first) = (run * WORDS / B::LANES, run * WORDS % B::LANES);
+            let mut sums = [Column::<B::Vector>::zeroed(); T];
+            for vector in 0..4 {
+                for word in 0..WORDS {
+                    let codes = codes[word * B::OPERANDS + vector % B::OPERANDS];
                     for t in 0..T {
-                        let digits = cast(simd.splat_u32s(x[t][group][vector][first + word]));
-                        for side in 0..2 {
-                            let products = avx2._mm256_madd_epi16(codes[word][vector][side], digits);
-                            sums[t][side] = avx2._mm256_add_epi32(sums[t][side], products);
+                        let digits = bytes.splat_word(&x[t][group][vector], first + word);
+                        for (sum, codes) in sums[t].iter_mut().zip(codes) {
+                            // Where operands come round again, they meet the low digits.
+                            if vector == B::OPERANDS && word == 0 {
+                                *sum = cast(simd.wrapping_dyn_shl_u32s(cast(*sum), simd.splat_u32s(8)));
+                            }
+                            *sum = bytes.add_products(*sum, codes, digits);
                         }
                     }
                 }
             }
-            let scales: Column<f32x8> = cast(affine[0]);
             for t in 0..T {
-                let own = cast(simd.splat_u32s(x[t][group][4][first]));
-                for side in 0..2 {
-                    let sum = simd.mul_f32s(cast(simd.avx._mm256_cvtepi32_ps(sums[t][side])), own);
-                    totals[t][side] = simd.mul_add_e_f32s(sum, scales[side], totals[t][side]);
+                let own = cast(bytes.splat_word(&x[t][group][4], first));
+                for side in 0..SIDES {
+                    let sum = simd.mul_f32s(bytes.to_floats(sums[t][side]), own);
+                    totals[t][side] = simd.mul_add_e_f32s(sum, cast(scales[side]), totals[t][side]);
                 }
             }
         }

@@ -49,9 +49,7 @@ impl<B: Bytes> ByWidth<B> for Product<'_, '_, B> {
 
         let mut done = 0;
         while done < self.chosen.len() {
-            // Six inputs of the usual depth fit the first cache.
             let taken = match self.chosen.len() - done {
-                6.. if B::Simd::REGISTER_COUNT >= 32 => 6,
                 4.. => 4,
                 left => left.min(2),
             };
@@ -63,7 +61,6 @@ impl<B: Bytes> ByWidth<B> for Product<'_, '_, B> {
                     flatten(&decoded, packing, scales, bases);
                 }
                 match taken {
-                    6 => self.row::<LOW, HIGH, TABLE, 6>(bytes, own, affine, done, row),
                     4 => self.row::<LOW, HIGH, TABLE, 4>(bytes, own, affine, done, row),
                     2 => self.row::<LOW, HIGH, TABLE, 2>(bytes, own, affine, done, row),
                     _ => self.row::<LOW, HIGH, TABLE, 1>(bytes, own, affine, done, row),

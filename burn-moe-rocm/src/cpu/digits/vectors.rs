@@ -9,6 +9,8 @@ use pulp::x86::{V3, V4};
 use super::inputs::GROUP;
 use crate::packed::packing::UNIT;
 
+pub const MOST_LANES: usize = 16;
+
 pub type Floats<B> = <<B as Bytes>::Simd as Simd>::f32s;
 
 /// An instruction set that the processor has. Its vectors hold one unit of codes in every 128 bits.
@@ -17,6 +19,12 @@ pub trait Bytes: Copy + Send + Sync {
     type Vector: Pod + Send + Sync;
     /// Units in a vector.
     const UNITS: usize = size_of::<Self::Vector>() / 16;
+    /// Words in a vector.
+    const LANES: usize = 4 * Self::UNITS;
+    /// The [`operands`](Self::operands) that two vectors of codes make.
+    const OPERANDS: usize;
+    /// Whether those can be negative.
+    const SIGNED: bool;
 
     fn simd(self) -> Self::Simd;
     /// Runs `work` with the instruction set enabled. Whatever it calls must be inlined.
@@ -28,6 +36,8 @@ pub trait Bytes: Copy + Send + Sync {
     fn deal(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
     /// Within each 128 bits: the low 64 of both, and the high 64 of both.
     fn interleave(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
+    /// Within each 128 bits: the low two words of both in turn, and the high two.
+    fn interleave_words(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
     /// Those of the first `2 · UNITS` words that `indices` name.
     fn spread_words(self, words: &[u32], indices: Self::Vector) -> Self::Vector;
     /// A unit's digits, as [`dot`](Self::dot) takes them: 128 bits of each of four vectors.
@@ -35,6 +45,10 @@ pub trait Bytes: Copy + Send + Sync {
     /// For each word, its eight products of an unsigned code and a value's digits. In each 128 bits, the first vector
     /// of codes holds a unit's 0 to 7 and 16 to 23, and the second the rest.
     fn dot(self, codes: [Self::Vector; 2], digits: [Self::Vector; 4]) -> Self::Vector;
+    /// Codes as they meet vectors of digits, in the first `OPERANDS / 2` places. If `SIGNED`, they are less `zero`.
+    fn operands(self, codes: Self::Vector, zero: u8) -> [Self::Vector; 2];
+    /// Adds to each word the products of that word's operands and digits.
+    fn add_products(self, sums: Self::Vector, operands: Self::Vector, digits: Self::Vector) -> Self::Vector;
     fn to_floats(self, words: Self::Vector) -> Floats<Self>;
     /// In every 128 bits.
     fn repeat(self, bytes: u128) -> Self::Vector;
@@ -45,6 +59,29 @@ pub trait Bytes: Copy + Send + Sync {
     #[inline(always)]
     fn product(self, codes: [Self::Vector; 2], &[a, b, c, d, scale, taken]: &[Self::Vector; GROUP]) -> Floats<Self> {
         self.simd().mul_add_e_f32s(self.to_floats(self.dot(codes, [a, b, c, d])), cast(scale), cast(taken))
+    }
+
+    #[inline(always)]
+    fn splat_word(self, vector: &Self::Vector, word: usize) -> Self::Vector {
+        cast(self.simd().splat_u32s(bytemuck::cast_slice(std::slice::from_ref(vector))[word]))
+    }
+
+    /// The square of words in the first `LANES` vectors.
+    #[inline(always)]
+    fn transpose(self, mut words: [Self::Vector; MOST_LANES]) -> [Self::Vector; MOST_LANES] {
+        for four in &mut words.as_chunks_mut().0[..Self::UNITS] {
+            let [a, b, c, d] = *four;
+            let ([a, b], [c, d]) = (self.interleave_words([a, b]), self.interleave_words([c, d]));
+            *four = cast([self.interleave([a, c]), self.interleave([b, d])]);
+        }
+        for _ in 0..Self::UNITS.ilog2() {
+            let old = words;
+            for at in 0..Self::LANES / 2 {
+                let from = at / 4 * 8 + at % 4;
+                [words[at], words[at + Self::LANES / 2]] = self.deal([old[from], old[from + 4]]);
+            }
+        }
+        words
     }
 
     #[inline(always)]
@@ -68,7 +105,7 @@ impl Avx2 {
 
     /// The even and the odd bytes, as 16 bits each.
     #[inline(always)]
-    pub fn widen(self, bytes: __m256i) -> [__m256i; 2] {
+    fn widen(self, bytes: __m256i) -> [__m256i; 2] {
         [self.0.avx2._mm256_and_si256(bytes, cast([0xffu16; 16])), self.0.avx2._mm256_srli_epi16::<8>(bytes)]
     }
 }
@@ -76,6 +113,8 @@ impl Avx2 {
 impl Bytes for Avx2 {
     type Simd = V3;
     type Vector = __m256i;
+    const OPERANDS: usize = 4;
+    const SIGNED: bool = true;
 
     #[inline(always)]
     fn simd(self) -> V3 {
@@ -113,6 +152,11 @@ impl Bytes for Avx2 {
     }
 
     #[inline(always)]
+    fn interleave_words(self, [a, b]: [__m256i; 2]) -> [__m256i; 2] {
+        [self.0.avx2._mm256_unpacklo_epi32(a, b), self.0.avx2._mm256_unpackhi_epi32(a, b)]
+    }
+
+    #[inline(always)]
     fn spread_words(self, words: &[u32], indices: __m256i) -> __m256i {
         // Moves across the halves of a vector are slow on Zen.
         let both = self.repeat(pod_read_unaligned(bytemuck::cast_slice(&words[..4])));
@@ -133,6 +177,17 @@ impl Bytes for Avx2 {
         let (avx2, [a, b], [c, d]) = (self.0.avx2, self.widen(codes[0]), self.widen(codes[1]));
         let first = avx2._mm256_add_epi32(avx2._mm256_madd_epi16(a, w), avx2._mm256_madd_epi16(b, x));
         avx2._mm256_add_epi32(first, avx2._mm256_add_epi32(avx2._mm256_madd_epi16(c, y), avx2._mm256_madd_epi16(d, z)))
+    }
+
+    #[inline(always)]
+    fn operands(self, codes: __m256i, zero: u8) -> [__m256i; 2] {
+        let ([even, odd], zero) = (self.widen(codes), cast([i16::from(zero); 16]));
+        [self.0.avx2._mm256_sub_epi16(even, zero), self.0.avx2._mm256_sub_epi16(odd, zero)]
+    }
+
+    #[inline(always)]
+    fn add_products(self, sums: __m256i, operands: __m256i, digits: __m256i) -> __m256i {
+        self.0.avx2._mm256_add_epi32(sums, self.0.avx2._mm256_madd_epi16(operands, digits))
     }
 
     #[inline(always)]
@@ -166,6 +221,8 @@ impl Vnni {
 impl Bytes for Vnni {
     type Simd = V4;
     type Vector = __m512i;
+    const OPERANDS: usize = 2;
+    const SIGNED: bool = false;
 
     #[inline(always)]
     fn simd(self) -> V4 {
@@ -202,6 +259,11 @@ impl Bytes for Vnni {
     }
 
     #[inline(always)]
+    fn interleave_words(self, [a, b]: [__m512i; 2]) -> [__m512i; 2] {
+        [self.0.avx512f._mm512_unpacklo_epi32(a, b), self.0.avx512f._mm512_unpackhi_epi32(a, b)]
+    }
+
+    #[inline(always)]
     fn spread_words(self, words: &[u32], indices: __m512i) -> __m512i {
         self.permute_words(self.load(words), indices)
     }
@@ -218,11 +280,19 @@ impl Bytes for Vnni {
 
     #[inline(always)]
     fn dot(self, [a, b]: [__m512i; 2], [w, x, y, z]: [__m512i; 4]) -> __m512i {
+        let high = self.add_products(self.add_products(cast([0; 16]), a, w), b, x);
+        self.add_products(self.add_products(self.0.avx512f._mm512_slli_epi32::<8>(high), a, y), b, z)
+    }
+
+    #[inline(always)]
+    fn operands(self, codes: __m512i, _: u8) -> [__m512i; 2] {
+        [codes; 2]
+    }
+
+    #[inline(always)]
+    fn add_products(self, sums: __m512i, operands: __m512i, digits: __m512i) -> __m512i {
         // SAFETY: `try_new` has found VNNI.
-        unsafe {
-            let high = _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(_mm512_setzero_si512(), a, w), b, x);
-            _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(_mm512_slli_epi32::<8>(high), a, y), b, z)
-        }
+        unsafe { _mm512_dpbusd_epi32(sums, operands, digits) }
     }
 
     #[inline(always)]
