@@ -98,8 +98,8 @@ mod tests {
     fn avx2_and_the_best_set_give_the_products_of_the_decoded_rows() {
         use Encoding::*;
         let with_zeros = Integers(crate::Integers { zeros: true, ..crate::Integers::new(8, 32, DType::F16) });
-        let nested = [Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Xs].map(|encoding| (encoding, 512));
-        for (encoding, depth) in nested.into_iter().chain([Q4_1, Q5_0, Q8_0, Mxfp4, with_zeros].map(|odd| (odd, 96))) {
+        let whole = [Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Xs, Iq4Nl, Q4_0, Q5_0, Q8_0].map(|encoding| (encoding, 512));
+        for (encoding, depth) in whole.into_iter().chain([Q4_1, Q5_0, Q8_0, Mxfp4, with_zeros].map(|odd| (odd, 96))) {
             // Whole panels and part of one, against counts of inputs that take every path.
             let packing = &Packing::new(encoding, [1, 35, depth]).unwrap();
             let (words, x) = (&random_words(packing), (0..11 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>());

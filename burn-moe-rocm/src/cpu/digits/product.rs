@@ -1,5 +1,6 @@
 //! Packed rows times some rows of digits, on one thread.
 
+use burn::tensor::DType;
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 use pulp::Simd;
 
@@ -7,9 +8,10 @@ use super::inputs::{GROUP, Inputs};
 use super::nested::{Block, Order, Sum};
 use super::rows::{ByWidth, Codes, each_word, flatten, has_bases, padded};
 use super::vectors::{Bytes, Floats, Work};
+use crate::Integers;
 use crate::cpu::scales::RowScales;
 use crate::cpu::unpack::PackedRows;
-use crate::packed::packing::{BLOCK, Fine, Scales};
+use crate::packed::packing::{BLOCK, Fine, Scales, UNIT};
 use crate::pages::prefetch;
 
 /// The fewest words between what is read and what is prefetched.
@@ -32,6 +34,12 @@ impl<B: Bytes> Work<B> for Product<'_, '_, B> {
             (1, Scales::Nested(Fine::ScaleAndMinimum), [4, 0]) => self.by_blocks::<0>(bytes),
             (1, Scales::Nested(Fine::ScaleAndMinimum), [4, 1]) => self.by_blocks::<1>(bytes),
             (1, Scales::Nested(Fine::TwoScales), [4, 2]) => self.by_blocks::<2>(bytes),
+            (1, Scales::Grouped(format), _)
+                if format == Integers::new(format.bits, UNIT, DType::F16)
+                    && packing.units().is_multiple_of(B::UNITS) =>
+            {
+                ByUnits(self).run_for(packing, bytes);
+            }
             _ => self.run_for(packing, bytes),
         }
     }
@@ -130,6 +138,31 @@ impl<B: Bytes> Product<'_, '_, B> {
         }
         for t in 0..T {
             self.out[first + t][row] = simd.reduce_sum_f32s(sums[t]);
+        }
+    }
+}
+
+/// For one input, and whole groups of units that have an F16 scale and nothing else.
+struct ByUnits<'a, 'b, B: Bytes>(Product<'a, 'b, B>);
+
+impl<B: Bytes> ByWidth<B> for ByUnits<'_, '_, B> {
+    #[inline(always)]
+    fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: B) {
+        let (Product { rows, inputs, chosen, out }, simd) = (self.0, bytes.simd());
+        let (packing, stored) = (*rows.packing, &*padded(rows, out[0].len()));
+        let x = &inputs.row(chosen[0]).as_chunks().0[..inputs.groups];
+        let step = packing.row_words.div_ceil(x.len());
+        for (row, out) in out[0].iter_mut().enumerate() {
+            let words = &stored[row * packing.row_words..];
+            let codes = Codes::<B, LOW, HIGH, TABLE>::new(bytes, &packing, words);
+            let scales = cast_slice(&words[packing.fields[0].start..]).chunks_exact(B::UNITS);
+            let mut sum = simd.splat_f32s(0.0);
+            for (group, (x, scales)) in x.iter().zip(scales).enumerate() {
+                prefetch(words, packing.row_words + AHEAD + group * step, B::UNITS * (LOW + HIGH + 1));
+                let products = bytes.product(codes.read(bytes, group * B::UNITS), x);
+                sum = simd.mul_add_e_f32s(products, bytes.spread_halves(scales), sum);
+            }
+            *out = simd.reduce_sum_f32s(sum);
         }
     }
 }

@@ -10,6 +10,8 @@ use super::inputs::GROUP;
 use crate::packed::packing::UNIT;
 
 pub const MOST_LANES: usize = 16;
+/// Indices of bytes.
+const FOUR_OF_EACH_HALF: [[u16; 4]; 4] = [[0x0100; 4], [0x0302; 4], [0x0504; 4], [0x0706; 4]];
 
 pub type Floats<B> = <<B as Bytes>::Simd as Simd>::f32s;
 
@@ -54,6 +56,8 @@ pub trait Bytes: Copy + Send + Sync {
     fn repeat(self, bytes: u128) -> Self::Vector;
     /// Two F16 values.
     fn halves(self, bytes: [u8; 4]) -> [f32; 2];
+    /// `UNITS` F16 values, each in all the words of its unit.
+    fn spread_halves(self, halves: &[u16]) -> Floats<Self>;
 
     /// Each word's codes, less the packing's zero, times a group of [`Inputs`](super::inputs::Inputs).
     #[inline(always)]
@@ -206,6 +210,14 @@ impl Bytes for Avx2 {
         let [pair, _]: [[f32; 2]; 2] = cast(unsafe { _mm_cvtph_ps(cast([u32::from_le_bytes(bytes), 0, 0, 0])) });
         pair
     }
+
+    #[inline(always)]
+    fn spread_halves(self, halves: &[u16]) -> pulp::f32x8 {
+        let pair = cast([pod_read_unaligned::<u32>(bytemuck::cast_slice(halves)); 4]);
+        let [indices, _]: [__m128i; 2] = cast(FOUR_OF_EACH_HALF);
+        // SAFETY: `try_new` has found F16C.
+        cast(unsafe { _mm256_cvtph_ps(self.0.ssse3._mm_shuffle_epi8(pair, indices)) })
+    }
 }
 
 /// AVX-512 with VNNI. A value is two digits, each a signed byte.
@@ -308,5 +320,12 @@ impl Bytes for Vnni {
     #[inline(always)]
     fn halves(self, bytes: [u8; 4]) -> [f32; 2] {
         self.1.halves(bytes)
+    }
+
+    #[inline(always)]
+    fn spread_halves(self, halves: &[u16]) -> pulp::f32x16 {
+        let four = cast([pod_read_unaligned::<u64>(bytemuck::cast_slice(halves)); 4]);
+        // SAFETY: a `V4` exists only on a processor that has AVX-512.
+        cast(unsafe { _mm512_cvtph_ps(self.1.look_up(four, cast(FOUR_OF_EACH_HALF))) })
     }
 }
