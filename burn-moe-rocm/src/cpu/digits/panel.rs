@@ -102,7 +102,6 @@ struct Fill<'a, 'b, B: Bytes> {
     count: usize,
 }
 
-#[expect(clippy::needless_range_loop)]
 impl<B: Bytes> ByWidth<B> for Fill<'_, '_, B> {
     #[inline(always)]
     fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: B) {
@@ -162,7 +161,8 @@ impl<B: Bytes> Pass<'_, B> {
     fn run<const T: usize, const WORDS: usize>(&self, bytes: B) -> [Column<Floats<B>>; MOST_INPUTS] {
         let (simd, groups, &Panel { packing, runs, .. }) = (bytes.simd(), self.inputs.groups, self.panel);
         let (codes, affine) = (self.panel.codes.chunks_exact(WORDS * B::OPERANDS), &self.panel.affine[..runs]);
-        let (mut x, mut summed): ([&[[B::Vector; GROUP]]; T], [&[f32]; T]) = ([&[]; T], [&[]; T]);
+        let mut x: [&[[B::Vector; GROUP]]; T] = [&[]; T];
+        let mut summed: [&[f32]; T] = [&[]; T];
         for t in 0..T {
             let (digits, sums) = self.inputs.row(self.chosen[t.min(self.chosen.len() - 1)]).split_at(GROUP * groups);
             (x[t], summed[t]) = (&digits.as_chunks().0[..groups], &cast_slice(sums)[..runs]);
