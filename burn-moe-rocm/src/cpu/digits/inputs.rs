@@ -1,6 +1,6 @@
 //! Activations as digits.
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
 use super::vectors::{Bytes, Work};
@@ -31,9 +31,12 @@ impl<B: Bytes> Inputs<B> {
         Self { bytes, vectors, groups, sums }
     }
 
-    pub fn row(&self, index: usize) -> &[B::Vector] {
+    /// Its groups and its sums.
+    #[inline(always)]
+    pub fn row(&self, index: usize) -> (&[[B::Vector; GROUP]], &[f32]) {
         let pitch = pitch(self.groups, self.sums);
-        &self.vectors[index * pitch..][..pitch]
+        let (groups, sums) = self.vectors[index * pitch..][..pitch].split_at(GROUP * self.groups);
+        (&groups.as_chunks().0[..self.groups], cast_slice(sums))
     }
 }
 

@@ -53,10 +53,11 @@ impl Digits {
 }
 
 fn multiply<B: Bytes>(inputs: &Inputs<B>, chosen: &[usize], rows: PackedRows, out: &mut [&mut [f32]]) {
+    let product = Product { rows, inputs, chosen, out };
     if chosen.len() >= panel::FEWEST_INPUTS {
-        inputs.bytes.run(panel::Product { rows, inputs, chosen, out });
+        inputs.bytes.run(panel::ByPanels(product));
     } else {
-        inputs.bytes.run(Product { rows, inputs, chosen, out });
+        inputs.bytes.run(product);
     }
 }
 

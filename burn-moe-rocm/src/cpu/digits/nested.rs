@@ -1,7 +1,7 @@
 //! Blocks of the K types times one row of digits. Their scales are decoded in registers, between the codes, so the
 //! memory is read at an even pace. Everything here must be inlined into [`Bytes::run`].
 
-use bytemuck::{cast, cast_slice};
+use bytemuck::cast;
 use pulp::Simd;
 
 use super::inputs::{GROUP, Inputs};
@@ -42,8 +42,8 @@ pub struct Sum<'a, B: Bytes> {
 impl<'a, B: Bytes> Sum<'a, B> {
     #[inline(always)]
     pub fn new(bytes: B, inputs: &'a Inputs<B>, chosen: usize) -> Self {
-        let (digits, sums) = inputs.row(chosen).split_at(GROUP * inputs.groups);
-        Self { bytes, digits: digits.as_chunks().0, sums: cast_slice(sums), total: bytes.simd().splat_f32s(0.0) }
+        let (digits, sums) = inputs.row(chosen);
+        Self { bytes, digits, sums, total: bytes.simd().splat_f32s(0.0) }
     }
 
     /// Adds the row's block number `at`.

@@ -5,10 +5,10 @@ use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 use pulp::Simd;
 
 use super::inputs::{GROUP, Inputs};
+use super::product::Product;
 use super::rows::{ByWidth, Codes, flatten, has_bases, padded};
 use super::vectors::{Bytes, Floats, MOST_LANES, Work};
 use crate::cpu::scales::RowScales;
-use crate::cpu::unpack::PackedRows;
 use crate::packed::Packing;
 use crate::pages::prefetch;
 
@@ -18,30 +18,25 @@ const SIDES: usize = 2;
 /// The most inputs in a pass. Their sums take 24 of AVX-512's registers.
 const MOST_INPUTS: usize = 6;
 
-pub struct Product<'a, 'b, B: Bytes> {
-    pub rows: PackedRows<'a>,
-    pub inputs: &'a Inputs<B>,
-    /// Which of them.
-    pub chosen: &'a [usize],
-    pub out: &'a mut [&'b mut [f32]],
-}
+pub struct ByPanels<'a, 'b, B: Bytes>(pub Product<'a, 'b, B>);
 
 // Everything below must be inlined into `Bytes::run`, hence the plain loops.
-impl<B: Bytes> Work<B> for Product<'_, '_, B> {
+impl<B: Bytes> Work<B> for ByPanels<'_, '_, B> {
     #[inline(always)]
     fn with(self, bytes: B) {
-        let (packing, count, height) = (self.rows.packing, self.out[0].len(), SIDES * B::LANES);
-        let (stored, mut panel) = (padded(self.rows, count), Panel::new(packing));
+        let Product { rows, inputs, chosen, out } = self.0;
+        let (packing, count, height) = (rows.packing, out[0].len(), SIDES * B::LANES);
+        let (stored, mut panel) = (padded(rows, count), Panel::new(packing));
         let together = if B::Simd::REGISTER_COUNT >= 32 { MOST_INPUTS } else { 4 };
         for first in (0..count).step_by(height) {
             let rows = first..count.min(first + height);
             let words = &stored[first * packing.row_words..];
             Fill { panel: &mut panel, words, count: rows.len() }.run_for(packing, bytes);
             // The next rows arrive while these are multiplied.
-            let share = (height * packing.row_words).div_ceil(self.chosen.len().div_ceil(together));
-            for (step, (chosen, out)) in self.chosen.chunks(together).zip(self.out.chunks_mut(together)).enumerate() {
+            let share = (height * packing.row_words).div_ceil(chosen.len().div_ceil(together));
+            for (step, (chosen, out)) in chosen.chunks(together).zip(out.chunks_mut(together)).enumerate() {
                 let ahead = words.get(height * packing.row_words + step * share..).unwrap_or_default();
-                let pass = Pass { panel: &panel, inputs: self.inputs, chosen, ahead: &ahead[..share.min(ahead.len())] };
+                let pass = Pass { panel: &panel, inputs, chosen, ahead: &ahead[..share.min(ahead.len())] };
                 let sums = match (chosen.len().min(together), packing.scales_halves()) {
                     (5.., false) => pass.run::<MOST_INPUTS, 4>(bytes),
                     (5.., true) => pass.run::<MOST_INPUTS, 2>(bytes),
@@ -159,13 +154,13 @@ impl<B: Bytes> Pass<'_, B> {
     /// For `T` inputs, of which the last may repeat, and a scale for every `WORDS` words.
     #[inline(always)]
     fn run<const T: usize, const WORDS: usize>(&self, bytes: B) -> [Column<Floats<B>>; MOST_INPUTS] {
-        let (simd, groups, &Panel { packing, runs, .. }) = (bytes.simd(), self.inputs.groups, self.panel);
+        let (simd, &Panel { packing, runs, .. }) = (bytes.simd(), self.panel);
         let (codes, affine) = (self.panel.codes.chunks_exact(WORDS * B::OPERANDS), &self.panel.affine[..runs]);
         let mut x: [&[[B::Vector; GROUP]]; T] = [&[]; T];
         let mut summed: [&[f32]; T] = [&[]; T];
         for t in 0..T {
-            let (digits, sums) = self.inputs.row(self.chosen[t.min(self.chosen.len() - 1)]).split_at(GROUP * groups);
-            (x[t], summed[t]) = (&digits.as_chunks().0[..groups], &cast_slice(sums)[..runs]);
+            let (digits, sums) = self.inputs.row(self.chosen[t.min(self.chosen.len() - 1)]);
+            (x[t], summed[t]) = (digits, &sums[..runs]);
         }
         let mut totals = [Column::<Floats<B>>::zeroed(); MOST_INPUTS];
         if has_bases(packing) || self.panel.zero_left() != 0.0 {

@@ -115,11 +115,11 @@ impl<B: Bytes> Product<'_, '_, B> {
         let mut x: [&[[B::Vector; GROUP]]; T] = [&[]; T];
         let mut sums: [Floats<B>; T] = [simd.splat_f32s(0.0); T];
         for t in 0..T {
-            let (digits, halves) = self.inputs.row(self.chosen[first + t]).split_at(GROUP * groups);
-            x[t] = &digits.as_chunks().0[..groups];
-            for (&half, &base) in halves[..summed].iter().zip(if has_bases(packing) { &affine[summed..] } else { &[] })
-            {
-                sums[t] = simd.mul_add_e_f32s(cast(half), cast(base), sums[t]);
+            let (digits, halves) = self.inputs.row(self.chosen[first + t]);
+            x[t] = digits;
+            let bases = if has_bases(packing) { &affine[summed..] } else { &[] };
+            for (half, &base) in halves[..summed * B::LANES].chunks_exact(B::LANES).zip(bases) {
+                sums[t] = simd.mul_add_e_f32s(cast(bytes.load(half)), cast(base), sums[t]);
             }
         }
         let per_unit = 1 + usize::from(packing.scales_halves());
@@ -150,7 +150,7 @@ impl<B: Bytes> ByWidth<B> for ByUnits<'_, '_, B> {
     fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: B) {
         let (Product { rows, inputs, chosen, out }, simd) = (self.0, bytes.simd());
         let (packing, stored) = (*rows.packing, &*padded(rows, out[0].len()));
-        let x = &inputs.row(chosen[0]).as_chunks().0[..inputs.groups];
+        let (x, _) = inputs.row(chosen[0]);
         let step = packing.row_words.div_ceil(x.len());
         for (row, out) in out[0].iter_mut().enumerate() {
             let words = &stored[row * packing.row_words..];
