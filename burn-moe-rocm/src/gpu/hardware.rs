@@ -3,7 +3,6 @@
 use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::ir::amd::{AMDArchitecture, GfxArch};
 
 use super::cores::Cores;
 use super::intrinsics::Dialect;
@@ -78,14 +77,14 @@ impl Hardware {
             matmul.mma.iter().any(|mma| (mma.a_type, mma.cd_type, [mma.m, mma.n, mma.k]) == (input, sum, shape))
         };
         // CubeCL advertises no MFMA, so it is known by the target's name.
-        let (family, dialect) = (amd_family(activations), dialect(activations));
-        let cdna = matches!(family, Some(AMDArchitecture::GFX90A | AMDArchitecture::GFX94));
+        let cdna = is_amd(activations, "gfx90a") || is_amd(activations, "gfx94");
+        let dialect = dialect(activations);
         let cores = if activations.dtype == DType::F32 || is_vulkan(activations) {
             Cores::Plain
         } else if has([16, 8, 16]) && matmul.ldmatrix.contains(&input) && dialect == Dialect::Ptx {
             Cores::Mma
         } else if has([16, 16, 16]) {
-            Cores::Wmma(if family == Some(AMDArchitecture::GFX12) { 2 } else { 1 })
+            Cores::Wmma(if is_amd(activations, "gfx12") { 2 } else { 1 })
         } else if cdna && cfg!(feature = "rocm") {
             Cores::Mfma
         } else {
@@ -104,16 +103,17 @@ impl Hardware {
     }
 }
 
-/// The target's name ends the fingerprint.
-fn amd_family(tensor: &CubeTensor) -> Option<AMDArchitecture> {
+/// Whether the target's name, which ends the fingerprint, starts with `family`. CubeCL's own table of families is
+/// absent from a build for Vulkan alone.
+fn is_amd(tensor: &CubeTensor, family: &str) -> bool {
     let target = tensor.client.properties().identity.fingerprint.strip_prefix("hip-kernel_");
-    target.map(|name| GfxArch::parse(name).family())
+    target.is_some_and(|name| name.starts_with(family))
 }
 
 pub fn dialect(tensor: &CubeTensor) -> Dialect {
     match tensor.device {
         // RDNA 1 has no integer dot product.
-        CubeDevice::Hip(_) if amd_family(tensor) == Some(AMDArchitecture::GFX101) => Dialect::Portable,
+        CubeDevice::Hip(_) if is_amd(tensor, "gfx101") => Dialect::Portable,
         CubeDevice::Hip(_) if cfg!(feature = "rocm") => Dialect::Amd,
         // Only NVRTC offers asynchronous copies.
         CubeDevice::Cuda(_) if tensor.client.properties().features.copy_async => Dialect::Ptx,
