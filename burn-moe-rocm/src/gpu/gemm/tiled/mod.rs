@@ -137,7 +137,10 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     sync_cube();
 
     // A lane's sums are scattered over the tile. Where they can, they pass through shared memory, to leave as chunks.
-    finish::<F, NO>(&sums, &scales, &members, &work, &mut shared, out, problem, tile);
+    let (first_token, _) = block_origin(tile);
+    if first_token < work.count {
+        finish::<F, NO>(&sums, &scales, &members, &work, &mut shared, out, problem, tile);
+    }
     if comptime!(!tile.scatters) {
         sync_cube();
         let chunks = comptime!(outputs / CHUNK);

@@ -50,12 +50,16 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     }
     let first = address::<F, Const<8>>(&*shared, 0usize) / 16 % 16_384 + LAYOUT;
     let own = UNIT_POS_Y as usize / 4 * comptime!(ROUTES * tile.chunks);
+    // An expert's last tile may leave a warpgroup no routes. It then only copies.
+    let has_routes = UNIT_POS_Y as usize / 4 * ROUTES < work.count;
     for step in 0..comptime!(problem.weight.chunks() / tile.chunks) {
         wait(comptime!(ahead - 1));
         gpu_asm!("fence.proxy.async.shared::cta;");
         sync_cube();
         let stage = first + (step % tile.stages * comptime!(tile.stage())) as u64;
-        multiply::<F>(stage + own as u64, stage + comptime!((tile.tokens * tile.chunks) as u64), tile);
+        if has_routes {
+            multiply::<F>(stage + own as u64, stage + comptime!((tile.tokens * tile.chunks) as u64), tile);
+        }
         start_slice::<F>(x, weight, up, work, x_starts, step + ahead, shared, problem, tile);
         gpu_asm!("wgmma.wait_group.sync.aligned 1;");
     }
