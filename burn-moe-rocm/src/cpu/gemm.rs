@@ -11,6 +11,8 @@ use crate::{Ops, pages};
 const ROWS: usize = 64;
 /// Where a row takes fewer multiplications, a task gets more rows. Else threads would queue for their next task.
 const ROW_WORK: usize = 2048;
+/// Where memory sets the pace, tasks grow until each thread has this many. Every task starts with nothing prefetched.
+const TASKS_PER_THREAD: usize = 12;
 
 /// The routes that each expert serves. A route is a token's index times `top_k`, plus its slot.
 pub struct Routing {
@@ -43,7 +45,8 @@ impl Routing {
         let inputs: Vec<Vec<usize>> =
             self.by_expert.iter().map(|routes| routes.iter().map(|route| route / routes_per_row).collect()).collect();
         let most_routes = self.by_expert.iter().map(Vec::len).fold(1, usize::max);
-        let step = ROWS * (ROW_WORK / (depth * most_routes)).max(1);
+        let streamed = if most_routes == 1 { self.routes * rows / rayon::current_num_threads() } else { 0 };
+        let step = ROWS * (ROW_WORK / (depth * most_routes)).max(streamed / TASKS_PER_THREAD / ROWS).max(1);
 
         let mut out = pages::zeroed(self.routes * rows);
         let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(step)).collect();

@@ -15,6 +15,7 @@ mod rows;
 mod scales;
 mod simd;
 mod stack;
+mod streams;
 mod tensor;
 mod threads;
 mod unpack;

@@ -5,10 +5,13 @@ use pulp::{Simd, WithSimd};
 
 use super::decode::{Bf16, Decoder, F16, F32, Rounded};
 use super::matrix::Matrix;
+use super::streams::side_by_side;
 use crate::pages::prefetch;
 
 /// Weight vectors decoded together. Each is then multiplied by several inputs while in a register.
 const BLOCK: usize = 4;
+/// Bytes between what is read and what is prefetched. With several streams, more is slower.
+const AHEAD: usize = 256;
 
 /// `out[t][row] = x[t] · matrix[row]`, accumulated in F32.
 pub fn product(x: &[&[f32]], matrix: Matrix, out: &mut [&mut [f32]]) {
@@ -47,8 +50,8 @@ impl<D: Decoder> Product<'_, '_, D> {
             x[t] = &self.x[first + t][..self.matrix.depth];
         }
         if self.matrix.depth_stride == 1 {
-            for row in (0..self.matrix.rows).step_by(BLOCK) {
-                self.along_rows(simd, x, first, row);
+            for rows in side_by_side(self.matrix.rows) {
+                self.along_rows(simd, x, first, rows);
             }
         } else {
             for row in (0..self.matrix.rows).step_by(BLOCK * S::F32_LANES) {
@@ -59,11 +62,11 @@ impl<D: Decoder> Product<'_, '_, D> {
 
     /// For `[out, in]` storage: lanes run along the depth, and are added up at the end.
     #[inline(always)]
-    fn along_rows<S: Simd, const T: usize>(&mut self, simd: S, x: [&[f32]; T], first: usize, row: usize) {
-        let (Matrix { rows, depth, row_stride, .. }, lanes) = (self.matrix, S::F32_LANES);
+    fn along_rows<S: Simd, const T: usize>(&mut self, simd: S, x: [&[f32]; T], first: usize, rows: [usize; BLOCK]) {
+        let (Matrix { depth, row_stride, .. }, lanes) = (self.matrix, S::F32_LANES);
         let mut stored: [&[D::Word]; BLOCK] = [&[]; BLOCK];
         for r in 0..BLOCK {
-            stored[r] = &self.words[(row + r).min(rows - 1) * row_stride..][..depth];
+            stored[r] = &self.words[rows[r] * row_stride..][..depth];
         }
         let mut sums = [[simd.splat_f32s(0.0); BLOCK]; T];
         let mut weights = [simd.splat_f32s(0.0); BLOCK];
@@ -82,12 +85,11 @@ impl<D: Decoder> Product<'_, '_, D> {
             }
         }
         for step in 0..depth / lanes {
-            if T == 1 {
-                // The next rows. The processor's own prefetching starts afresh on every page, and a row is about one.
-                prefetch(stored[0], BLOCK * (row_stride + step * lanes), BLOCK * lanes);
-            }
             let range = step * lanes..(step + 1) * lanes;
             for r in 0..BLOCK {
+                if T == 1 {
+                    prefetch(stored[r], range.start + AHEAD / size_of::<D::Word>(), lanes);
+                }
                 // SAFETY: the range ends within the depth, which is the length of every row.
                 weights[r] = D::decode(simd, unsafe { stored[r].get_unchecked(range.clone()) });
             }
@@ -104,7 +106,7 @@ impl<D: Decoder> Product<'_, '_, D> {
             }
         }
         for (out, totals) in self.out[first..].iter_mut().zip(&totals) {
-            out[row..].iter_mut().zip(totals).for_each(|(out, &total)| *out = total);
+            rows.iter().zip(totals).for_each(|(&row, &total)| out[row] = total);
         }
     }
 
@@ -152,6 +154,10 @@ impl<D: Decoder> WithSimd for Product<'_, '_, D> {
         while S::REGISTER_COUNT >= 32 && first + 5 <= self.x.len() {
             self.inputs::<S, 5>(simd, first);
             first += 5;
+        }
+        if S::REGISTER_COUNT >= 32 && first + 3 <= self.x.len() {
+            self.inputs::<S, 3>(simd, first);
+            first += 3;
         }
         while first + 2 <= self.x.len() {
             self.inputs::<S, 2>(simd, first);

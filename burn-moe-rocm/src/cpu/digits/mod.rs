@@ -9,6 +9,7 @@ mod nested;
 mod panel;
 mod product;
 mod rows;
+mod single;
 mod vectors;
 
 use super::unpack::PackedRows;

@@ -31,11 +31,12 @@ pub trait ByWidth<B>: Sized {
     }
 }
 
-/// The words from the first of `count` rows on. A weight's last rows are copied, so that there is something to read
-/// after them.
+/// The words from the first of `count` rows on. A weight's last rows are copied if their scales are too few to be
+/// the overhang of their codes.
 pub fn padded(PackedRows { packing, words, first, .. }: PackedRows, count: usize) -> Cow<[u32]> {
     let (stored, length) = (&words[first * packing.row_words..], count * packing.row_words);
-    if stored.len() < length + OVERHANG { [&stored[..length], &[0; OVERHANG]].concat().into() } else { stored.into() }
+    let after_codes = stored.len() - length + packing.row_words - packing.fields[0].start;
+    if after_codes < OVERHANG { [&stored[..length], &[0; OVERHANG]].concat().into() } else { stored.into() }
 }
 
 /// One row's codes.

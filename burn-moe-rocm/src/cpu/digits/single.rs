@@ -1,0 +1,114 @@
+//! The commonest packings times a single row of digits, which is most of decoding. Scales are decoded between the
+//! codes, and two rows are read side by side. Everything here must be inlined into [`Bytes::run`].
+
+use bytemuck::{cast, cast_slice};
+use pulp::Simd;
+
+use super::inputs::GROUP;
+use super::nested::{Block, Order, Sum};
+use super::product::Product;
+use super::rows::{ByWidth, Codes, padded};
+use super::vectors::{Bytes, Floats};
+use crate::cpu::streams::side_by_side;
+use crate::packed::packing::{BLOCK, Packing};
+use crate::pages::prefetch;
+
+/// Words between what is read and what is prefetched, besides a row: its scales are at its end, and are needed first.
+const AHEAD: usize = 128;
+
+/// For Q4_K, Q5_K and Q6_K.
+#[inline(always)]
+pub fn by_blocks<B: Bytes, const HIGH: usize>(Product { rows, inputs, chosen, out }: Product<B>, bytes: B) {
+    let (packing, stored) = (*rows.packing, &*padded(rows, out[0].len()));
+    let (blocks, zero) = (packing.units() / BLOCK, Sum::new(bytes, inputs, chosen[0]));
+    for [a, b] in side_by_side(out[0].len()) {
+        let first = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, a, blocks);
+        let second = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, b, blocks);
+        let mut sums = [zero; 2];
+        for at in 0..blocks {
+            sums[0].add(at, &first.block(at));
+            sums[1].add(at, &second.block(at));
+        }
+        (out[0][a], out[0][b]) = (sums[0].total(), sums[1].total());
+    }
+}
+
+/// For whole groups of units that have an F16 scale and nothing else.
+pub struct ByUnits<'a, 'b, B: Bytes>(pub Product<'a, 'b, B>);
+
+impl<B: Bytes> ByWidth<B> for ByUnits<'_, '_, B> {
+    #[inline(always)]
+    fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: B) {
+        let (Product { rows, inputs, chosen, out }, simd) = (self.0, bytes.simd());
+        let (packing, stored) = (*rows.packing, &*padded(rows, out[0].len()));
+        let (x, _) = inputs.row(chosen[0]);
+        for [a, b] in side_by_side(out[0].len()) {
+            let first = Row::<B, LOW, HIGH, TABLE>::new(bytes, &packing, stored, a, x.len());
+            let second = Row::<B, LOW, HIGH, TABLE>::new(bytes, &packing, stored, b, x.len());
+            let mut sums = [simd.splat_f32s(0.0); 2];
+            for (group, x) in x.iter().enumerate() {
+                sums = [first.add_group(bytes, group, x, sums[0]), second.add_group(bytes, group, x, sums[1])];
+            }
+            (out[0][a], out[0][b]) = (simd.reduce_sum_f32s(sums[0]), simd.reduce_sum_f32s(sums[1]));
+        }
+    }
+}
+
+/// A row that is read in steps, each a block or a group of units. A step prefetches its share of the next row.
+struct Row<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> {
+    codes: Codes<'a, B, LOW, HIGH, TABLE>,
+    fields: [&'a [u32]; 2],
+    next: &'a [u32],
+    share: usize,
+}
+
+impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Row<'a, B, LOW, HIGH, TABLE> {
+    #[inline(always)]
+    fn new(bytes: B, packing: &Packing, stored: &'a [u32], row: usize, steps: usize) -> Self {
+        let words = &stored[row * packing.row_words..];
+        Self {
+            codes: Codes::new(bytes, packing, words),
+            fields: [&words[packing.fields[0].start..], &words[packing.fields[1].start..]],
+            next: &words[packing.row_words..],
+            share: packing.row_words.div_ceil(steps),
+        }
+    }
+
+    #[inline(always)]
+    fn add_group(&self, bytes: B, group: usize, x: &[B::Vector; GROUP], sum: Floats<B>) -> Floats<B> {
+        prefetch(self.next, AHEAD + group * self.share, B::UNITS * (LOW + HIGH + 1));
+        let unit = group * B::UNITS;
+        let scales = bytes.spread_halves(&cast_slice(self.fields[0])[unit..][..B::UNITS]);
+        bytes.simd().mul_add_e_f32s(bytes.product(self.codes.read(bytes, unit), x), scales, sum)
+    }
+}
+
+impl<'a, B: Bytes, const HIGH: usize> Row<'a, B, 4, HIGH, false> {
+    #[inline(always)]
+    fn block(&self, at: usize) -> PackedBlock<'a, B, HIGH> {
+        // A block's codes, and at most eight words of scales and padding.
+        prefetch(self.next, AHEAD + at * self.share, BLOCK * (4 + HIGH) + 8);
+        let (factors, scales) = (self.fields[0][at], self.fields[1].as_chunks().0[at]);
+        PackedBlock { codes: self.codes.narrow(at * BLOCK, BLOCK), scales, factors }
+    }
+}
+
+struct PackedBlock<'a, B: Bytes, const HIGH: usize> {
+    codes: Codes<'a, B, 4, HIGH, false>,
+    scales: [u32; 4],
+    factors: u32,
+}
+
+impl<B: Bytes, const HIGH: usize> Block<B> for PackedBlock<'_, B, HIGH> {
+    const ORDER: Order = if HIGH == 2 { Order::Halves } else { Order::Pairs };
+
+    #[inline(always)]
+    fn scales(&self) -> (u128, [u8; 4]) {
+        (cast(self.scales), self.factors.to_le_bytes())
+    }
+
+    #[inline(always)]
+    fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2] {
+        self.codes.read(bytes, N * B::UNITS)
+    }
+}
