@@ -108,19 +108,21 @@ impl<B: Bytes, F: Format> Block<B> for Stored<'_, F> {
     const ORDER: Order = if F::MINIMA { Order::ScalesThenMinima } else { Order::Halves };
 
     #[inline(always)]
-    fn scales(&self) -> (u128, [u8; 4]) {
+    fn scales(&self) -> (u128, [u16; 2]) {
         let block = self.0;
         if F::MINIMA {
-            (cast(scales_and_minima(&block[4..])), [block[0], block[1], block[2], block[3]])
+            (cast(scales_and_minima(&block[4..])), bytemuck::pod_read_unaligned(&block[..4]))
         } else {
-            (bytemuck::pod_read_unaligned(&block[192..208]), [block[208], block[209], 0, 0])
+            (bytemuck::pod_read_unaligned(&block[192..208]), [u16::from_le_bytes([block[208], block[209]]), 0])
         }
     }
 
     #[inline(always)]
     fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2] {
-        let (simd, mut codes) = (bytes.simd(), const { Gather::new(&F::LOW, N, B::UNITS) }.read(bytes, self.0));
-        let high = const { if let Some(part) = &F::HIGH { Some(Gather::new(part, N, B::UNITS)) } else { None } };
+        let (simd, mut codes) =
+            (bytes.simd(), const { Gather::new(&F::LOW, N, B::UNITS, !F::MINIMA) }.read(bytes, self.0));
+        let high =
+            const { if let Some(part) = &F::HIGH { Some(Gather::new(part, N, B::UNITS, !F::MINIMA)) } else { None } };
         if let Some(high) = high {
             for (codes, high) in codes.iter_mut().zip(high.read(bytes, self.0)) {
                 *codes = cast(simd.or_u32s(cast(*codes), simd.wrapping_dyn_shl_u32s(cast(high), simd.splat_u32s(4))));
@@ -135,6 +137,8 @@ struct Gather {
     /// The first byte to load, and whether the group's runs go on into a second vector.
     start: usize,
     spills: bool,
+    /// See [`splits_words`](super::inputs::splits_words).
+    splits: bool,
     /// For both vectors of codes: the loaded word that each word is.
     words: [[u32; 16]; 2],
     shifts: [u32; 16],
@@ -142,15 +146,17 @@ struct Gather {
 }
 
 impl Gather {
-    const fn new(part: &Part, group: usize, units: usize) -> Self {
+    const fn new(part: &Part, group: usize, units: usize, splits: bool) -> Self {
         let (first, in_vector) = (group * units % BLOCK, units / 2);
         let base = part.runs[first] / in_vector * in_vector;
         let (start, mask) = (part.start + 32 * base, quad_mask(part.bits));
-        let (mut gather, mut word) = (Self { start, spills: false, words: [[0; 16]; 2], shifts: [0; 16], mask }, 0);
+        let (mut gather, mut word) =
+            (Self { start, spills: false, splits, words: [[0; 16]; 2], shifts: [0; 16], mask }, 0);
         while word < 4 * units {
             let (unit, run) = (first + word / 4, part.runs[first + word / 4] - base);
-            let from = (8 * run + word % 4 / 2 * 4 + word % 2) as u32;
-            (gather.words[0][word], gather.words[1][word], gather.shifts[word]) = (from, from + 2, part.shifts[unit]);
+            let [a, b] = if splits { [[0, 2], [1, 3], [4, 6], [5, 7]][word % 4] } else { [word % 4, word % 4 + 4] };
+            (gather.words[0][word], gather.words[1][word]) = ((8 * run + a) as u32, (8 * run + b) as u32);
+            gather.shifts[word] = part.shifts[unit];
             gather.spills |= run >= in_vector;
             word += 1;
         }
@@ -161,7 +167,10 @@ impl Gather {
     fn read<B: Bytes>(&self, bytes: B, block: &[u8]) -> [B::Vector; 2] {
         let (simd, loaded, mut codes) = (bytes.simd(), bytes.load(&block[self.start..]), [B::Vector::zeroed(); 2]);
         if self.spills {
-            codes = bytes.interleave(bytes.deal([loaded, bytes.load(&block[self.start + size_of::<B::Vector>()..])]));
+            codes = bytes.deal([loaded, bytes.load(&block[self.start + size_of::<B::Vector>()..])]);
+            if self.splits {
+                codes = bytes.interleave(codes);
+            }
         }
         for (codes, words) in codes.iter_mut().zip(&self.words) {
             let ordered = if self.spills { *codes } else { bytes.permute_words(loaded, bytes.load(words)) };

@@ -22,28 +22,29 @@ pub trait Block<B: Bytes> {
     const ORDER: Order;
 
     /// The small integers, and the F16 factors of the scales and of the negated minima.
-    fn scales(&self) -> (u128, [u8; 4]);
+    fn scales(&self) -> (u128, [u16; 2]);
     /// Those of its group of units number `N`, as [`Bytes::dot`] takes them.
     fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2];
 }
 
 /// Scales are looked up into the top byte of a word, which keeps their signs.
 const TOP_BYTE: f32 = (1 << 24) as f32;
+/// Indices of bytes that exchange the words of each 64 bits.
+const NEIGHBOURS: u128 = 0x0b0a_0908_0f0e_0d0c_0302_0100_0706_0504;
 
 /// One row's product with one input.
 #[derive(Clone, Copy)]
 pub struct Sum<'a, B: Bytes> {
     bytes: B,
     digits: &'a [[B::Vector; GROUP]],
-    sums: &'a [f32],
+    pairs: &'a [[B::Vector; 2]],
     total: Floats<B>,
 }
 
 impl<'a, B: Bytes> Sum<'a, B> {
     #[inline(always)]
     pub fn new(bytes: B, inputs: &'a Inputs<B>, chosen: usize) -> Self {
-        let (digits, sums) = inputs.row(chosen);
-        Self { bytes, digits, sums, total: bytes.simd().splat_f32s(0.0) }
+        Self { bytes, digits: inputs.row(chosen).0, pairs: inputs.pairs(chosen), total: bytes.simd().splat_f32s(0.0) }
     }
 
     /// Adds the row's block number `at`.
@@ -51,21 +52,46 @@ impl<'a, B: Bytes> Sum<'a, B> {
     pub fn add<K: Block<B>>(&mut self, at: usize, block: &K) {
         let (bytes, simd, per_block) = (self.bytes, self.bytes.simd(), BLOCK / B::UNITS);
         let (x, (scales, factors)) = (&self.digits[at * per_block..][..per_block], block.scales());
-        let (scales, [of_scales, of_minima]) = (bytes.repeat(scales), bytes.halves(factors));
+        let scales = bytes.repeat(scales);
+        if matches!(K::ORDER, Order::Halves) {
+            let mut sum = by_halves::<B, K, 0>(bytes, block, scales, x, simd.splat_f32s(0.0));
+            sum = by_halves::<B, K, 1>(bytes, block, scales, x, sum);
+            if per_block > 2 {
+                sum = by_halves::<B, K, 2>(bytes, block, scales, x, sum);
+                sum = by_halves::<B, K, 3>(bytes, block, scales, x, sum);
+            }
+            self.total = simd.mul_add_e_f32s(sum, bytes.alternate_halves([factors[0]; 2]), self.total);
+        } else {
+            let (pairs, factors) =
+                (&self.pairs[at * per_block / 2..][..per_block / 2], bytes.alternate_halves(factors));
+            self.add_pair::<K, 0, 1>(block, scales, factors, x, pairs);
+            if per_block > 2 {
+                self.add_pair::<K, 2, 3>(block, scales, factors, x, pairs);
+            }
+        }
+    }
 
-        let mut sum = group::<B, K, 0>(bytes, block, scales, x, simd.splat_f32s(0.0));
-        sum = group::<B, K, 1>(bytes, block, scales, x, sum);
-        if per_block > 2 {
-            sum = group::<B, K, 2>(bytes, block, scales, x, sum);
-            sum = group::<B, K, 3>(bytes, block, scales, x, sum);
-        }
-        sum = simd.mul_f32s(sum, simd.splat_f32s(of_scales));
-        if !matches!(K::ORDER, Order::Halves) {
-            let minima = bytes.to_floats(bytes.look_up(scales, bytes.load(&const { minimum_of_each_unit(K::ORDER) })));
-            let taken = simd.mul_f32s(minima, cast(bytes.load(&self.sums[BLOCK * at..][..4 * B::UNITS])));
-            sum = simd.mul_add_e_f32s(taken, simd.splat_f32s(-of_minima), sum);
-        }
-        self.total = simd.add_f32s(self.total, sum);
+    /// Adds a block's groups of units number `N` and `NEXT`. With a word for each unit's scale and one for its minimum,
+    /// both groups take a single vector of floats.
+    #[inline(always)]
+    fn add_pair<K: Block<B>, const N: usize, const NEXT: usize>(
+        &mut self,
+        block: &K,
+        scales: B::Vector,
+        factors: Floats<B>,
+        x: &[[B::Vector; GROUP]],
+        pairs: &[[B::Vector; 2]],
+    ) {
+        let (bytes, simd) = (self.bytes, self.bytes.simd());
+        let ([a, b, c, d, ..], [e, f, g, h, ..], [factor, term]) = (x[N], x[NEXT], pairs[N / 2]);
+        let dots =
+            [bytes.dot(block.codes::<N>(bytes), [a, b, c, d]), bytes.dot(block.codes::<NEXT>(bytes), [e, f, g, h])];
+        let [low, high] = bytes.interleave(dots);
+        let two = simd.add_u32s(cast(low), cast(high));
+        let whole = simd.add_u32s(two, cast(bytes.look_up(cast(two), bytes.repeat(NEIGHBOURS))));
+        let values = simd.mul_add_e_f32s(bytes.to_floats(cast(whole)), cast(factor), cast(term));
+        let small = bytes.look_up(scales, bytes.load(&const { scales_and_minima(N * B::UNITS, B::UNITS, K::ORDER) }));
+        self.total = simd.mul_add_e_f32s(values, simd.mul_f32s(bytes.to_floats(small), factors), self.total);
     }
 
     #[inline(always)]
@@ -76,14 +102,14 @@ impl<'a, B: Bytes> Sum<'a, B> {
 
 /// Adds the products of a block's group of units number `N`, each times its scale.
 #[inline(always)]
-fn group<B: Bytes, K: Block<B>, const N: usize>(
+fn by_halves<B: Bytes, K: Block<B>, const N: usize>(
     bytes: B,
     block: &K,
     scales: B::Vector,
     x: &[[B::Vector; GROUP]],
     sum: Floats<B>,
 ) -> Floats<B> {
-    let scale = bytes.look_up(scales, bytes.load(&const { scale_of_each_word(N * B::UNITS, K::ORDER) }));
+    let scale = bytes.look_up(scales, bytes.load(&const { scale_of_each_word(N * B::UNITS) }));
     bytes.simd().mul_add_e_f32s(bytes.product(block.codes::<N>(bytes), &x[N]), bytes.to_floats(scale), sum)
 }
 
@@ -93,25 +119,22 @@ const fn on_top(byte: usize) -> u32 {
 }
 
 /// For a group of units from `first` on. The last two words of a unit are its second half's.
-const fn scale_of_each_word(first: usize, order: Order) -> [u32; 16] {
+const fn scale_of_each_word(first: usize) -> [u32; 16] {
     let (mut words, mut word) = ([0; 16], 0);
     while word < 16 {
-        words[word] = on_top(match order {
-            Order::Halves => 2 * first + word / 2,
-            Order::ScalesThenMinima => first + word / 4,
-            Order::Pairs => 2 * (first + word / 4),
-        });
+        words[word] = on_top(2 * first + word / 2);
         word += 1;
     }
     words
 }
 
-/// And zeros after the last.
-const fn minimum_of_each_unit(order: Order) -> [u32; 16] {
-    let (mut words, mut unit) = ([0x8080_8080; 16], 0);
-    while unit < BLOCK {
-        words[unit] = on_top(if matches!(order, Order::Pairs) { 2 * unit + 1 } else { BLOCK + unit });
-        unit += 1;
+/// For two groups of `units` from `first` on, in the order of [`Inputs::pairs`].
+const fn scales_and_minima(first: usize, units: usize, order: Order) -> [u32; 16] {
+    let (mut words, mut word) = ([0; 16], 0);
+    while word < 16 {
+        let (unit, minimum) = (first + word / 2 % 2 * units + word / 4, word % 2);
+        words[word] = on_top(if matches!(order, Order::Pairs) { 2 * unit + minimum } else { minimum * BLOCK + unit });
+        word += 1;
     }
     words
 }

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use bytemuck::cast;
 use pulp::Simd;
 
+use super::inputs::splits_words;
 use super::vectors::Bytes;
 use crate::cpu::scales::{OFFSET, RowScales};
 use crate::cpu::unpack::PackedRows;
@@ -82,7 +83,7 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
                 *codes = bytes.look_up(self.table, *codes);
             }
         }
-        bytes.interleave(codes)
+        if splits_words([LOW, HIGH]) { bytes.interleave(codes) } else { codes }
     }
 }
 

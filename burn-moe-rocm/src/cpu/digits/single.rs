@@ -103,8 +103,8 @@ impl<B: Bytes, const HIGH: usize> Block<B> for PackedBlock<'_, B, HIGH> {
     const ORDER: Order = if HIGH == 2 { Order::Halves } else { Order::Pairs };
 
     #[inline(always)]
-    fn scales(&self) -> (u128, [u8; 4]) {
-        (cast(self.scales), self.factors.to_le_bytes())
+    fn scales(&self) -> (u128, [u16; 2]) {
+        (cast(self.scales), cast(self.factors))
     }
 
     #[inline(always)]

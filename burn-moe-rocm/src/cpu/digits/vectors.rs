@@ -45,7 +45,7 @@ pub trait Bytes: Copy + Send + Sync {
     /// A unit's digits, as [`dot`](Self::dot) takes them: 128 bits of each of four vectors.
     fn arrange(digits: &[i32; UNIT]) -> [[u64; 2]; 4];
     /// For each word, its eight products of an unsigned code and a value's digits. In each 128 bits, the first vector
-    /// of codes holds a unit's 0 to 7 and 16 to 23, and the second the rest.
+    /// of codes meets the first 16 digits that were [`arrange`](Self::arrange)d, and the second the rest.
     fn dot(self, codes: [Self::Vector; 2], digits: [Self::Vector; 4]) -> Self::Vector;
     /// Codes as they meet vectors of digits, in the first `OPERANDS / 2` places. If `SIGNED`, they are less `zero`.
     fn operands(self, codes: Self::Vector, zero: u8) -> [Self::Vector; 2];
@@ -54,8 +54,8 @@ pub trait Bytes: Copy + Send + Sync {
     fn to_floats(self, words: Self::Vector) -> Floats<Self>;
     /// In every 128 bits.
     fn repeat(self, bytes: u128) -> Self::Vector;
-    /// Two F16 values.
-    fn halves(self, bytes: [u8; 4]) -> [f32; 2];
+    /// Two F16 values in turn.
+    fn alternate_halves(self, halves: [u16; 2]) -> Floats<Self>;
     /// `UNITS` F16 values, each in all the words of its unit.
     fn spread_halves(self, halves: &[u16]) -> Floats<Self>;
 
@@ -171,7 +171,7 @@ impl Bytes for Avx2 {
     fn arrange(digits: &[i32; UNIT]) -> [[u64; 2]; 4] {
         let mut out = [[0i16; 8]; 4];
         for (at, &digit) in digits.iter().enumerate() {
-            out[at / 8 % 2 * 2 + at % 2][at / 16 * 4 + at % 8 / 2] = digit as i16;
+            out[at / 16 * 2 + at % 2][at % 16 / 2] = digit as i16;
         }
         cast(out)
     }
@@ -205,10 +205,9 @@ impl Bytes for Avx2 {
     }
 
     #[inline(always)]
-    fn halves(self, bytes: [u8; 4]) -> [f32; 2] {
+    fn alternate_halves(self, halves: [u16; 2]) -> pulp::f32x8 {
         // SAFETY: `try_new` has found F16C.
-        let [pair, _]: [[f32; 2]; 2] = cast(unsafe { _mm_cvtph_ps(cast([u32::from_le_bytes(bytes), 0, 0, 0])) });
-        pair
+        cast(unsafe { _mm256_cvtph_ps(cast([cast::<_, u32>(halves); 4])) })
     }
 
     #[inline(always)]
@@ -286,8 +285,7 @@ impl Bytes for Vnni {
         for (at, &whole) in digits.iter().enumerate() {
             (high[at], low[at]) = ((whole.wrapping_add(128) >> 8) as u8, whole as u8);
         }
-        let [high, low]: [[u64; 4]; 2] = cast([high, low]);
-        [[high[0], high[2]], [high[1], high[3]], [low[0], low[2]], [low[1], low[3]]]
+        cast([high, low])
     }
 
     #[inline(always)]
@@ -318,8 +316,9 @@ impl Bytes for Vnni {
     }
 
     #[inline(always)]
-    fn halves(self, bytes: [u8; 4]) -> [f32; 2] {
-        self.1.halves(bytes)
+    fn alternate_halves(self, halves: [u16; 2]) -> pulp::f32x16 {
+        // SAFETY: a `V4` exists only on a processor that has AVX-512.
+        cast(unsafe { _mm512_cvtph_ps(cast([cast::<_, u32>(halves); 8])) })
     }
 
     #[inline(always)]
