@@ -58,7 +58,7 @@ fn every_tile_height_matches(on: &On) {
     // Depths that are whole slices, more of them than there are stages and fewer.
     check_random(on, [2, 128, 512], [3, 2], [BF16, BF16], false);
     check_random(on, [2, 64, 256], [135, 2], [F16, F16], false);
-    // Wide enough for warpgroups, of which each expert's last tile leaves one idle.
+    // Wide enough for warpgroups, of which the busier expert's last tile leaves one idle.
     check_random(on, [2, 256, 512], [135, 2], [BF16, BF16], false);
 }
 
