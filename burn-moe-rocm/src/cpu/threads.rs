@@ -7,59 +7,49 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use rayon::Yield;
-use rayon::prelude::*;
 
 /// How long a thread stays awake for more. A GPU takes less between two layers' experts.
 const PATIENCE: Duration = Duration::from_micros(1500);
-/// A thread may start to linger while another job of its own waits, so it must end even if calls go on.
+/// A thread may start to linger while another job of its own waits, so it must end even if jobs go on.
 const LONGEST_LINGER: Duration = Duration::from_millis(50);
-
-/// Counts the calls from outside the pool, which lingering threads watch for.
-static CALLS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static LINGERING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A caller from outside the pool has other work between its calls, in which the pool would fall asleep. It and its
-/// helpers each take the next task until none is left, and the helpers then [`linger`].
+/// The caller and its helpers each take the next task until none is left. The caller has other work between its calls,
+/// in which the pool would fall asleep, so the helpers then [`linger`].
 pub fn share<T: Send>(tasks: Vec<T>, work: impl Fn(T) + Sync) {
-    if rayon::current_thread_index().is_some() {
-        return tasks.into_par_iter().for_each(&work);
-    }
-    let helpers = rayon::current_num_threads().min(tasks.len()).saturating_sub(1);
+    let (caller, helpers) =
+        (rayon::current_thread_index(), rayon::current_num_threads().min(tasks.len()).saturating_sub(1));
     let (tasks, busy) = (Mutex::new(tasks.into_iter()), AtomicUsize::new(helpers));
     let drain = || std::iter::from_fn(|| tasks.lock().ok()?.next()).for_each(&work);
     rayon::in_place_scope(|scope| {
         for _ in 0..helpers {
             scope.spawn(|_| {
                 drain();
-                if !LINGERING.get() {
-                    rayon::spawn(linger);
+                if !LINGERING.get() && rayon::current_thread_index() != caller {
+                    rayon::spawn(move || linger(caller));
                 }
                 busy.fetch_sub(1, SeqCst);
             });
         }
-        CALLS.fetch_add(1, SeqCst);
         drain();
-        // The scope would put this thread to sleep at once.
-        wait_until(|| busy.load(SeqCst) == 0);
+        // The scope would put this thread to sleep. Inside the pool, it takes back the jobs that nobody has started.
+        wait_until(|| {
+            rayon::yield_local();
+            busy.load(SeqCst) == 0
+        });
     });
 }
 
-/// Keeps one of the pool's threads awake while calls follow each other closely.
-fn linger() {
-    if LINGERING.replace(true) {
+/// Keeps one of the pool's threads awake while jobs follow each other closely, unless they come from that thread.
+fn linger(caller: Option<usize>) {
+    if rayon::current_thread_index() == caller || LINGERING.replace(true) {
         return;
     }
     let start = Instant::now();
-    while start.elapsed() < LONGEST_LINGER {
-        let seen = CALLS.load(SeqCst);
-        while rayon::yield_now() == Some(Yield::Executed) {}
-        if !wait_until(|| CALLS.load(SeqCst) != seen) {
-            break;
-        }
-    }
+    while start.elapsed() < LONGEST_LINGER && wait_until(|| rayon::yield_now() == Some(Yield::Executed)) {}
     LINGERING.set(false);
 }
 
