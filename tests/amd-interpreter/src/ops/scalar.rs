@@ -56,6 +56,7 @@ const OTHERS: &[Op] = table! {
     "mul_u64" => (a: u64, b: u64) -> u64 = a.wrapping_mul(b);
     "mul_hi_u32" => (a: u32, b: u32) -> u32 = (unsigned_product(a, b) >> 32) as u32;
     "mul_hi_i32" => (a: i32, b: i32) -> i32 = (signed_product(a, b) >> 32) as i32;
+    "abs_i32" => (a: i32) -> (i32, bool) = tested(a.wrapping_abs());
     "min_u32" => (a: u32, b: u32) -> (u32, bool) = (a.min(b), a < b);
     "min_i32" => (a: i32, b: i32) -> (i32, bool) = (a.min(b), a < b);
     "max_u32" => (a: u32, b: u32) -> (u32, bool) = (a.max(b), a >= b);

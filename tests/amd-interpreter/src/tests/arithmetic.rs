@@ -48,6 +48,16 @@ fn carries_cross_words_in_both_alus() {
 }
 
 #[test]
+fn the_extreme_integers_come_from_reversed_bits_and_magnitudes() {
+    let text = "v_bfrev_b32_e32 v2, -2
+                s_abs_i32 s4, 0x80000000
+                s_abs_i32 s5, -7
+                v_mov_b32_e32 v3, s4
+                v_mov_b32_e32 v4, s5";
+    assert_eq!(uniform(Cdna3, text, [0; 3]), [0x7fff_ffff, 0x8000_0000, 7]);
+}
+
+#[test]
 fn both_halves_of_a_dual_instruction_read_before_either_writes() {
     assert_eq!(uniform(Rdna3, "v_dual_mov_b32 v2, v3 :: v_dual_mov_b32 v3, v2", [1, 2]), [2, 1]);
 }
