@@ -1,6 +1,7 @@
 //! Stored weights, seen in place.
 
 use burn::tensor::DType;
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 /// One `[rows, depth]` matrix inside a tensor's storage. One of its two strides is 1.
@@ -37,6 +38,21 @@ impl<'a> Matrix<'a> {
             depth_stride: self.row_stride,
             ..self
         }
+    }
+
+    /// The storage from the first element to the last, as F32. Other dtypes are converted into `buffer`.
+    pub fn widened(self, buffer: &'a mut Vec<f32>) -> &'a [f32] {
+        let last = (self.rows - 1) * self.row_stride + (self.depth - 1) * self.depth_stride;
+        let range = self.start..=self.start + last;
+        if self.stored == DType::F32 {
+            return &bytemuck::cast_slice(self.bytes)[range];
+        }
+        buffer.resize(last + 1, 0.0);
+        match self.stored {
+            DType::F16 => bytemuck::cast_slice::<_, f16>(self.bytes)[range].convert_to_f32_slice(buffer),
+            _ => bytemuck::cast_slice::<_, bf16>(self.bytes)[range].convert_to_f32_slice(buffer),
+        }
+        buffer
     }
 
     /// One row's stored values, not yet rounded to the value dtype.

@@ -65,7 +65,7 @@ pub fn round<S: Simd>(simd: S, x: S::f32s, dtype: DType) -> S::f32s {
 
 /// `eˣ` as `2ⁿ·eʳ` with `|r| ≤ ½ ln 2`, where seven terms of the series reach F32's precision.
 #[inline(always)]
-fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+pub fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     // Past these the result is 0 or infinity. Comparisons, unlike min and max, let NaN through.
     let (low, high) = (simd.splat_f32s(-104.0), simd.splat_f32s(89.0));
     let x = simd.select_f32s(simd.less_than_f32s(x, low), low, x);

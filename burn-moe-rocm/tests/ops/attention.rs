@@ -6,18 +6,18 @@ use burn_moe_rocm::{Cache, Rotary};
 use crate::reference::{dot, rms_norm, round, softmax};
 use crate::support::{On, Random, prompt, values};
 
-struct Case {
-    heads: usize,
-    kv_heads: usize,
-    width: usize,
-    pairs: usize,
-    context: usize,
-    dtype: DType,
+pub struct Case {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub width: usize,
+    pub pairs: usize,
+    pub context: usize,
+    pub dtype: DType,
 }
 
 /// Feeds `passes` of (slot, position) to a cache of two slots, and checks each one's output. The second
 /// pass normalises its heads.
-fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
+pub fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
     let Case { heads, kv_heads, width, pairs, context, dtype } = case;
     let frequencies: Vec<f32> = (0..pairs).map(|i| 0.75f32.powi(i as i32)).collect();
     let rotate = |head: &[f64], position: usize| {

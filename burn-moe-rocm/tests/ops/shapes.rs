@@ -3,11 +3,12 @@
 use burn::tensor::DType::{F16, F32};
 use burn_moe_rocm::{Encoding, Experts, Layout};
 
+use crate::attention::{self, Case};
 use crate::experts::{check_random, run};
 use crate::linear;
 use crate::reference::{Call, Layer};
 use crate::samples::sample;
-use crate::support::{On, Random};
+use crate::support::{On, Random, prompt};
 
 /// A GPU compiles kernels for each, and an interpreted one is slow besides.
 fn cases(on: &On) -> impl Iterator<Item = Random> {
@@ -65,6 +66,19 @@ fn packed_experts_match(on: &On) {
             (Call::new(&x, &ids, &weights, dtype), Layer { shape, gate: gate.1, up: up.1, down: down.1 });
         let case = format!("{encodings:?}, {shape:?}, {tokens} × {top_k}, {dtype:?}");
         on.assert_close(run(on, &Experts::new(first, second, third), hidden, call), &layer.forward(call), &case);
+    }
+}
+
+/// The GPU's kernels take fewer widths. The prompts are long enough to end anywhere in a tile.
+#[test]
+fn attention_on_the_cpu_matches() {
+    for mut random in (0..60).map(Random::new) {
+        let (kv_heads, width, dtype) = (random.count(2), 1 + random.size(40), random.one_of(&crate::support::DTYPES));
+        let (heads, pairs) = (kv_heads * random.count(9), random.count(width / 2));
+        let [first, second, other] = [150, 70, 12].map(|most| random.count(most));
+        let passes = [prompt(1, 0..first), [prompt(0, 0..other), prompt(1, first..first + second)].concat()];
+        let context = (first + second).max(other);
+        attention::check(&On::cpu_native(), Case { heads, kv_heads, width, pairs, context, dtype }, &passes);
     }
 }
 

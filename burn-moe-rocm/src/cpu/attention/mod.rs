@@ -1,5 +1,7 @@
 //! Attention, with the cache read in place as a matrix of keys and one of values for each key head.
 
+mod tiled;
+
 use burn::backend::TensorMetadata;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
@@ -8,11 +10,22 @@ use super::matrix::Matrix;
 use super::product::product;
 use super::simd;
 use super::tensor::{floats, integers, store, store_at};
-use crate::extension::Attend;
+use crate::extension::{Attend, Run};
+
+/// A sequence with fewer tokens in the pass would leave most of a tile's lanes empty.
+const TILED_FROM: usize = 8;
+
+/// One head of one token.
+struct Query<'a> {
+    x: &'a [f32],
+    position: usize,
+    out: &'a mut [f32],
+}
 
 pub struct Pass<'a> {
     call: Attend,
-    /// Each token's slot and position, if it has a place in the cache.
+    runs: Vec<Run>,
+    /// Each token's run and position, if it has a place in the cache.
     places: Vec<Option<(usize, usize)>>,
     turns: &'a [f32],
 }
@@ -20,10 +33,11 @@ pub struct Pass<'a> {
 impl<'a> Pass<'a> {
     pub fn new(call: Attend, table: FlexTensor, turns: &'a [f32]) -> Self {
         let mut places = vec![None; call.pass.tokens];
-        for run in call.pass.runs(&integers(table), call.cache[0], call.cache[2]) {
-            (0..run.count).for_each(|offset| places[run.first + offset] = Some((run.slot, run.position + offset)));
+        let runs = call.pass.runs(&integers(table), call.cache[0], call.cache[2]);
+        for (index, run) in runs.iter().enumerate() {
+            (0..run.count).for_each(|offset| places[run.first + offset] = Some((index, run.position + offset)));
         }
-        Self { call, places, turns }
+        Self { call, runs, places, turns }
     }
 
     pub fn grouped(&self, [q, k, v]: [FlexTensor; 3], cache: &mut FlexTensor) -> FlexTensor {
@@ -74,8 +88,8 @@ impl<'a> Pass<'a> {
     /// Writes `[tokens, heads, width]` to the tokens' places, in the cache's heads from `first` on.
     fn write(&self, cache: &mut FlexTensor, first: usize, heads: usize, rows: &[f32]) {
         for (index, row) in rows.chunks(self.call.cache[3]).enumerate() {
-            if let Some((slot, position)) = self.places[index / heads] {
-                store_at(cache, self.start(slot, first + index % heads, position), row);
+            if let Some((run, position)) = self.places[index / heads] {
+                store_at(cache, self.start(self.runs[run].slot, first + index % heads, position), row);
             }
         }
     }
@@ -84,33 +98,41 @@ impl<'a> Pass<'a> {
     fn attend(&self, q: &[f32], cache: &FlexTensor, [key_heads, to_values, value_width]: [usize; 3]) -> Vec<f32> {
         let width = self.call.cache[3];
         let heads = q.len() / width / self.places.len();
-        // A task is some query heads that share each load of their keys. Halves of a large group keep two threads busy.
         let group = heads / key_heads;
-        let together = if group >= 8 && group.is_multiple_of(2) { group / 2 } else { group };
+        // For a token on its own, halves of a large group keep two threads busy.
+        let heads_together = if group >= 8 && group.is_multiple_of(2) { group / 2 } else { group };
         let mut out = vec![0.0; self.places.len() * heads * value_width];
-        let tasks = out.par_chunks_mut(together * value_width).zip(q.par_chunks(together * width));
-        tasks.enumerate().for_each(|(task, (out, q))| {
-            let Some((slot, position)) = self.places[task * together / heads] else { return };
-            let (head, rows) = (task * together % heads / group, position + 1);
-            let past = |head, depth| {
-                let start = self.start(slot, head, 0);
-                let (bytes, dtype) = (cache.bytes(), cache.dtype());
-                Matrix { bytes, stored: dtype, start, rows, depth, row_stride: width, depth_stride: 1, dtype }
-            };
-            let mut scores = vec![0.0; together * rows];
-            product(
-                &q.chunks(width).collect::<Vec<_>>(),
-                past(head, width),
-                &mut scores.chunks_mut(rows).collect::<Vec<_>>(),
-            );
-            scores.chunks_mut(rows).for_each(|scores| simd::softmax(scores, self.call.scale));
-            let values = past(to_values + head, value_width).transposed();
-            product(
-                &scores.chunks(rows).collect::<Vec<_>>(),
-                values,
-                &mut out.chunks_mut(value_width).collect::<Vec<_>>(),
-            );
+
+        // The queries of each run and key head, token by token.
+        let mut lists: Vec<Vec<Query>> = (0..self.runs.len() * key_heads).map(|_| Vec::new()).collect();
+        for (row, (x, out)) in q.chunks(width).zip(out.chunks_mut(value_width)).enumerate() {
+            if let Some((run, position)) = self.places[row / heads] {
+                lists[run * key_heads + row % heads / group].push(Query { x, position, out });
+            }
+        }
+        lists.par_iter_mut().enumerate().for_each(|(list, queries)| {
+            let (run, head) = (&self.runs[list / key_heads], list % key_heads);
+            let in_tiles = run.count >= TILED_FROM;
+            let together = if in_tiles { tiled::QUERIES } else { heads_together };
+            let attend = if in_tiles { tiled::attend } else { attend_one_token };
+            queries.par_chunks_mut(together).for_each(|queries| {
+                let rows = queries[queries.len() - 1].position + 1;
+                let past = |head, depth| {
+                    let (bytes, dtype, start) = (cache.bytes(), cache.dtype(), self.start(run.slot, head, 0));
+                    Matrix { bytes, stored: dtype, start, rows, depth, row_stride: width, depth_stride: 1, dtype }
+                };
+                attend(queries, past(head, width), past(to_values + head, value_width), self.call.scale);
+            });
         });
         out
     }
+}
+
+/// Some heads of one token, which share each load of their keys and values.
+fn attend_one_token(queries: &mut [Query], keys: Matrix, values: Matrix, scale: f32) {
+    let mut scores = vec![0.0; queries.len() * keys.rows];
+    let (x, mut out): (Vec<_>, Vec<_>) = queries.iter_mut().map(|query| (query.x, &mut *query.out)).unzip();
+    product(&x, keys, &mut scores.chunks_mut(keys.rows).collect::<Vec<_>>());
+    scores.chunks_mut(keys.rows).for_each(|scores| simd::softmax(scores, scale));
+    product(&scores.chunks(keys.rows).collect::<Vec<_>>(), values.transposed(), &mut out);
 }
