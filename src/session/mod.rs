@@ -21,6 +21,9 @@ use crate::{Error, Model, Result};
 pub(crate) use rehearsal::Rehearsed;
 use replay::Replay;
 
+/// The most tokens of prompts in a pass on the CPU. More would push an expert's inputs out of the processor's cache.
+const CPU_PASS: usize = 512;
+
 /// The tokens that [`Session::feed`] returns logits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -121,7 +124,12 @@ impl<'m> Session<'m> {
     ) -> Result<Vec<T>> {
         let mut out = Vec::new();
         let decoding = tokens.len() == lasts.len();
-        let most = if logits == Logits::All && !decoding { Pass::MAX_OUTPUTS } else { Pass::MAX_TOKENS };
+        let most = match logits {
+            _ if decoding => Pass::MAX_TOKENS,
+            Logits::All => Pass::MAX_OUTPUTS,
+            Logits::Last if self.model.device() == Device::flex() => CPU_PASS,
+            Logits::Last => Pass::MAX_TOKENS,
+        };
         for (tokens, first) in tokens.chunks(most).zip((0..).step_by(most)) {
             if decoding || logits == Logits::All {
                 out.push(take(self.forward_all(tokens, decoding)?)?);

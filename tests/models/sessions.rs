@@ -40,6 +40,17 @@ fn share_passes(on: &On, folder: &Path) {
 
 tests!(sequences_that_share_passes_do_not_mix on [cpu_native cpu_composable | gpu_native]);
 
+#[test]
+fn a_feed_may_lie_across_passes() {
+    for folder in KINDS.map(fixture) {
+        let (model, Reference { ids, logits, .. }) = (On::cpu_native().load(&folder, F32), Reference::of(&folder));
+        // The CPU's passes end every 512 tokens. The first ends no feed, and the second ends inside the second feed.
+        let (mut session, long) = (Session::new(&model, 3, 1000).unwrap(), ids.repeat(25));
+        let found = session.feed(&[(1, &long), (0, &ids), (2, &ids[..9])], Logits::Last).unwrap();
+        assert_close(&found[323..], &rows(&logits, &[39, 8]));
+    }
+}
+
 fn snapshots_and_clones_give_what_a_cold_run_gives(on: &On) {
     for folder in KINDS.map(fixture) {
         let (model, Reference { ids, logits, .. }) = (on.load(&folder, F32), Reference::of(&folder));
