@@ -238,8 +238,9 @@ def write_model(recipe: Recipe, streams: StreamFactory, folder: Path) -> None:
 
 def load_model(folder: Path, **options: object) -> torch.nn.Module:
     """Load the stored weights in float32, insisting that every tensor is present and used."""
+    # On a GPU, transformers would otherwise fetch kernels from the hub to replace its own definitions.
     model, problems = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
+        folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False, output_loading_info=True, **options
     )
     assert not any(problems.values()), problems
     return model.eval()
