@@ -179,3 +179,40 @@ fn multiply_rows<S: Simd, const R: usize>(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    /// Emulated vectors, since a processor picks only one width.
+    #[test]
+    fn the_vector_widths_of_neon_and_avx512_match_plain_loops() {
+        check(pulp::Scalar128b);
+        check(pulp::Scalar512b);
+    }
+
+    /// Three heads of each token, at positions on both sides of a tile's end.
+    fn check(simd: impl Simd) {
+        const WIDTH: usize = 11;
+        let (first, count, mut rng) = (POSITIONS - 7, QUERIES - 5, StdRng::seed_from_u64(1));
+        let mut random = |rows| (0..rows * WIDTH).map(|_| rng.random_range(-2.0..2.0)).collect::<Vec<f32>>();
+        let rows = first + count.div_ceil(3);
+        let (x, k, v, mut out) = (random(count), random(rows), random(rows), random(count));
+        let heads = x.chunks(WIDTH).zip(out.chunks_mut(WIDTH)).enumerate();
+        let mut queries: Vec<_> = heads.map(|(i, (x, out))| Query { x, position: first + i / 3, out }).collect();
+        let [keys, values] = [&k, &v].map(|stored| Matrix::of_values(stored, WIDTH));
+        Task { queries: &mut queries, keys, values, scale: 0.5 }.with_simd(simd);
+
+        for Query { x, position, out } in queries {
+            let score = |key: &[f32]| key.iter().zip(x).map(|(&k, &x)| f64::from(k) * f64::from(x)).sum::<f64>();
+            let weights: Vec<_> = k.chunks(WIDTH).take(position + 1).map(|key| (0.5 * score(key)).exp()).collect();
+            for (column, &found) in out.iter().enumerate() {
+                let sum: f64 = weights.iter().zip(v.chunks(WIDTH)).map(|(w, row)| w * f64::from(row[column])).sum();
+                let expected = sum / weights.iter().sum::<f64>();
+                assert!((f64::from(found) - expected).abs() < 1e-5, "{simd:?} at {position}: {found}, not {expected}");
+            }
+        }
+    }
+}
