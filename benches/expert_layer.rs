@@ -61,8 +61,11 @@ fn microseconds(
         let logits = Tensor::random([tokens, experts], Distribution::Normal(0.0, 1.0), device);
         inputs.push((normal([tokens, HIDDEN], 1.0, device), ops.route(logits, Router::top(top_k))?));
     }
-    device.sync()?;
     let calls = || inputs.iter().zip(sets.iter().cycle()).map(|((x, routes), set)| ops.experts(x.clone(), set, routes));
+    // A failed allocation shows only when a result is read.
+    for output in calls() {
+        output?.try_into_data()?;
+    }
     let mut graph = capture(device, || calls().collect::<Result<Vec<_>, _>>());
     graph.output().as_ref().map_err(Clone::clone)?;
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use burn::tensor::{DType, Device, capture};
 use burn_moe::{DeviceChoice, Ops, Policy};
+use burn_moe_checkpoint::one_line;
 use clap::Args;
 
 use cases::{CASES, Case, Inputs};
@@ -45,7 +46,7 @@ impl Selftest {
             if timed { format!("GB/s in {}", Inputs::timed_dtype(&device).name()) } else { String::new() }
         )?;
 
-        let mut mismatches = 0;
+        let (mut mismatches, mut unmeasured) = (0, Vec::new());
         for case in CASES {
             write!(out, "{:<24}", case.name)?;
             let before = mismatches;
@@ -60,9 +61,19 @@ impl Selftest {
                 write!(out, "{:<20}", format!("{} {error:.0e}", if matches { "ok" } else { "MISMATCH" }))?;
             }
             if timed && mismatches == before {
-                write!(out, "{:.0}", bytes_per_second(case, &device)? / 1e9)?;
+                match bytes_per_second(case, &device) {
+                    Ok(rate) => write!(out, "{:.0}", rate / 1e9)?,
+                    Err(error) => {
+                        write!(out, "not measured")?;
+                        unmeasured.push((case.name, error));
+                    }
+                }
+                device.memory_cleanup();
             }
             writeln!(out)?;
+        }
+        for (name, error) in unmeasured {
+            tracing::warn!("`{name}` was not measured: {}", one_line(&error));
         }
         ensure!(mismatches == 0, "{mismatches} results differ from their definitions");
         Ok(())
@@ -96,7 +107,8 @@ fn relative_error(case: &Case, device: &Device, dtype: DType) -> Result<f64> {
 fn bytes_per_second(case: &Case, device: &Device) -> Result<f64> {
     let mut inputs = Inputs::large(device);
     let mut call = (case.prepare)(&mut inputs);
-    device.sync()?;
+    // A kernel whose inputs were not allocated is skipped, and only reading its result says so.
+    call(native(case))?.slice([0..1, 0..1]).try_into_data()?;
     let mut graph = capture(device, || call(native(case)));
     graph.output().clone()?;
 
@@ -109,9 +121,5 @@ fn bytes_per_second(case: &Case, device: &Device) -> Result<f64> {
         }
         device.sync()?;
     }
-    let rate = (calls * inputs.bytes) as f64 / start.elapsed().as_secs_f64();
-    drop(graph);
-    drop(call);
-    device.memory_cleanup();
-    Ok(rate)
+    Ok((calls * inputs.bytes) as f64 / start.elapsed().as_secs_f64())
 }
