@@ -42,6 +42,9 @@ const PARTS: [&str; 12] = [
     "weight_shape",
     "bias",
 ];
+/// Long enough for the CPU's tiled attention, with a remainder after each size of tile.
+const PROMPT: [u32; 11] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10];
+const CONTEXT: usize = PROMPT.len() + 1;
 const DTYPES: [Dtype; 7] = [Dtype::I32, Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::U8, Dtype::F8_E4M3, Dtype::I64];
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -146,11 +149,15 @@ impl Reader {
 }
 
 fn options() -> LoadOptions {
-    LoadOptions::new(&Device::flex()).with_dtype(DType::F32).with_memory_limit(1 << 30).with_room_for(1, 2)
+    LoadOptions::new(&Device::flex()).with_dtype(DType::F32).with_memory_limit(1 << 30).with_room_for(1, CONTEXT)
 }
 
+/// A prompt and a decode step, which take different kernels.
 fn run(path: &Path) -> Result {
-    Ok(Session::new(&Model::load(path, &options())?, 1, 2)?.feed(&[(0, &[0, 1])], Logits::Last).map(drop)?)
+    let model = Model::load(path, &options())?;
+    let mut session = Session::new(&model, 1, CONTEXT)?;
+    session.feed(&[(0, &PROMPT)], Logits::Last)?;
+    Ok(session.feed(&[(0, &[0])], Logits::Last).map(drop)?)
 }
 
 fn gguf_header(name: &str) -> Vec<u8> {
