@@ -114,15 +114,12 @@ fn run(source: &Path, out: &Path, options: &ConvertOptions, progress: Report<'_>
         tensors.iter().map(|it| Entry::new(&it.name, encode::element(it.encoding), it.values.shape())).collect();
 
     let destination = Destination::new(out, options.force, &checkpoint)?;
-    let mut writer = match format {
-        Format::Gguf => {
-            metadata.extend(metadata::describe(&checkpoint, &config, options.weights, &mut notes)?);
-            destination.gguf(&metadata, &entries)?
-        }
-        Format::Hub => {
-            folder::write(&destination, &checkpoint, config, options.weights)?;
-            destination.safetensors(&entries)?
-        }
+    let mut writer = if format == Format::Gguf {
+        metadata.extend(metadata::describe(&checkpoint, &config, options.weights, &mut notes)?);
+        destination.gguf(&metadata, &entries)?
+    } else {
+        folder::write(&destination, &checkpoint, config, options.weights)?;
+        destination.safetensors(&entries)?
     };
     notes.iter().for_each(|note| tracing::warn!("{note}"));
 

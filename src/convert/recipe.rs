@@ -108,7 +108,7 @@ pub fn plan(tensors: Vec<(String, Values)>, kind: WeightType, format: Format) ->
             Format::Gguf => fitting(mix.encoding(&name, &values), values.depth()),
             // Vectors take no room, so they lose no bits.
             Format::Hub if values.shape().len() == 1 && !is_exact(&values.open().floats(0), usual) => Encoding::F32,
-            Format::Hub => usual,
+            _ => usual,
         };
         Planned { name, values, encoding }
     };

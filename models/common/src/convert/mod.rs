@@ -26,6 +26,7 @@ pub type Named = BTreeMap<String, Values>;
 
 /// How a model is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Format {
     /// A folder in Hugging Face layout.
     Hub,
