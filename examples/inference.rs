@@ -30,9 +30,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         let options = GenerateOptions::new(MAX_TOKENS)
             .with_sampling(tokenizer.sampling())
             .with_end_tokens(tokenizer.end_tokens());
-        let mut text = tokenizer.stream();
+        let mut text = tokenizer.stream().until(tokenizer.stop_strings());
         for id in model.generate(&tokenizer.encode(&question, true)?, &options)? {
             show(&text.push(id?)?)?;
+            if text.stopped() {
+                break;
+            }
         }
         show(&text.finish()?)?;
     }

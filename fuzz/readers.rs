@@ -79,7 +79,13 @@ impl Reader {
             "packing" => (Self::packing, (0..).zip(QUANTISED).map(|(at, name)| describe_packing(at, name)).collect()),
             "evaluation" => {
                 let line = "{\"context\": \"Two and two\", \"choices\": [\"four\", \"f\\u00fcnf\"], \"answer\": 0}";
-                (Self::evaluation, vec![line.into(), format!("\u{feff}{line}\r\n\r\n{line}\n").into()])
+                let benchmarks = r#"[
+                    {"activity_label": "A", "ctx_a": "b [title] c", "ctx_b": "d", "endings": ["[step] e"], "label": "0"},
+                    {"question": "a", "choices": {"text": ["b", "c"], "label": ["A", "B"]}, "answerKey": "B"},
+                    {"subject": "a_b", "question": "c", "choices": ["d", "e"], "answer": 1}
+                ]"#;
+                let untidy = format!("\u{feff}{line}\r\n\r\n{line}\n");
+                (Self::evaluation, vec![line.into(), untidy.into(), benchmarks.into()])
             }
             _ => return None,
         };

@@ -29,9 +29,12 @@
 //! let tokenizer = Tokenizer::load(folder)?;
 //!
 //! let options = GenerateOptions::new(8).with_end_tokens(tokenizer.end_tokens());
-//! let mut text = tokenizer.stream();
+//! let mut text = tokenizer.stream().until(tokenizer.stop_strings());
 //! for id in model.generate(&tokenizer.encode("The three primary colors", true)?, &options)? {
 //!     print!("{}", text.push(id?)?);
+//!     if text.stopped() {
+//!         break;
+//!     }
 //! }
 //! println!("{}", text.finish()?);
 //! # Ok::<(), burn_moe::Error>(())
@@ -53,6 +56,7 @@ mod generate;
 pub mod hub;
 mod model;
 mod rank;
+mod reasoning;
 mod sample;
 mod session;
 mod tokenizer;

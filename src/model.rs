@@ -3,6 +3,7 @@ use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, StreamId, Tensor};
+use burn_moe_checkpoint::MappedFiles;
 use burn_moe_common::{Architecture, Checkpoint, LanguageModel, Loader};
 use burn_moe_deepseek_v2::DeepSeekV2;
 use burn_moe_granite::GraniteMoe;
@@ -29,6 +30,8 @@ pub struct Model {
     stream: StreamId,
     #[module(skip)]
     rehearsed: Rehearsed,
+    #[module(skip)]
+    files: MappedFiles,
 }
 
 /// How far the weights have come.
@@ -87,6 +90,9 @@ fn architecture_key(loader: &Loader) -> &'static str {
 impl Model {
     /// Loads a folder in Hugging Face layout, or a GGUF file (feature `gguf`). Every tensor is checked, and
     /// so is the model's size, before any is uploaded.
+    ///
+    /// On the CPU, weights may stay mapped. If their file is then written to, every pass fails with its name. A
+    /// program should call [`burn_moe_checkpoint::catch_bus_errors`] to survive a file that shrinks during a pass.
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         Self::load_with_progress(path, options, |_| ControlFlow::Continue(()))
     }
@@ -100,8 +106,8 @@ impl Model {
     ) -> Result<Self> {
         let model = Self::open(path, options)?;
         let total = model.plan.weight_bytes();
-        let go_on = |done: u64| progress(LoadProgress { done, total }).is_continue();
-        let whole = model.in_turn(|| model.plan.upload_while(&model.network, go_on))?;
+        let go_on = |done: u64| progress(LoadProgress { done, total }).is_continue() && model.files.check().is_ok();
+        let whole = model.with_weights(|| Ok(model.plan.upload_while(&model.network, go_on)?))?;
         if whole { Ok(model) } else { Err(Error::Cancelled) }
     }
 
@@ -109,7 +115,10 @@ impl Model {
     /// also the model to load the record of a GGUF or quantised one into.
     pub fn open(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let checkpoint = Checkpoint::open(path)?;
-        Self::build(checkpoint.config(), &checkpoint.config_file(), Loader::new(&checkpoint, options)?, options)
+        let loader = Loader::new(&checkpoint, options)?;
+        let build = || Self::build(checkpoint.config(), &checkpoint.config_file(), loader, options);
+        let model = checkpoint.files().while_unchanged(build)?;
+        Ok(Self { files: checkpoint.files().clone(), ..model })
     }
 
     /// The model that a `config.json` describes, with zeros for weights, to load a Burn record into.
@@ -129,7 +138,15 @@ impl Model {
         let devices = [std::slice::from_ref(&options.device), &options.more_devices].concat();
         let planned = in_turn(&devices, stream, || Network::plan(config, loader));
         let (network, plan) = planned.map_err(|error| error.in_file(file))?;
-        Ok(Self { network, plan, ops, architecture, stream, rehearsed: Rehearsed::default() })
+        Ok(Self {
+            network,
+            plan,
+            ops,
+            architecture,
+            stream,
+            rehearsed: Rehearsed::default(),
+            files: MappedFiles::default(),
+        })
     }
 
     /// The checkpoint's own name for its architecture.
@@ -176,6 +193,11 @@ impl Model {
 
     pub(crate) fn in_turn<T>(&self, work: impl FnOnce() -> T) -> T {
         in_turn(&self.network().stage_devices(), self.stream, work)
+    }
+
+    /// Runs `work`, which reads the weights, in its turn. Fails if a mapped file changed before or during it.
+    pub(crate) fn with_weights<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.in_turn(|| self.files.while_unchanged(work))
     }
 
     /// Whether a pass is all GPU kernels. Composable ops read back to the host, which a graph cannot hold.

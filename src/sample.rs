@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// How to choose a token. The default is greedy; [`Tokenizer::sampling`](crate::Tokenizer::sampling) has what a
 /// model's files ask for.
 ///
-/// The penalties apply first, then the temperature, top-k, top-p and min-p, each to what the one before left.
+/// The penalties and bans apply first, then the temperature, top-k, top-p and min-p, each to what the one before left.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -29,6 +29,10 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Is taken from a token's logit once for each time that it has been chosen.
     pub frequency_penalty: f32,
+    /// Tokens that are never chosen.
+    pub suppress_tokens: Vec<u32>,
+    /// Bans any token that would repeat a run of this many tokens, of the prompt or chosen since. 0 bans none.
+    pub no_repeat_ngram_size: usize,
     /// Makes sampling repeatable. `None` draws one.
     pub seed: Option<u64>,
 }
@@ -43,15 +47,17 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            suppress_tokens: Vec::new(),
+            no_repeat_ngram_size: 0,
             seed: None,
         }
     }
 }
 
 impl Sampling {
-    /// Whether the token is always the first of those with the largest logit: no temperature and no penalty.
+    /// Whether the token is always the first of those with the largest logit: no temperature, penalty or ban.
     pub fn is_argmax(&self) -> bool {
-        self.temperature == 0.0 && !self.has_penalties()
+        self.temperature == 0.0 && !self.has_penalties() && !self.has_bans()
     }
 
     /// Fails with the first setting that is out of range.
@@ -76,6 +82,10 @@ impl Sampling {
     fn has_penalties(&self) -> bool {
         self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
+
+    fn has_bans(&self) -> bool {
+        !self.suppress_tokens.is_empty() || self.no_repeat_ngram_size > 0
+    }
 }
 
 /// Chooses the tokens of one sequence, for callers that drive a [`Session`](crate::Session) themselves.
@@ -86,6 +96,8 @@ pub struct Sampler {
     rng: Xoshiro256PlusPlus,
     /// How often each token has been chosen, with 0 for those only in the prompt. Empty without penalties.
     seen: BTreeMap<u32, u32>,
+    /// The prompt, then the tokens chosen. Empty unless n-grams are banned.
+    history: Vec<u32>,
 }
 
 impl Sampler {
@@ -94,18 +106,39 @@ impl Sampler {
         options.check()?;
         let seen = if options.has_penalties() { prompt.iter().map(|&id| (id, 0)).collect() } else { BTreeMap::new() };
         let rng = Xoshiro256PlusPlus::seed_from_u64(options.seed.unwrap_or_else(rand::random));
-        Ok(Self { options: options.clone(), rng, seen })
+        let history = if options.no_repeat_ngram_size > 0 { prompt.to_vec() } else { Vec::new() };
+        Ok(Self { options: options.clone(), rng, seen, history })
     }
 
     /// The next token, which the penalties then count. Fails if a logit is NaN or the largest is infinite.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        if !self.options.has_penalties() {
+        if !self.options.has_penalties() && !self.options.has_bans() {
             return self.draw(logits);
         }
-        let penalised = self.penalised(logits);
-        let id = self.draw(&penalised)?;
-        *self.seen.entry(id).or_default() += 1;
+        let mut logits = self.penalised(logits);
+        for id in self.options.suppress_tokens.iter().copied().chain(self.repeats()) {
+            if let Some(logit) = logits.get_mut(id as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        let id = self.draw(&logits)?;
+        if self.options.has_penalties() {
+            *self.seen.entry(id).or_default() += 1;
+        }
+        if self.options.no_repeat_ngram_size > 0 {
+            self.history.push(id);
+        }
         Ok(id)
+    }
+
+    /// The tokens that would complete an n-gram that the history already has.
+    fn repeats(&self) -> Vec<u32> {
+        let size = self.options.no_repeat_ngram_size;
+        if size == 0 {
+            return Vec::new();
+        }
+        let repeating = self.history.windows(size).filter(|ngram| self.history.ends_with(&ngram[..size - 1]));
+        repeating.map(|ngram| ngram[size - 1]).collect()
     }
 
     fn penalised(&self, logits: &[f32]) -> Vec<f32> {
@@ -196,6 +229,18 @@ mod tests {
         assert_draws(Sampling { top_p: 0.0, ..Sampling::default() }, one);
         assert_draws(Sampling { min_p: 0.5, ..Sampling::default() }, two);
         assert_draws(Sampling { top_k: 2, top_p: 0.55, ..Sampling::default() }, one);
+    }
+
+    #[test]
+    fn a_banned_token_gives_way_to_the_next_likeliest() {
+        let chosen = |options: Sampling| {
+            assert!(!options.is_argmax());
+            let mut sampler = Sampler::new(&options, &[0, 1]).unwrap();
+            [(); 5].map(|()| sampler.sample(&[4.0, 3.0, 2.0, 1.0]).unwrap())
+        };
+        assert_eq!(chosen(Sampling { suppress_tokens: vec![0, 1, 99], ..Sampling::default() }), [2; 5]);
+        // After 0 1 0 0, both 0 1 and 0 0 have been seen.
+        assert_eq!(chosen(Sampling { no_repeat_ngram_size: 2, ..Sampling::default() }), [0, 0, 2, 0, 3]);
     }
 
     #[test]

@@ -14,14 +14,24 @@ pub type Tensors = BTreeMap<String, StoredTensor>;
 /// In all shards. Quantised models that store each expert apart reach about a tenth of it.
 const MAX_TENSORS: usize = 1 << 20;
 
+/// Maps a file that is read at once. Tensors outlive the call, so their files go through `MappedFiles`.
 pub fn map(path: &Path) -> Result<Bytes> {
+    map_open(&open(path)?, path).map(Bytes::from_owner)
+}
+
+pub fn open(path: &Path) -> Result<File> {
     // Opening a pipe would wait for ever.
     if !path.metadata().map_err(Error::io(path))?.is_file() {
         return Err(Error::invalid(path, "not a regular file"));
     }
-    let file = File::open(path).map_err(Error::io(path))?;
-    // SAFETY: the map is read-only, and `Checkpoint::open` requires that nobody changes the file meanwhile.
-    let bytes = Bytes::from_owner(unsafe { Mmap::map(&file) }.map_err(Error::io(path))?);
+    File::open(path).map_err(Error::io(path))
+}
+
+/// Maps `file`, which was opened at `path`, unless it is only a stand-in for the real one.
+pub fn map_open(file: &File, path: &Path) -> Result<Mmap> {
+    // SAFETY: the map is read-only, and `Checkpoint::open` requires that nobody changes the file meanwhile. That
+    // cannot be enforced, so `MappedFiles` tells when it happened.
+    let bytes = unsafe { Mmap::map(file) }.map_err(Error::io(path))?;
     let start = bytes[..bytes.len().min(64)].trim_ascii_start().to_ascii_lowercase();
     if start.starts_with(b"version https://git-lfs") {
         return Err(Error::invalid(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));

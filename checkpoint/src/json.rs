@@ -16,7 +16,12 @@ pub fn read_text(path: &Path) -> Result<String> {
     let bytes = map(path)?;
     check_length(&bytes).map_err(|problem| Error::invalid(path, problem))?;
     let text = str::from_utf8(&bytes).map_err(|error| Error::invalid(path, format_args!("not UTF-8: {error}")))?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).to_owned())
+    Ok(strip_bom(text).to_owned())
+}
+
+/// `text` without the byte-order mark that some editors put at the start of a UTF-8 file.
+pub fn strip_bom(text: &str) -> &str {
+    text.strip_prefix('\u{feff}').unwrap_or(text)
 }
 
 /// Reads such a file as JSON, of up to four million values.

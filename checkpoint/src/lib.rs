@@ -7,23 +7,33 @@
 #[cfg(target_endian = "big")]
 compile_error!("tensors are used in place, and files hold them little-endian");
 
+mod bus_error;
 mod error;
 mod files;
 #[cfg(feature = "gguf")]
 mod gguf;
+mod inputs;
 mod json;
+mod mapping;
 mod safetensors;
 mod write;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+pub use bus_error::catch_bus_errors;
 use bytes::Bytes;
 pub use error::{Error, Result, one_line};
 pub use files::gguf_file;
-pub use json::{read_json, read_text};
+pub use inputs::is_same_file;
+pub use json::{read_json, read_text, strip_bom};
+pub use mapping::MappedFiles;
 pub use safetensors::{INDEX_FILE, WEIGHTS_FILE, shard_names, write_f32};
 pub use write::{Destination, Entry, Setting, TensorWriter};
+
+const CONFIG_FILE: &str = "config.json";
+/// The folder of a model's named chat templates.
+const TEMPLATES_FOLDER: &str = "additional_chat_templates";
 
 /// The type of a stored tensor's elements.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,25 +93,36 @@ pub struct Checkpoint {
     is_gguf: bool,
     config: serde_json::Value,
     tensors: files::Tensors,
+    files: MappedFiles,
 }
 
 impl Checkpoint {
     /// Opens a folder, a GGUF file, or any shard of a split one; [`gguf_file`] tells which `path` is.
-    /// The files must not be changed while any of their tensors is alive.
+    /// The files must not be changed while any of their tensors is alive; [`files`](Self::files) tells if one was.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let folder = path.as_ref();
-        match gguf_file(folder)? {
+        let gguf = gguf_file(path.as_ref())?;
+        let is_gguf = gguf.is_some();
+        let path = gguf.unwrap_or_else(|| path.as_ref().to_owned());
+        let mut files = MappedFiles::default();
+        let read = Self::read(&path, is_gguf, &mut files);
+        files.check()?;
+        let (config, tensors) = read?;
+        Ok(Self { path, is_gguf, config, tensors, files })
+    }
+
+    fn read(path: &Path, is_gguf: bool, mapped: &mut MappedFiles) -> Result<(serde_json::Value, files::Tensors)> {
+        match is_gguf {
             #[cfg(feature = "gguf")]
-            Some(path) => gguf::read(&path).map(|(config, tensors)| Self { path, is_gguf: true, config, tensors }),
+            true => gguf::read(path, mapped),
             #[cfg(not(feature = "gguf"))]
-            Some(path) => Err(Error::invalid(&path, "not a folder, and this build lacks the `gguf` feature")),
-            None => Ok(Self {
-                config: read_json(&folder.join("config.json"))?,
-                tensors: safetensors::read_folder(folder)?,
-                path: folder.to_owned(),
-                is_gguf: false,
-            }),
+            true => Err(Error::invalid(path, "not a folder, and this build lacks the `gguf` feature")),
+            false => Ok((read_json(&path.join(CONFIG_FILE))?, safetensors::read_folder(path, mapped)?)),
         }
+    }
+
+    /// The files that its tensors lie in.
+    pub fn files(&self) -> &MappedFiles {
+        &self.files
     }
 
     /// The folder, or the GGUF file.
@@ -116,7 +137,7 @@ impl Checkpoint {
 
     /// The file that holds its [`config`](Self::config).
     pub fn config_file(&self) -> PathBuf {
-        if self.is_gguf { self.path.clone() } else { self.path.join("config.json") }
+        if self.is_gguf { self.path.clone() } else { self.path.join(CONFIG_FILE) }
     }
 
     /// The contents of `config.json`, or a GGUF file's metadata as one flat object.

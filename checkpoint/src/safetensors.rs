@@ -5,9 +5,9 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
-use crate::files::{Tensors, insert, map};
+use crate::files::{Tensors, insert};
 use crate::json::check_size;
-use crate::{Element, Error, Result, StoredTensor, read_json};
+use crate::{Element, Error, MappedFiles, Result, StoredTensor, read_json};
 
 /// The file that holds a checkpoint's weights, unless they are sharded.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -30,21 +30,21 @@ pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     }
 }
 
-pub(crate) fn read_folder(folder: &Path) -> Result<Tensors> {
+pub(crate) fn read_folder(folder: &Path, mapped: &mut MappedFiles) -> Result<Tensors> {
     // The single file comes first, as it does in transformers.
     let sharded = !folder.join(WEIGHTS_FILE).exists() && folder.join(INDEX_FILE).exists();
     let files = if sharded { shard_names(&folder.join(INDEX_FILE))? } else { [WEIGHTS_FILE.to_owned()].into() };
     let mut tensors = BTreeMap::new();
     for path in files.iter().map(|file| folder.join(file)) {
-        for (name, tensor) in read_file(&path)? {
+        for (name, tensor) in read_file(&path, mapped)? {
             insert(&mut tensors, name, tensor)?;
         }
     }
     Ok(tensors)
 }
 
-fn read_file(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
-    let bytes = map(path)?;
+fn read_file(path: &Path, mapped: &mut MappedFiles) -> Result<Vec<(String, StoredTensor)>> {
+    let bytes = mapped.map(path)?;
     let header =
         bytes.split_first_chunk().and_then(|(&length, rest)| rest.get(..u64::from_le_bytes(length).try_into().ok()?));
     check_size(header.unwrap_or_default()).map_err(|problem| Error::invalid(path, problem))?;

@@ -3,6 +3,7 @@ use std::io::{ErrorKind, IsTerminal, Write};
 use anyhow::{Context, Result};
 use burn_moe::chat::{self, ChatTemplate, Piece, Reply};
 use burn_moe::{Cancel, Error, FinishReason, Tokenizer};
+use burn_moe_checkpoint::strip_bom;
 use clap::Args;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
@@ -30,14 +31,14 @@ impl Chat {
     pub fn run(self) -> Result<()> {
         let (path, options) = self.model.prepare()?;
         let tokenizer = Tokenizer::load(&path)?;
-        let (template, sampling) = (ChatTemplate::of(&tokenizer)?, self.sampling.over(&tokenizer)?);
+        let (template, sampling) = (ChatTemplate::of(&tokenizer)?, self.sampling.over(tokenizer.chat_sampling())?);
         let model = progress::load(&path, &options.with_room_for(1, self.model.context().unwrap_or(DEFAULT_CONTEXT)))?;
         let context = self.model.context().unwrap_or(DEFAULT_CONTEXT.min(model.max_context()));
 
         let cancel = Cancel::default();
         let mut chat = chat::Chat::with_template(&model, &tokenizer, template, context)?;
         (chat.messages, chat.options.thinking) = (self.conversation.opening(), self.conversation.thinking());
-        (chat.sampling, chat.stop) = (sampling, self.sampling.stop.clone());
+        (chat.sampling, chat.stop) = (sampling, self.sampling.stop_strings(&tokenizer));
         (chat.max_tokens, chat.cancel) = (self.max_tokens.unwrap_or(usize::MAX), Some(cancel.clone()));
 
         let interactive = std::io::stdin().is_terminal();
@@ -62,7 +63,7 @@ impl Chat {
             };
             editor.add_history_entry(line.as_str())?;
             cancel.reset();
-            match line.trim_start_matches('\u{feff}').trim() {
+            match strip_bom(&line).trim() {
                 "" => {}
                 "/exit" => return Ok(()),
                 "/clear" => chat.messages = self.conversation.opening(),

@@ -22,6 +22,9 @@ pub struct Convert {
     /// Replace the file, or the model in the folder
     #[arg(long)]
     force: bool,
+    /// Write a GGUF file even if llama.cpp would ignore one of its settings and give other answers
+    #[arg(long)]
+    burn_moe_only: bool,
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -32,13 +35,12 @@ fn weight_types() -> impl TypedValueParser<Value = WeightType> {
 
 impl Convert {
     pub fn run(self) -> Result<()> {
-        static INTERRUPTED: AtomicBool = AtomicBool::new(false);
         let (source, _) = self.model.prepare()?;
         // Stopping between two writes removes the temporary files.
-        ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed)).context("cannot catch Ctrl-C")?;
+        catch_signals()?;
 
         let bar = crate::progress::bar("{msg:40!} {wide_bar} {bytes}/{total_bytes} {eta}");
-        let options = ConvertOptions::new(self.weights).with_force(self.force);
+        let options = ConvertOptions::new(self.weights).with_force(self.force).with_burn_moe_only(self.burn_moe_only);
         let converted = convert(source, &self.out, &options, |progress| {
             bar.set_length(progress.total);
             bar.set_message(progress.tensor.to_owned());
@@ -50,4 +52,26 @@ impl Convert {
         let (out, size) = (self.out.display(), ByteSize(converted.bytes));
         Ok(writeln!(std::io::stdout(), "{out}: {} tensors, {size}", converted.tensors)?)
     }
+}
+
+/// Set by a signal that asks the program to end.
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Catches Ctrl-C, SIGTERM and SIGHUP. ctrlc's `termination` feature would also catch the last two in `chat`, where
+/// the handler only ends a reply, and would undo `nohup`.
+fn catch_signals() -> Result<()> {
+    extern "C" fn interrupt(_: std::ffi::c_int) {
+        INTERRUPTED.store(true, Ordering::Relaxed);
+    }
+
+    #[cfg(unix)]
+    for signal in [libc::SIGTERM, libc::SIGHUP] {
+        // SAFETY: the handler only stores to an atomic.
+        unsafe {
+            if libc::signal(signal, libc::SIG_IGN) != libc::SIG_IGN {
+                libc::signal(signal, interrupt as *const () as libc::sighandler_t);
+            }
+        }
+    }
+    ctrlc::set_handler(|| interrupt(0)).context("cannot catch Ctrl-C")
 }

@@ -39,12 +39,15 @@ impl Generate {
         let tokenizer = Tokenizer::load(&path)?;
         let prompt_ids = self.encode(&prompt, &tokenizer)?;
         let mut options = GenerateOptions::new(self.max_tokens).with_end_tokens(tokenizer.end_tokens());
-        (options.sampling, options.context) = (self.sampling.over(&tokenizer)?, self.model.context());
+        options.sampling =
+            self.sampling.over(if self.chat { tokenizer.chat_sampling() } else { tokenizer.sampling() })?;
+        options.context = self.model.context();
         let context = prompt_ids.len().saturating_add(self.max_tokens).min(options.context.unwrap_or(usize::MAX));
         let model = progress::load(&path, &load.with_room_for(1, context))?;
 
         let mut generation = model.generate(&prompt_ids, &options)?;
-        let mut stream = tokenizer.stream().until(self.sampling.stop.as_slice());
+        let stream = if self.chat { tokenizer.reply_stream(&prompt_ids)? } else { tokenizer.stream() };
+        let mut stream = stream.until(self.sampling.stop_strings(&tokenizer).as_slice());
         let (mut out, mut ids, mut text) = (std::io::stdout().lock(), Vec::new(), String::new());
         while !stream.stopped()
             && let Some(id) = generation.next().transpose()?

@@ -3,9 +3,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use burn_moe::{Logits, Session};
+use burn_moe_checkpoint::Checkpoint;
 use clap::Args;
 
 use crate::options::ModelOptions;
+use crate::progress;
 
 #[derive(Args)]
 pub struct WriteLogits {
@@ -25,7 +27,9 @@ pub struct WriteLogits {
 impl WriteLogits {
     pub fn run(self) -> Result<()> {
         let tokens = self.model.fit(self.ids.len())?;
-        let model = self.model.load(1, tokens)?;
+        let (path, load) = self.model.prepare()?;
+        Checkpoint::open(&path)?.check_output(&self.out)?;
+        let model = progress::load(&path, &load.with_room_for(1, tokens))?;
         let mut session = Session::new(&model, 1, tokens)?;
         let mut logits = Vec::new();
         for ids in self.ids.chunks(self.step.map_or(tokens, NonZeroUsize::get)) {

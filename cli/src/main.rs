@@ -64,6 +64,7 @@ fn run(command: Command) -> anyhow::Result<()> {
 
 fn main() -> ExitCode {
     log::install();
+    burn_moe_checkpoint::catch_bus_errors();
     match panics::as_errors(|| run(Command::parse())) {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever was reading has what they wanted.

@@ -1,6 +1,5 @@
 //! The options that the commands which take a model share.
 
-use std::io::Read;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
@@ -8,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use burn::tensor::DType;
 use burn_moe::hub::{self, Files};
 use burn_moe::{CpuExperts, DeviceChoice, LoadOptions, Model, Ops, Policy, Residency};
+use burn_moe_checkpoint::strip_bom;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 
@@ -97,11 +97,12 @@ impl ModelOptions {
 
         let bar = progress::bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
         let folder = hub::fetch(name, files, |progress| {
-            if bar.message() != progress.file {
+            let message = format!("{}{}", if progress.checking { "checking " } else { "" }, progress.file);
+            if bar.message() != message {
                 bar.reset();
                 bar.set_length(progress.total);
-                bar.set_message(progress.file.to_owned());
-                if bar.is_hidden() {
+                bar.set_message(message);
+                if bar.is_hidden() && !progress.checking {
                     eprintln!("downloading {} ({} bytes)", progress.file, progress.total);
                 }
             }
@@ -169,7 +170,6 @@ pub fn text_or_stdin(argument: String) -> Result<String> {
     if argument != "-" {
         return Ok(argument);
     }
-    let mut text = String::new();
-    std::io::stdin().read_to_string(&mut text).context("cannot read standard input")?;
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+    let text = std::io::read_to_string(std::io::stdin()).context("cannot read standard input")?;
+    Ok(strip_bom(&text).to_owned())
 }

@@ -32,15 +32,20 @@ pub struct SamplingOptions {
     /// Makes sampling repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// End the output before this text; may be repeated
+    /// End the output before this text, but not a reply's reasoning; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub stop: Vec<String>,
+    stop: Vec<String>,
 }
 
 impl SamplingOptions {
-    /// The model's sampling, with what the flags change.
-    pub fn over(&self, tokenizer: &Tokenizer) -> Result<Sampling> {
-        let mut sampling = tokenizer.sampling().clone();
+    /// The model's stop strings, and those of the flags.
+    pub fn stop_strings(&self, tokenizer: &Tokenizer) -> Vec<String> {
+        [tokenizer.stop_strings(), self.stop.as_slice()].concat()
+    }
+
+    /// The model's `defaults`, with what the flags change.
+    pub fn over(&self, defaults: &Sampling) -> Result<Sampling> {
+        let mut sampling = defaults.clone();
         sampling.temperature = self.temperature.unwrap_or(sampling.temperature);
         sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
         sampling.top_p = self.top_p.unwrap_or(sampling.top_p);

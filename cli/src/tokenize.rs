@@ -1,4 +1,4 @@
-use std::io::Write;
+use std::io::{BufWriter, Write};
 
 use anyhow::Result;
 use burn_moe::Tokenizer;
@@ -22,6 +22,10 @@ impl Tokenize {
     pub fn run(self) -> Result<()> {
         let tokenizer = Tokenizer::load(self.model.path(Files::Tokenizer)?)?;
         let ids = tokenizer.encode(&text_or_stdin(self.text)?, !self.no_special)?;
-        Ok(writeln!(std::io::stdout(), "{}", serde_json::json!(ids))?)
+        let mut out = BufWriter::new(std::io::stdout().lock());
+        // As an I/O error, a closed pipe ends the program quietly.
+        serde_json::to_writer(&mut out, &ids).map_err(std::io::Error::from)?;
+        writeln!(out)?;
+        Ok(out.flush()?)
     }
 }

@@ -14,11 +14,11 @@ pub struct Chat<'m> {
     pub messages: Vec<Message>,
     /// Tools, thinking, and the template's other variables.
     pub options: TemplateOptions,
-    /// How tokens are chosen: at first, as the model's files say.
+    /// How tokens are chosen: at first, [`Tokenizer::chat_sampling`].
     pub sampling: Sampling,
     /// The most tokens in a reply: at first, as many as the context holds.
     pub max_tokens: usize,
-    /// Strings that end a reply, and are not part of it.
+    /// Strings that end a reply once its reasoning is over, and are not part of it: at first, the model's own.
     pub stop: Vec<String>,
     /// Ends a reply from another thread.
     pub cancel: Option<Cancel>,
@@ -50,9 +50,9 @@ impl<'m> Chat<'m> {
         Ok(Self {
             messages: Vec::new(),
             options: TemplateOptions::default(),
-            sampling: tokenizer.sampling().clone(),
+            sampling: tokenizer.chat_sampling().clone(),
             max_tokens: usize::MAX,
-            stop: Vec::new(),
+            stop: tokenizer.stop_strings().to_vec(),
             cancel: None,
             model,
             tokenizer,
@@ -85,6 +85,7 @@ impl<'m> Chat<'m> {
             GenerateOptions::new(self.max_tokens).with_sampling(&self.sampling).with_end_tokens(tokenizer.end_tokens());
         (options.context, options.cancel) = (Some(self.context), self.cancel.clone());
         let continuation = Continuation::new(self.model, &ids, &options)?;
+        let text = tokenizer.reply_stream(&ids)?.until(self.stop.as_slice());
 
         // The last token is always fed, for its logits.
         let reusable = &ids[..ids.len() - 1];
@@ -92,7 +93,7 @@ impl<'m> Chat<'m> {
         let reused = self.go_back_to(shared_length(&self.ids, reusable))?;
         self.ids = ids;
         self.messages.push(Message::new("assistant", ""));
-        let readers = (tokenizer.stream().until(self.stop.as_slice()), ReplyParser::new(&prompt, &self.options.tools));
+        let readers = (text, ReplyParser::new(&prompt, &self.options.tools));
         Ok(Turn { continuation, reused, mark: mark.filter(|&mark| mark > reused), readers: Some(readers) })
     }
 

@@ -10,6 +10,8 @@ mod json;
 mod message;
 mod parser;
 mod python;
+mod schema;
+mod tagged;
 mod template;
 
 pub use conversation::{Chat, Reply};

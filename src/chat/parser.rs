@@ -1,11 +1,7 @@
-use super::{Json, ToolCall, calls};
+use super::calls::{self, Read};
+use super::{Json, ToolCall};
+use crate::reasoning::{END_THINK, THINK, opens_reasoning};
 use crate::tokenizer::settled_length;
-
-const THINK: &str = "<think>";
-const END_THINK: &str = "</think>";
-/// Granite opens a call with either of these, and ends it with the reply.
-const CALLS: &[&str] = &["<tool_call>", "<|tool_call|>"];
-const END_CALL: &str = "</tool_call>";
 
 /// A part of a reply, as it arrives.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,12 +21,12 @@ enum Part {
     Start,
     Reasoning,
     Answer,
-    Call,
 }
 
 /// Splits a reply into reasoning, answer and tool calls as its text arrives. How the text is cut makes no difference.
 ///
-/// Markers, and the white space around them, are dropped. A call that is malformed or cut short stays in the answer.
+/// Markers, and the white space around them, are dropped. A call that is malformed or cut short stays in the text.
+/// Calls inside the reasoning are drafts, unless the reply ends with them and the reasoning was never closed.
 #[derive(Clone, Debug)]
 pub struct ReplyParser {
     part: Part,
@@ -38,96 +34,143 @@ pub struct ReplyParser {
     held: String,
     /// Whether nothing but white space has come since a marker.
     after_marker: bool,
-    /// The last marker and the white space before it, for a call that turns out to be none.
-    marker: String,
     tools: Vec<Json>,
+    /// The texts that a call may start with.
+    openers: Vec<String>,
 }
 
 impl ReplyParser {
     /// A parser for the reply to `prompt`, which may have opened the reasoning. Without `tools`, it looks for no calls.
     pub fn new(prompt: &str, tools: &[Json]) -> Self {
-        let thinking = prompt.trim_end().ends_with(THINK);
-        let part = if thinking { Part::Reasoning } else { Part::Start };
-        Self { part, held: String::new(), after_marker: thinking, marker: String::new(), tools: tools.to_vec() }
+        let thinking = opens_reasoning(prompt);
+        Self {
+            part: if thinking { Part::Reasoning } else { Part::Start },
+            held: String::new(),
+            after_marker: thinking,
+            tools: tools.to_vec(),
+            openers: calls::openers(tools),
+        }
     }
 
     /// The pieces that `text` completes.
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
         self.held.push_str(text);
-        let mut pieces = Vec::new();
-        while let Some(next) = self.advance(&mut pieces) {
-            self.part = next;
+        self.pieces(false)
+    }
+
+    /// Whatever is still held back, which may include the last calls.
+    pub fn finish(mut self) -> Vec<Piece> {
+        let mut pieces = self.pieces(true);
+        match self.part {
+            Part::Start | Part::Answer => pieces.extend(piece(Piece::Answer, &self.held)),
+            Part::Reasoning => {
+                let last_calls = self.call_starts().find_map(|start| Some((start, self.only_calls(start)?)));
+                let (end, calls) = last_calls.unwrap_or((self.held.len(), Vec::new()));
+                pieces.extend(piece(Piece::Reasoning, self.held[..end].trim_end()));
+                pieces.extend(calls.into_iter().map(Piece::ToolCall));
+            }
         }
         pieces
     }
 
-    /// Whatever is still held back.
-    pub fn finish(self) -> Vec<Piece> {
-        match self.part {
-            Part::Start | Part::Answer => piece(Piece::Answer, &self.held).into_iter().collect(),
-            Part::Reasoning => piece(Piece::Reasoning, self.held.trim_end()).into_iter().collect(),
-            Part::Call => self.calls(&self.held).unwrap_or_else(|| vec![self.as_answer(&self.held)]),
+    /// Takes out of the held text all whose part is known. `ended` says that no more text will come.
+    fn pieces(&mut self, ended: bool) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        loop {
+            if self.after_marker {
+                self.held = self.held.trim_start().to_owned();
+                self.after_marker = self.held.is_empty();
+            }
+            let next = match self.part {
+                Part::Start => self.read_start(),
+                Part::Reasoning => self.read_reasoning(&mut pieces),
+                Part::Answer => self.read_answer(ended, &mut pieces),
+            };
+            let Some(next) = next else { return pieces };
+            self.part = next;
         }
     }
 
-    /// Gives out what it can of the current part. Returns the next part, if this one is over.
-    fn advance(&mut self, pieces: &mut Vec<Piece>) -> Option<Part> {
-        if self.after_marker {
-            self.held = self.held.trim_start().to_owned();
-            self.after_marker = self.held.is_empty();
+    /// The part that the reply starts with, once that is known.
+    fn read_start(&mut self) -> Option<Part> {
+        let text = self.held.trim_start();
+        let Some(rest) = text.strip_prefix(THINK) else {
+            return (!THINK.starts_with(text)).then_some(Part::Answer);
+        };
+        self.held = rest.to_owned();
+        self.after_marker = true;
+        Some(Part::Reasoning)
+    }
+
+    /// Gives out what is surely reasoning. Returns the next part if the reasoning has closed.
+    fn read_reasoning(&mut self, pieces: &mut Vec<Piece>) -> Option<Part> {
+        if let Some((reasoning, rest)) = self.held.split_once(END_THINK) {
+            pieces.extend(piece(Piece::Reasoning, reasoning.trim_end()));
+            self.held = rest.to_owned();
+            self.after_marker = true;
+            return Some(Part::Answer);
         }
-        match self.part {
-            Part::Start => {
-                let text = self.held.trim_start();
-                let Some(rest) = text.strip_prefix(THINK) else {
-                    return (!THINK.starts_with(text)).then_some(Part::Answer);
-                };
+        // Only the end of the reasoning or of the reply tells a draft from a call.
+        let may_be_call =
+            |&start: &usize| !matches!(calls::read(&self.held[start..], &self.tools, false), Read::NoCall);
+        let call = self.call_starts().find(may_be_call);
+        let markers = self.openers.iter().map(String::as_str).chain([END_THINK]);
+        let end = call.unwrap_or_else(|| settled_length(&self.held, markers));
+        pieces.extend(self.take(Piece::Reasoning, end));
+        None
+    }
+
+    /// Gives out the answer up to the next call, and that call if it is whole. Returns a part if there is more to read.
+    fn read_answer(&mut self, ended: bool, pieces: &mut Vec<Piece>) -> Option<Part> {
+        if self.tools.is_empty() {
+            pieces.extend(piece(Piece::Answer, &self.held));
+            self.held.clear();
+            return None;
+        }
+        let start = self.call_starts().next();
+        let Some(start) = start else {
+            let end = settled_length(&self.held, self.openers.iter().map(String::as_str));
+            pieces.extend(self.take(Piece::Answer, end));
+            return None;
+        };
+        match calls::read(&self.held[start..], &self.tools, ended) {
+            Read::Calls(calls, rest) => {
+                pieces.extend(piece(Piece::Answer, self.held[..start].trim_end()));
+                pieces.extend(calls.into_iter().map(Piece::ToolCall));
                 self.held = rest.to_owned();
                 self.after_marker = true;
-                Some(Part::Reasoning)
             }
-            Part::Reasoning => {
-                let ended = self.text_before(&[END_THINK], Piece::Reasoning, pieces);
-                self.after_marker |= ended;
-                ended.then_some(Part::Answer)
-            }
-            Part::Answer if self.tools.is_empty() => {
-                pieces.extend(piece(Piece::Answer, &self.held));
-                self.held.clear();
-                None
-            }
-            Part::Answer => self.text_before(CALLS, Piece::Answer, pieces).then_some(Part::Call),
-            Part::Call => {
-                let start = self.held.find(END_CALL)?;
-                let text: String = self.held.drain(..start + END_CALL.len()).collect();
-                let calls = self.calls(&text[..start]);
-                self.after_marker = calls.is_some();
-                pieces.extend(calls.unwrap_or_else(|| vec![self.as_answer(&text)]));
-                Some(Part::Answer)
+            Read::NoCall => pieces.extend(self.take(Piece::Answer, start + 1)),
+            Read::Unfinished => {
+                pieces.extend(self.take(Piece::Answer, start));
+                return None;
             }
         }
+        Some(Part::Answer)
     }
 
-    /// Gives out the text that surely stands before any of `markers`. Returns whether one has come.
-    fn text_before(&mut self, markers: &[&str], kind: fn(String) -> Piece, pieces: &mut Vec<Piece>) -> bool {
-        let found =
-            markers.iter().filter_map(|&marker| self.held.find(marker).map(|start| (start, marker.len()))).min();
-        let (start, length) = found.unwrap_or_else(|| (settled_length(&self.held, markers.iter().copied()), 0));
-        let end = self.held[..start].trim_end().len();
-        pieces.extend(piece(kind, &self.held[..end]));
-        if found.is_some() {
-            self.marker = self.held[end..start + length].to_owned();
+    /// Takes out the held text before `end`, but for white space at its end, which a marker may still follow.
+    fn take(&mut self, kind: fn(String) -> Piece, end: usize) -> Option<Piece> {
+        let end = self.held[..end].trim_end().len();
+        piece(kind, self.held.drain(..end).as_str())
+    }
+
+    /// The places in the held text at which a call may start.
+    fn call_starts(&self) -> impl Iterator<Item = usize> {
+        let starts = self.held.match_indices(['<', '{']).map(|(start, _)| start);
+        starts.filter(move |&start| self.openers.iter().any(|opener| self.held[start..].starts_with(opener.as_str())))
+    }
+
+    /// The calls from `start` to the end of the reply, if there is nothing else.
+    fn only_calls(&self, start: usize) -> Option<Vec<ToolCall>> {
+        let mut text = &self.held[start..];
+        let mut all = Vec::new();
+        while self.openers.iter().any(|opener| text.starts_with(opener.as_str())) {
+            let Read::Calls(calls, rest) = calls::read(text, &self.tools, true) else { return None };
+            all.extend(calls);
+            text = rest.trim_start();
         }
-        self.held.drain(..if found.is_some() { start + length } else { end });
-        found.is_some()
-    }
-
-    fn calls(&self, text: &str) -> Option<Vec<Piece>> {
-        calls::parse(text, &self.tools).map(|calls| calls.into_iter().map(Piece::ToolCall).collect())
-    }
-
-    fn as_answer(&self, call: &str) -> Piece {
-        Piece::Answer(format!("{}{call}", self.marker))
+        text.is_empty().then_some(all)
     }
 }
 

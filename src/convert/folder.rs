@@ -3,8 +3,8 @@
 use burn_moe_checkpoint::{Checkpoint, Destination, read_text};
 use serde_json::{Value, json};
 
-use super::WeightType;
-use super::metadata::{SAMPLING, TEMPERATURE};
+use super::templates::Templates;
+use super::{WeightType, generation};
 use crate::{Error, Result, Tokenizer};
 
 /// Settings of the source's storage, or of files that are not carried over.
@@ -25,6 +25,7 @@ pub fn write(destination: &Destination, source: &Checkpoint, mut config: Value, 
                 destination.write(name, read_text(&file)?.as_bytes())?;
             }
         }
+        Templates::of_files(source.path())?.write(destination)?;
     }
     if let Some(settings) = config.as_object_mut() {
         settings.retain(|key, _| !STALE.contains(&key.as_str()));
@@ -38,19 +39,8 @@ pub fn write(destination: &Destination, source: &Checkpoint, mut config: Value, 
 }
 
 fn from_metadata(destination: &Destination, source: &Checkpoint, config: &mut Value) -> Result<()> {
-    let (metadata, mut generation) = (source.config(), json!({}));
-    for (hub, file) in SAMPLING.into_iter().filter(|&(_, file)| !metadata[file].is_null()) {
-        generation[hub] = metadata[file].clone();
-        if hub != "repetition_penalty" {
-            generation["do_sample"] = true.into();
-        }
-    }
-    // transformers takes no temperature of 0.
-    if metadata[TEMPERATURE].as_f64() == Some(0.0) {
-        generation["temperature"] = json!(1.0);
-        generation["do_sample"] = false.into();
-    }
-
+    let metadata = source.config();
+    let mut generation = generation::config(metadata);
     if !matches!(metadata["tokenizer.ggml.model"].as_str(), None | Some("none" | "no_vocab")) {
         let tokenizer = Tokenizer::load(source.path())?;
         let text = tokenizer.inner.to_string(false).map_err(|error| Error::Tokenizer(error.to_string()))?;
@@ -58,6 +48,7 @@ fn from_metadata(destination: &Destination, source: &Checkpoint, config: &mut Va
         if let Some(template) = tokenizer.chat_template() {
             destination.write("chat_template.jinja", template.as_bytes())?;
         }
+        Templates::of_gguf(metadata).write(destination)?;
 
         let mut settings =
             json!({ "tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false });

@@ -16,16 +16,18 @@
 
 mod encode;
 mod folder;
+mod generation;
 mod metadata;
 mod recipe;
 mod search;
+mod templates;
 mod vocabulary;
 
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use burn::tensor::Device;
-use burn_moe_checkpoint::{Checkpoint, Destination, Entry, TensorWriter};
+use burn_moe_checkpoint::{Checkpoint, Destination, Entry, TensorWriter, one_line};
 use burn_moe_common::convert::{Contents, Format, Row};
 use burn_moe_deepseek_v2::DeepSeekV2;
 use burn_moe_granite::GraniteMoe;
@@ -47,18 +49,27 @@ pub struct ConvertOptions {
     pub weights: WeightType,
     /// Whether to replace a file, or the model in a folder. A folder's other files stay, and so does the source.
     pub force: bool,
+    /// Whether to write a GGUF file even if llama.cpp would ignore one of its settings, and so run another model or
+    /// tokenise differently without complaint. burn-moe reads such a file rightly.
+    pub burn_moe_only: bool,
 }
 
 impl ConvertOptions {
     /// Weights of this type, replacing nothing.
     pub fn new(weights: WeightType) -> Self {
-        Self { weights, force: false }
+        Self { weights, force: false, burn_moe_only: false }
     }
 
     /// Sets [`force`](Self::force).
     #[must_use]
     pub fn with_force(self, force: bool) -> Self {
         Self { force, ..self }
+    }
+
+    /// Sets [`burn_moe_only`](Self::burn_moe_only).
+    #[must_use]
+    pub fn with_burn_moe_only(self, burn_moe_only: bool) -> Self {
+        Self { burn_moe_only, ..self }
     }
 }
 
@@ -86,6 +97,7 @@ pub struct Converted {
 
 /// Writes the model at `source`, which is anything that [`Model::load`] takes, to `out`: a GGUF file if that ends in
 /// `.gguf`, and else a folder of safetensors. The tokenizer, chat template and sampling defaults go with it.
+/// A setting that other readers would ignore in silence is an error, unless [`ConvertOptions::burn_moe_only`] is set.
 ///
 /// It runs on rayon's threads, and holds less than one large tensor in memory. Nothing has its final name until all
 /// is written. If `progress` breaks, it ends with [`Error::Cancelled`]. Warnings are said through `tracing`.
@@ -108,14 +120,17 @@ fn run(source: &Path, out: &Path, options: &ConvertOptions, progress: Report<'_>
         _ => Contents::of::<Qwen3>,
     };
     let checkpoint = Checkpoint::open(source)?;
-    let Contents { config, mut metadata, tensors, mut notes, .. } = arrange(&checkpoint, format)?;
+    let Contents { config, mut metadata, tensors, mut notes, mut misread, .. } = arrange(&checkpoint, format)?;
     let tensors = recipe::plan(tensors, options.weights, format)?;
     let entries: Vec<_> =
         tensors.iter().map(|it| Entry::new(&it.name, encode::element(it.encoding), it.values.shape())).collect();
 
     let destination = Destination::new(out, options.force, &checkpoint)?;
     let mut writer = if format == Format::Gguf {
-        metadata.extend(metadata::describe(&checkpoint, &config, options.weights, &mut notes)?);
+        let described = metadata::describe(&checkpoint, &config, options.weights, &mut notes)?;
+        misread.extend(vocabulary::misread(&described));
+        check_misread(&misread, options, &mut notes)?;
+        metadata.extend(described);
         destination.gguf(&metadata, &entries)?
     } else {
         folder::write(&destination, &checkpoint, config, options.weights)?;
@@ -126,14 +141,31 @@ fn run(source: &Path, out: &Path, options: &ConvertOptions, progress: Report<'_>
     let total = writer.remaining();
     let mut done = 0;
     for tensor in &tensors {
-        write_tensor(tensor, &mut writer, |bytes| {
-            done += bytes;
-            progress(Progress { tensor: &tensor.name, done, total })
+        checkpoint.files().while_unchanged(|| {
+            write_tensor(tensor, &mut writer, |bytes| {
+                done += bytes;
+                progress(Progress { tensor: &tensor.name, done, total })
+            })
         })?;
     }
     writer.finish()?;
     destination.commit()?;
     Ok(Converted { tensors: tensors.len(), bytes: total })
+}
+
+/// Refuses a file with settings that llama.cpp would ignore, unless `options` ask for one.
+fn check_misread(settings: &[String], options: &ConvertOptions, notes: &mut Vec<String>) -> Result<()> {
+    if settings.is_empty() {
+        return Ok(());
+    }
+    let problem = format!("llama.cpp would ignore {} and give other answers", one_line(&settings.join(", ")));
+    if !options.burn_moe_only {
+        return Err(Error::Convert(format!(
+            "{problem}; write a folder, or use --burn-moe-only for a GGUF file that only burn-moe reads rightly"
+        )));
+    }
+    notes.push(format!("{problem}, so run this file only with burn-moe"));
+    Ok(())
 }
 
 fn write_tensor(

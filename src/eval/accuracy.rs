@@ -17,7 +17,8 @@ use crate::{Error, Logits, Model, Result, Session};
 pub struct Accuracy {
     /// The share of items whose answer has the highest log-likelihood. A tie goes to the earlier choice.
     pub accuracy: Estimate,
-    /// The same, with each log-likelihood divided by the number of characters in its choice.
+    /// The same, with each log-likelihood divided by the number of characters in its choice, without the
+    /// delimiter.
     pub normalized_accuracy: Estimate,
     /// For each item, the log-likelihood of each choice, in nats.
     pub log_likelihoods: Vec<Vec<f64>>,
@@ -56,12 +57,14 @@ pub fn choice(
 
     let (mut plain, mut normalized) = (Mean::default(), Mean::default());
     for (item, scores) in items.iter().zip(&log_likelihoods) {
-        let per_character = scores.iter().zip(&item.choices).map(|(score, choice)| score / choice.characters as f64);
+        let per_character =
+            scores.iter().zip(item.choices.iter()).map(|(score, choice)| score / choice.characters as f64);
         plain.push(f64::from(best(scores.iter().copied()) == item.answer));
         normalized.push(f64::from(best(per_character) == item.answer));
     }
     let experts = options.experts.then(|| session.expert_use().clone());
-    Ok(Accuracy { accuracy: plain.estimate(), normalized_accuracy: normalized.estimate(), log_likelihoods, experts })
+    let [accuracy, normalized_accuracy] = [plain, normalized].map(|mean| mean.estimate().share_of(items.len()));
+    Ok(Accuracy { accuracy, normalized_accuracy, log_likelihoods, experts })
 }
 
 fn check(model: &Model, item: &Item, limit: usize) -> Result<()> {
@@ -69,8 +72,7 @@ fn check(model: &Model, item: &Item, limit: usize) -> Result<()> {
     if length > limit {
         return Err(Error::Input(format!("the item has {length} tokens, more than the context of {limit}")));
     }
-    check_ids(&item.context, model.vocab_size())?;
-    item.choices.iter().try_for_each(|choice| check_ids(&choice.ids, model.vocab_size()))
+    check_ids(item.ids(), model.vocab_size())
 }
 
 /// The index of the first largest.
@@ -101,7 +103,7 @@ impl Batch<'_> {
 
         // A choice of one token is now done. The others take turns in their item's sequence.
         let longer = |item: &Item| -> Vec<usize> {
-            (0..item.choices.len()).filter(|&at| item.choices[at].ids.len() > 1).collect()
+            (0..item.choices.len()).filter(|&at| item.choice_ids(at).len() > 1).collect()
         };
         let turns: Vec<Vec<usize>> = self.items.iter().map(longer).collect();
         let mut snapshots = Vec::new();
@@ -115,7 +117,7 @@ impl Batch<'_> {
                 if let Some(snapshot) = snapshots[sequence].as_ref().filter(|_| turn > 0) {
                     session.restore(sequence, snapshot)?;
                 }
-                let pairs = item.choices[choice].ids.windows(2);
+                let pairs = item.choice_ids(choice).windows(2);
                 steps.extend(pairs.map(|pair| Step { sequence, choice, id: pair[0], next: pair[1] }));
             }
             for steps in steps.chunks(Pass::MAX_OUTPUTS) {
@@ -130,11 +132,12 @@ impl Batch<'_> {
     /// Feeds the contexts, and scores the first token of every choice.
     fn first_tokens(&self, session: &mut Session) -> Result<Vec<Vec<f64>>> {
         (0..self.items.len()).try_for_each(|sequence| session.reset(sequence))?;
-        let feeds: Vec<_> = self.items.iter().map(|item| item.context.as_slice()).enumerate().collect();
+        let feeds: Vec<_> = self.items.iter().map(Item::context_ids).enumerate().collect();
         let logits = session.feed(&feeds, Logits::Last)?;
         let reduce = |(sequence, logits): (usize, &[f32])| -> Result<Vec<f64>> {
             let row = self.row(sequence, logits)?;
-            Ok(self.items[sequence].choices.iter().map(|choice| row.log_probability(choice.ids[0])).collect())
+            let item = &self.items[sequence];
+            Ok((0..item.choices.len()).map(|at| row.log_probability(item.choice_ids(at)[0])).collect())
         };
         logits.par_chunks(self.vocabulary).enumerate().map(reduce).collect()
     }

@@ -7,6 +7,9 @@ pub struct Estimate {
     /// The figure.
     pub value: f64,
     /// Its standard error, taking the tokens or items as independent. `None` if there was only one.
+    ///
+    /// For a share of exactly 0 or 1 among `n`, it is `1 / (n + 1)`: the width of Wilson's interval at one standard
+    /// error.
     pub standard_error: Option<f64>,
 }
 
@@ -15,6 +18,14 @@ impl Estimate {
     pub(super) fn exp(self) -> Self {
         let value = self.value.exp();
         Self { value, standard_error: self.standard_error.map(|error| error * value) }
+    }
+
+    /// This mean of `count` zeros and ones, as a share. A sample that is all alike has no variance, but its share is
+    /// still uncertain.
+    pub(super) fn share_of(self, count: usize) -> Self {
+        let all_alike = self.value == 0.0 || self.value == 1.0;
+        let wilson = 1.0 / (count as f64 + 1.0);
+        Self { standard_error: self.standard_error.map(|error| if all_alike { wilson } else { error }), ..self }
     }
 }
 

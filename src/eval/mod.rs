@@ -25,6 +25,7 @@ mod experts;
 mod files;
 mod heat_map;
 mod item;
+mod question;
 mod row;
 mod text;
 mod windows;

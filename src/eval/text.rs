@@ -70,14 +70,24 @@ pub fn kl(
             [p.divergence(q), f64::from(p.top == q.top), -q.log_probability(id), -p.log_probability(id)]
         })?;
     let (perplexity, reference_perplexity) = (loss.exp(), reference_loss.exp());
+    let top1_agreement = top1_agreement.share_of(windows.tokens);
     Ok(Divergence { kl, top1_agreement, perplexity, reference_perplexity, windows, experts })
 }
 
 /// The ids of `text`, special tokens included, unless the two tokenizers disagree on them.
 pub fn encode_for_both(text: &str, model: &Tokenizer, reference: &Tokenizer) -> Result<Vec<u32>> {
-    let (ids, expected) = (model.encode(text, true)?, reference.encode(text, true)?);
-    if ids != expected {
-        let at = ids.iter().zip(&expected).take_while(|(found, expected)| found == expected).count() + 1;
+    let ids = model.encode(text, true)?;
+    // The reference's ids are compared as they come, since a second list would double the memory.
+    let mut count = 0_usize;
+    let mut agreed = 0_usize;
+    reference.encode_chunks(text, true, |chunk| {
+        if agreed == count {
+            agreed += ids[agreed..].iter().zip(chunk).take_while(|(found, expected)| found == expected).count();
+        }
+        count += chunk.len();
+    })?;
+    if agreed < count.max(ids.len()) {
+        let at = agreed + 1;
         return Err(Error::Input(format!(
             "the model and the reference tokenise the text differently, from token {at}"
         )));

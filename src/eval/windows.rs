@@ -32,7 +32,7 @@ struct Span {
     scored: Range<usize>,
 }
 
-fn divide(length: usize, limit: usize, options: &EvalOptions) -> Result<(Windows, Vec<Span>)> {
+fn divide(length: usize, limit: usize, options: &EvalOptions) -> Result<Windows> {
     let window = options.window.unwrap_or(limit.min(EvalOptions::DEFAULT_WINDOW));
     let stride = options.stride.unwrap_or(window / 2);
     if window < 2 {
@@ -44,17 +44,18 @@ fn divide(length: usize, limit: usize, options: &EvalOptions) -> Result<(Windows
     } else if length < 2 {
         return Err(Error::Input(format!("a text needs at least 2 tokens to be scored, and this has {length}")));
     }
-    let (mut spans, mut start, mut reached) = (Vec::new(), 0, 0);
-    while reached < length {
-        let scored = usize::max(reached, start + 1)..length.min(start + window);
-        reached = scored.end;
-        if !scored.is_empty() {
-            spans.push(Span { start, scored });
-        }
-        start += stride;
-    }
-    let tokens = spans.iter().map(|span| span.scored.len()).sum();
-    Ok((Windows { window, stride, count: spans.len(), tokens }, spans))
+    let count = spans(length, window, stride).count();
+    let tokens = spans(length, window, stride).map(|span| span.scored.len()).sum();
+    Ok(Windows { window, stride, count, tokens })
+}
+
+/// The windows of a text of `length` tokens. A list of them would outgrow the text when the stride is short.
+fn spans(length: usize, window: usize, stride: usize) -> impl Iterator<Item = Span> {
+    let span = move |start: usize| {
+        let reached = if start == 0 { 0 } else { start - stride + window };
+        Span { start, scored: reached.max(start + 1)..length.min(start + window) }
+    };
+    (0..length).step_by(stride).map(span).take_while(|span| !span.scored.is_empty())
 }
 
 /// The means of `score` over the scored tokens. It gets each model's prediction, and the token that came.
@@ -66,7 +67,7 @@ pub(super) fn slide<const N: usize>(
     mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     score: impl Fn(&[Row], u32) -> [f64; N] + Sync,
 ) -> Result<([Estimate; N], Windows, Option<ExpertUse>)> {
-    let (windows, spans) = divide(ids.len(), options.limit(models), options)?;
+    let windows = divide(ids.len(), options.limit(models), options)?;
     let (vocabulary, chunk) = (models[0].vocab_size(), Pass::MAX_OUTPUTS / models.len());
     // A session checks the ids that it is fed, but the last of a window is only looked up in a row of logits.
     check_ids(ids, vocabulary)?;
@@ -75,7 +76,7 @@ pub(super) fn slide<const N: usize>(
     let (mut means, mut so_far) = ([Mean::default(); N], Progress { done: 0, total: windows.tokens });
     so_far.report(&mut progress)?;
 
-    for Span { start, scored } in spans {
+    for Span { start, scored } in spans(ids.len(), windows.window, windows.stride) {
         // The overlap needs no logits, and its experts were counted in an earlier window.
         let overlap = &ids[start..scored.start - 1];
         for session in &mut sessions {

@@ -32,7 +32,7 @@ impl Session<'_> {
         let more = if decoding { most.min(fitting).clamp(1, MOST_STEPS).min(room + 1) - 1 } else { 0 };
 
         let start = Instant::now();
-        let ids = model.in_turn(|| {
+        let ids = model.with_weights(|| {
             let mut chosen = self.run(&tokens, &lasts, Logits::Last, |logits| model.likeliest(logits))?;
             for _ in 0..more {
                 let Some(replay) = self.replay(feeds.len())? else { break };

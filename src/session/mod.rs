@@ -88,9 +88,11 @@ impl<'m> Session<'m> {
     ///
     /// One token for each sequence is a decode step, which a GPU replays as a graph. A feed that is
     /// refused changes nothing; after a failure of the device, reset or restore the sequences that were fed.
+    /// Once a file that the model still maps has been written to, every feed fails with that file's name.
     pub fn feed(&mut self, feeds: &[(usize, &[u32])], logits: Logits) -> Result<Vec<f32>> {
         let (model, bytes, Placed { tokens, lasts, lengths }) = (self.model, self.bytes, self.place(feeds)?);
-        let rows = model.in_turn(|| self.run(&tokens, &lasts, logits, |logits| read::<_, _, f32>(logits, bytes)))?;
+        let rows =
+            model.with_weights(|| self.run(&tokens, &lasts, logits, |logits| read::<_, _, f32>(logits, bytes)))?;
         self.lengths = lengths;
         let mut rows = rows.into_iter();
         let mut all = rows.next().unwrap_or_default();

@@ -12,7 +12,7 @@ use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, PreTokenizerWrapper, Result, SplitDelimiterBehavior};
 
-use super::{Tokenizer, defaults, splits};
+use super::{Defaults, Tokenizer, splits};
 
 // Values of `token_type`.
 #[cfg(feature = "gguf")]
@@ -96,7 +96,7 @@ pub fn tokenizer(metadata: &Value, file: &Path) -> Result<Tokenizer> {
         end_tokens,
         chat_template,
         named_tokens,
-        sampling: defaults::of_gguf(metadata),
+        defaults: Defaults::of_gguf(metadata, file)?,
     })
 }
 

@@ -1,3 +1,4 @@
+mod chunks;
 mod defaults;
 pub(crate) mod gguf;
 pub(crate) mod splits;
@@ -9,7 +10,8 @@ use burn_moe_checkpoint::{Checkpoint, gguf_file, one_line, read_json, read_text}
 use serde_json::Value;
 
 use crate::contain::contain;
-use crate::{Error, Result, Sampling};
+use crate::{Error, Result};
+use defaults::Defaults;
 pub use stream::TextStream;
 pub(crate) use stream::settled_length;
 
@@ -23,7 +25,7 @@ pub struct Tokenizer {
     pub(crate) chat_template: Option<(String, PathBuf)>,
     /// The texts of `bos`, `eos`, `pad` and `unk`, where the files name them.
     named_tokens: Vec<(&'static str, String)>,
-    sampling: Sampling,
+    defaults: Defaults,
 }
 
 /// `tokenizers` trusts its files, and panics on some that contradict themselves.
@@ -67,16 +69,9 @@ impl Tokenizer {
         // Some files carry the settings of a training run, which would cut or pad a prompt in silence.
         guarded(&file, || inner.with_padding(None).with_truncation(None).map(drop))?;
 
-        // These files often disagree, and text must end at any token that one of them names.
         let optional = |name| optional_json(folder, name);
-        let mut end_tokens = Vec::new();
-        let (model, generation) = (optional("config.json")?, optional("generation_config.json")?);
-        for config in [&model, &generation] {
-            for named in [&config["eos_token_id"], &config["text_config"]["eos_token_id"]] {
-                let ids = named.as_array().map_or(std::slice::from_ref(named), Vec::as_slice);
-                end_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
-            }
-        }
+        let (defaults, mut end_tokens) =
+            Defaults::of_folder(folder, &optional("config.json")?, &optional("generation_config.json")?)?;
         let (config, older) = (optional("tokenizer_config.json")?, optional("special_tokens_map.json")?);
         let text_of = |name: &str| {
             let key = format!("{name}_token");
@@ -95,19 +90,14 @@ impl Tokenizer {
         } else {
             default_template(&config["chat_template"]).map(|it| (it.to_owned(), folder.join("tokenizer_config.json")))
         };
-        Ok(Self {
-            inner,
-            file,
-            end_tokens,
-            chat_template,
-            named_tokens,
-            sampling: defaults::of_generation_config(&generation),
-        })
+        Ok(Self { inner, file, end_tokens, chat_template, named_tokens, defaults })
     }
 
     /// The ids of `text`. With `add_special`, also those that the model expects around a text, if any.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        Ok(guarded(&self.file, || self.inner.encode_fast(text, add_special))?.get_ids().to_vec())
+        let mut ids = Vec::new();
+        self.encode_chunks(text, add_special, |chunk| ids.extend_from_slice(chunk))?;
+        Ok(ids)
     }
 
     /// The text of `ids`, special tokens included. Bytes that are not UTF-8 become U+FFFD.
@@ -128,11 +118,6 @@ impl Tokenizer {
     /// The model's Jinja template for conversations, if it has one.
     pub fn chat_template(&self) -> Option<&str> {
         self.chat_template.as_ref().map(|(source, _)| source.as_str())
-    }
-
-    /// The sampling that `generation_config.json` or a GGUF file's `general.sampling` asks for, or else greedy.
-    pub fn sampling(&self) -> &Sampling {
-        &self.sampling
     }
 
     pub(crate) fn named_tokens(&self) -> &[(&'static str, String)] {

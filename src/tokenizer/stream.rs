@@ -1,5 +1,6 @@
 use super::Tokenizer;
 use crate::Result;
+use crate::reasoning::{Stage, opens_reasoning};
 
 /// Decodes tokens as they arrive, holding back a character until it is whole. Its pieces add up to
 /// what [`Tokenizer::decode`] gives for all the tokens, up to any stop string.
@@ -9,7 +10,9 @@ pub struct TextStream<'t> {
     ids: Vec<u32>,
     shown: usize,
     stop: Vec<String>,
-    /// Text that may be the start of a stop string.
+    /// Stop strings count only in the answer, which is all of a text that is no reply.
+    stage: Stage,
+    /// Text that may be the start of a stop string, or of a marker of the reasoning.
     held: String,
     stopped: bool,
 }
@@ -17,7 +20,22 @@ pub struct TextStream<'t> {
 impl Tokenizer {
     /// A decoder for tokens that arrive one at a time.
     pub fn stream(&self) -> TextStream<'_> {
-        TextStream { tokenizer: self, ids: Vec::new(), shown: 0, stop: Vec::new(), held: String::new(), stopped: false }
+        TextStream {
+            tokenizer: self,
+            ids: Vec::new(),
+            shown: 0,
+            stop: Vec::new(),
+            stage: Stage::Answer,
+            held: String::new(),
+            stopped: false,
+        }
+    }
+
+    /// A decoder for the reply to `prompt`, the ids of a rendered conversation. It gives the same text as
+    /// [`stream`](Self::stream), but looks for stop strings only after the reasoning.
+    pub fn reply_stream(&self, prompt: &[u32]) -> Result<TextStream<'_>> {
+        let stage = if opens_reasoning(&self.decode(prompt)?) { Stage::Reasoning } else { Stage::Start };
+        Ok(TextStream { stage, ..self.stream() })
     }
 }
 
@@ -49,6 +67,9 @@ impl TextStream<'_> {
     /// Whatever is still held back.
     pub fn finish(mut self) -> Result<String> {
         let text = self.unshown()?;
+        if self.stage == Stage::Start {
+            self.stage = Stage::Answer;
+        }
         let mut text = self.release(&text);
         text.push_str(&self.held);
         Ok(text)
@@ -65,12 +86,17 @@ impl TextStream<'_> {
             return String::new();
         }
         self.held.push_str(text);
-        if let Some(start) = self.stop.iter().filter_map(|stop| self.held.find(stop.as_str())).min() {
+        let before_answer = self.stage.skip_to_answer(&self.held);
+        if self.stage != Stage::Answer {
+            return self.held.drain(..before_answer).collect();
+        }
+        let answer = &self.held[before_answer..];
+        if let Some(start) = self.stop.iter().filter_map(|stop| answer.find(stop.as_str())).min() {
             self.stopped = true;
-            self.held.truncate(start);
+            self.held.truncate(before_answer + start);
             return std::mem::take(&mut self.held);
         }
-        let end = settled_length(&self.held, self.stop.iter().map(String::as_str));
+        let end = before_answer + settled_length(answer, self.stop.iter().map(String::as_str));
         self.held.drain(..end).collect()
     }
 }

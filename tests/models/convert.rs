@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 
 use burn::tensor::DType::F32;
 use burn_moe::convert::{ConvertOptions, WeightType, convert};
-use burn_moe::{Encoding, Tokenizer};
+use burn_moe::{Encoding, Sampling, Tokenizer};
 use burn_moe_checkpoint::{Checkpoint, Element, StoredTensor, read_json};
 use burn_moe_rocm::Packed;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 
-use crate::support::{Copy, FIXTURES, On, Reference, all_logits, assert_close, data, fixture, sorted_errors};
+use crate::support::{Copy, FIXTURES, On, Reference, all_logits, assert_close, data, fixture};
 
 fn attempt(source: &Path, out: &Path, kind: WeightType, force: bool) -> Result<(), String> {
     let options = ConvertOptions::new(kind).with_force(force);
@@ -22,6 +22,14 @@ fn attempt(source: &Path, out: &Path, kind: WeightType, force: bool) -> Result<(
 #[track_caller]
 fn converted(source: &Path, out: PathBuf, kind: WeightType) -> PathBuf {
     attempt(source, &out, kind, false).unwrap();
+    out
+}
+
+/// Writes a GGUF file that llama.cpp may misread.
+#[track_caller]
+fn for_burn_moe_only(source: &Path, out: PathBuf) -> PathBuf {
+    let options = ConvertOptions::new(WeightType::F32).with_burn_moe_only(true);
+    convert(source, &out, &options, |_| ControlFlow::Continue(())).unwrap();
     out
 }
 
@@ -132,7 +140,6 @@ fn quantised_checkpoints_convert_through_their_decoders() {
 #[test]
 fn rows_that_are_not_whole_blocks_get_shorter_ones() {
     let (folder, scratch) = (fixture("deepseek_v2_lite"), tempdir().unwrap());
-    let Reference { ids, logits: expected, .. } = Reference::of(&folder);
     let cases = [("q8_0", "Q8_0"), ("q6_k", "Q8_0"), ("q5_k_m", "Q5_1"), ("q4_k_m", "Q5_0"), ("mxfp4", "MXFP4")];
     for (kind, experts) in cases {
         let path = converted(&folder, scratch.path().join(format!("{kind}.gguf")), kind.parse().unwrap());
@@ -140,8 +147,33 @@ fn rows_that_are_not_whole_blocks_get_shorter_ones() {
         let found = ["ffn_up_exps", "attn_k_b", "ffn_gate_inp"]
             .map(|name| file.tensor(&format!("blk.1.{name}.weight")).unwrap().element.to_string());
         assert_eq!(found, [experts, "F16", "F32"]);
-        let errors = sorted_errors(&logits(&path, &ids), &expected, 323);
-        assert!(errors[errors.len() / 2] < if experts == "Q8_0" { 0.5 } else { 4.0 }, "{kind}: {errors:?}");
+    }
+}
+
+/// A random model's logits are chaotic, so quantised ones are not compared with the original's. Instead each tensor is
+/// compared with the original, and the logits with those of the model that has the file's values in F32.
+#[test]
+fn a_quantised_file_rounds_as_well_as_llama_cpp_and_runs_as_its_values_do() {
+    // The largest squared error, as a share of a tensor's power, that the quantisers of llama.cpp's `gguf` package
+    // (0.19.0) leave in a matrix of this model, rounded up. Its weights are exact in the other types.
+    let bounds = [("Q8_0", 3.0e-5), ("Q5_1", 1.5e-3), ("Q5_0", 1.9e-3), ("MXFP4", 1.4e-2)];
+    let (folder, scratch) = (fixture("deepseek_v2_lite"), tempdir().unwrap());
+    let ids = Reference::of(&folder).ids;
+    let original = Checkpoint::open(converted(&folder, scratch.path().join("original.gguf"), WeightType::F32)).unwrap();
+    for kind in ["q8_0", "q6_k", "q5_k_m", "q4_k_m", "mxfp4"] {
+        let path = converted(&folder, scratch.path().join(format!("{kind}.gguf")), kind.parse().unwrap());
+        let twin = converted(&path, scratch.path().join(format!("{kind}-f32.gguf")), WeightType::F32);
+        assert_close(&logits(&path, &ids), &logits(&twin, &ids));
+
+        let [file, twin] = [path, twin].map(|path| Checkpoint::open(path).unwrap());
+        for name in original.names() {
+            let [found, expected] = [&twin, &original].map(|it| values(it.tensor(name).unwrap()));
+            let error: f32 = found.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+            let power: f32 = expected.iter().map(|value| value * value).sum();
+            let element = file.tensor(name).unwrap().element.to_string();
+            let bound = bounds.iter().find(|bound| bound.0 == element).map_or(1e-12, |bound| bound.1);
+            assert!(error <= bound * power, "{kind}: {name} in {element} is off by {}", error / power);
+        }
     }
 }
 
@@ -171,6 +203,111 @@ fn the_tokenizer_template_and_sampling_defaults_go_there_and_back() {
 }
 
 #[test]
+fn an_added_tokens_flags_are_refused_or_go_there_and_back() {
+    // Each flag, a text, and the parts whose ids the text has once `<|im_end|>` has the flag.
+    let cases: [(&str, &str, &[&str]); 3] = [
+        ("lstrip", "1  <|im_end|>  1", &["1", "<|im_end|>", "  1"]),
+        ("rstrip", "1  <|im_end|>  1", &["1  ", "<|im_end|>", "1"]),
+        ("single_word", "1<|im_end|>1", &["1", "<|", "im", "_end", "|>", "1"]),
+    ];
+    let plain = Tokenizer::load(fixture("qwen3")).unwrap();
+    for (flag, text, parts) in cases {
+        let scratch = tempdir().unwrap();
+        let source = Copy::of("qwen3").edit_json("tokenizer.json", |it| it["added_tokens"][1][flag] = json!(true));
+        let cause = format!("llama.cpp would ignore {flag} on the added token \"<|im_end|>\"");
+        assert_fails(attempt(&source, &scratch.path().join("a.gguf"), WeightType::F32, false), &cause);
+        assert!(names_in(scratch.path()).is_empty());
+
+        let file = for_burn_moe_only(&source, scratch.path().join("a.gguf"));
+        assert_fails(attempt(&file, &scratch.path().join("b.gguf"), WeightType::F32, false), &cause);
+        let again = for_burn_moe_only(&file, scratch.path().join("b.gguf"));
+        let back = converted(&again, scratch.path().join("c"), WeightType::F32);
+        let expected: Vec<u32> = parts.iter().flat_map(|part| plain.encode(part, false).unwrap()).collect();
+        assert_ne!(plain.encode(text, false).unwrap(), expected);
+        for path in [&file, &again, &back] {
+            assert_eq!(Tokenizer::load(path).unwrap().encode(text, false).unwrap(), expected, "{flag}");
+        }
+    }
+}
+
+#[test]
+fn a_token_that_is_matched_after_nfc_or_is_only_in_the_config_is_carried_over() {
+    let scratch = tempdir().unwrap();
+    let token = json!({
+        "content": "<\u{e9}>", "lstrip": false, "rstrip": false, "single_word": false,
+        "normalized": true, "special": false,
+    });
+    let source =
+        Copy::of("qwen3").edit_json("tokenizer_config.json", |it| it["added_tokens_decoder"] = json!({ "300": token }));
+    let file = converted(&source, scratch.path().join("a.gguf"), WeightType::F32);
+    assert_eq!(Tokenizer::load(file).unwrap().encode("<e\u{301}>", false).unwrap(), [300]);
+}
+
+#[test]
+fn a_model_that_llama_cpp_would_run_as_another_is_refused_or_keeps_its_logits() {
+    let cases = [
+        ("qwen3_moe", "/norm_topk_prob", json!(false), "norm_topk_prob = false"),
+        ("deepseek_v2_lite", "/rope_scaling/beta_fast", json!(2), "beta_fast = 2"),
+        ("deepseek_v2_lite", "/rope_scaling/beta_slow", json!(16), "beta_slow = 16"),
+    ];
+    for (name, key, value, cause) in cases {
+        let scratch = tempdir().unwrap();
+        let source = Copy::of(name).edit_json("config.json", |config| *config.pointer_mut(key).unwrap() = value);
+        assert_fails(attempt(&source, &scratch.path().join("a.gguf"), WeightType::F32, false), cause);
+        assert!(names_in(scratch.path()).is_empty());
+
+        let file = for_burn_moe_only(&source, scratch.path().join("a.gguf"));
+        let back = converted(&file, scratch.path().join("b"), WeightType::F32);
+        let ids = Reference::of(&source).ids;
+        for path in [&file, &back] {
+            assert_close(&logits(path, &ids), &logits(&source, &ids));
+        }
+    }
+}
+
+#[test]
+fn defaults_that_gguf_has_no_key_for_go_there_and_back() {
+    let scratch = tempdir().unwrap();
+    let generation = json!({
+        "presence_penalty": 1.5, "frequency_penalty": 0.25, "no_repeat_ngram_size": 3.0, "suppress_tokens": [5, 6],
+        "stop_strings": "END", "eos_token_id": [1, 2, 3, 4],
+    });
+    let source = Copy::of("qwen3").edit_json("generation_config.json", |config| *config = generation);
+    let file = converted(&source, scratch.path().join("a.gguf"), WeightType::F32);
+    let again = converted(&file, scratch.path().join("b.gguf"), WeightType::F16);
+    let back = converted(&again, scratch.path().join("c"), WeightType::F16);
+    for path in [&file, &again, &back] {
+        let tokenizer = Tokenizer::load(path).unwrap();
+        let Sampling { temperature, presence_penalty, frequency_penalty, .. } = *tokenizer.sampling();
+        assert_eq!([temperature, presence_penalty, frequency_penalty], [0.0, 1.5, 0.25]);
+        assert_eq!(tokenizer.sampling().no_repeat_ngram_size, 3);
+        assert_eq!(tokenizer.sampling().suppress_tokens, [5, 6]);
+        assert_eq!(tokenizer.stop_strings(), ["END"]);
+        assert_eq!(tokenizer.end_tokens(), [1, 2, 3, 4, 298, 299]);
+    }
+}
+
+#[test]
+fn named_chat_templates_go_there_and_back() {
+    let scratch = tempdir().unwrap();
+    let with_templates = |name: &str| {
+        let list = [("default", "a"), ("tool_use", "b"), (name, "c")];
+        let list: Value = list.iter().map(|(name, text)| json!({ "name": name, "template": text })).collect();
+        Copy::of("qwen3").edit_json("tokenizer_config.json", |config| config["chat_template"] = list)
+    };
+    let mut path = converted(&with_templates("rag"), scratch.path().join("a.gguf"), WeightType::F16);
+    for out in ["b", "c", "d.gguf"] {
+        path = converted(&path, scratch.path().join(out), WeightType::F16);
+    }
+    let file = Checkpoint::open(path).unwrap();
+    let found = ["", ".tool_use", ".rag"].map(|name| file.config()[format!("tokenizer.chat_template{name}")].as_str());
+    assert_eq!(found, [Some("a"), Some("b"), Some("c")]);
+
+    let file = converted(&with_templates("../rag"), scratch.path().join("e.gguf"), WeightType::F16);
+    assert_fails(attempt(&file, &scratch.path().join("f"), WeightType::F16, false), "a name that no file can have");
+}
+
+#[test]
 fn what_a_format_cannot_hold_is_refused_by_name_and_leaves_nothing() {
     let scratch = tempdir().unwrap();
     let (file, folder) = (scratch.path().join("a.gguf"), scratch.path().join("b"));
@@ -179,6 +316,10 @@ fn what_a_format_cannot_hold_is_refused_by_name_and_leaves_nothing() {
     let lowercase =
         Copy::of("qwen3").edit_json("tokenizer.json", |it| it["normalizer"] = json!({ "type": "Lowercase" }));
     assert_fails(attempt(&lowercase, &file, WeightType::F16, false), "normalizer");
+    let dropout = Copy::of("qwen3").edit_json("tokenizer.json", |it| it["model"]["dropout"] = json!(0.5));
+    assert_fails(attempt(&dropout, &file, WeightType::F16, false), "the BPE setting dropout");
+    let fused = Copy::of("qwen3").edit_json("tokenizer.json", |it| it["decoder"] = json!({ "type": "Fuse" }));
+    assert_fails(attempt(&fused, &file, WeightType::F16, false), "a decoder other than ByteLevel");
     // 2¹⁷ in BF16.
     let large = Copy::of("granite_moe").edit_tensors(|tensors| {
         tensors.get_mut("model.layers.1.self_attn.v_proj.weight").unwrap().bytes[..2].copy_from_slice(&[0, 0x48]);

@@ -5,8 +5,9 @@ use std::fs;
 use std::ops::ControlFlow;
 
 use burn::tensor::DType::F32;
-use burn_moe::eval::{self, EvalOptions, Item, Progress};
+use burn_moe::eval::{self, EvalOptions, Item, ItemFile, Progress};
 use burn_moe::{Error, Logits, Model, Session, Tokenizer};
+use serde_json::{Value, json};
 
 use crate::support::{Copy, FIXTURES, On, Reference, fixture};
 
@@ -101,7 +102,7 @@ fn kl_refuses_another_vocabulary_or_tokenisation() {
     let result = eval::kl(&load("qwen3"), &reference, &prompt(), &EvalOptions::default(), go_on);
     assert_error(result, "the model has 323 tokens, and the reference has 320");
 
-    let unmerged = Copy::of("qwen3").edit_json("tokenizer.json", |it| it["model"]["merges"] = serde_json::json!([]));
+    let unmerged = Copy::of("qwen3").edit_json("tokenizer.json", |it| it["model"]["merges"] = json!([]));
     let unmerged = Tokenizer::load(unmerged.path()).unwrap();
     assert_error(eval::encode_for_both("1 the", &tokenizer(), &unmerged), "differently, from token 2");
 }
@@ -145,6 +146,150 @@ fn choices_score_as_they_do_alone_however_they_are_batched() {
             scores.iter().zip(case.3).for_each(|(&found, &expected)| assert_near(found, expected));
         }
     }
+}
+
+fn scores(model: &Model, items: &[Item]) -> Vec<Vec<f64>> {
+    eval::choice(model, items, &EvalOptions::default(), go_on).unwrap().log_likelihoods
+}
+
+fn item_file(text: &str) -> ItemFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(file.path(), text).unwrap();
+    ItemFile::read(file.path()).unwrap()
+}
+
+#[test]
+fn one_space_parts_a_context_from_its_choice_unless_a_delimiter_is_given() {
+    let (model, tokenizer) = (load("qwen3_5_moe"), tokenizer());
+    let bare = ["token", "vector to the experts", "layer"];
+    let items = [
+        Item::new(&tokenizer, "The router sends a", &bare, 0),
+        Item::new(&tokenizer, "The router sends a ", &bare, 0),
+        Item::new(&tokenizer, "The router sends a", &[" token", "vector to the experts", " layer"], 0),
+        Item::delimited(&tokenizer, "The router sends a", " ", &bare, 0),
+    ];
+    for found in scores(&model, &items.map(Result::unwrap)) {
+        found.iter().zip(CASES[0].3).for_each(|(&found, &expected)| assert_near(found, expected));
+    }
+
+    // The delimiter and the choice make " token".
+    let row = json!({ "context": "The router sends a", "choices": ["ken"], "answer": 0 });
+    let items = item_file(&row.to_string()).with_delimiter(" to").items(&tokenizer).unwrap();
+    assert_near(scores(&model, &items)[0][0], CASES[0].3[0]);
+    // Each digit is a token, and so is a space before one.
+    assert_eq!(Item::new(&tokenizer, "1", &["2"], 0).unwrap().length(), 3);
+    assert_eq!(Item::delimited(&tokenizer, "1", "", &["2"], 0).unwrap().length(), 2);
+}
+
+/// The prompts are those of lm-evaluation-harness's tasks `hellaswag`, `arc_easy` and `mmlu`, with no examples.
+#[test]
+fn rows_of_benchmarks_get_the_harness_prompts_as_lines_or_as_an_array() {
+    let (model, tokenizer) = (load("qwen3"), tokenizer());
+    let about = "The following are multiple choice questions (with answers) about high school physics.";
+    let with_subject = format!("{about}\n\nWhich?\nA. up\nB. down\nAnswer:");
+    let cases: [(Value, &str, [&str; 2], usize); 7] = [
+        (
+            json!({ "ctx": "The router", "endings": ["reads", "rests"], "label": "1" }),
+            "The router",
+            ["reads", "rests"],
+            1,
+        ),
+        (
+            json!({
+                "activity_label": "Home", "ctx_a": "[header] How to rest [title] Sit down.", "ctx_b": "then YOU",
+                "ctx": "[header] How to rest [title] Sit down. then YOU", "endings": ["[step] read.", "add"], "label": 0,
+            }),
+            "Home: How to rest. Sit down. Then you",
+            [" read.", "add"],
+            0,
+        ),
+        (
+            json!({ "question": "Which?", "choices": { "text": ["up", "down"], "label": ["A", "B"] }, "answerKey": "B" }),
+            "Question: Which?\nAnswer:",
+            ["up", "down"],
+            1,
+        ),
+        (
+            json!({ "question": "Which?", "choices": { "text": ["up", "down"], "label": ["1", "2"] }, "answerKey": "1" }),
+            "Question: Which?\nAnswer:",
+            ["up", "down"],
+            0,
+        ),
+        (
+            json!({ "question": "Which?", "choices": { "text": ["up", "down"] }, "answerKey": "B" }),
+            "Question: Which?\nAnswer:",
+            ["up", "down"],
+            1,
+        ),
+        (
+            json!({ "subject": "high_school_physics", "question": " Which? ", "choices": ["up", "down"], "answer": 1 }),
+            with_subject.as_str(),
+            ["A", "B"],
+            1,
+        ),
+        (
+            json!({ "question": "Which?", "choices": ["up", "down"], "answer": "A" }),
+            "Which?\nA. up\nB. down\nAnswer:",
+            ["A", "B"],
+            0,
+        ),
+    ];
+    let measure = |items: &[Item]| {
+        let found = eval::choice(&model, items, &EvalOptions::default(), go_on).unwrap();
+        (found.log_likelihoods, found.accuracy.value, found.normalized_accuracy.value)
+    };
+    for (row, context, choices, answer) in cases {
+        let expected = measure(&[Item::delimited(&tokenizer, context, " ", &choices, answer).unwrap()]);
+        for text in [row.to_string(), format!("\u{feff}\n[{row:#}]\n")] {
+            assert_eq!(measure(&item_file(&text).items(&tokenizer).unwrap()), expected, "{text}");
+        }
+    }
+}
+
+#[test]
+fn an_error_in_an_item_file_shows_its_place_and_the_expected_shape() {
+    let good = r#"{"context": "a", "choices": ["b"], "answer": 0}"#;
+    let second = format!(r#"[{good}, {{"context": "a"}}, {good}]"#);
+    let unclosed = format!("[{good}");
+    for (text, problem, shape) in [
+        (r#"{"goal": "a", "sol1": "b"}"#, "line 1: expected", r#"MMLU's {"question""#),
+        (r#"{"ctx": "a", "endings": ["b"], "label": ""}"#, r#"`label` is """#, r#"HellaSwag's {"ctx""#),
+        (r#"{"question": "a", "choices": {"text": ["b"], "label": ["A"]}, "answerKey": "E"}"#, "labels no", "ARC's {"),
+        (r#"{"question": "a", "choices": "b", "answer": 0}"#, "choices: invalid type", "MMLU's {"),
+        (second.as_str(), "item 2: missing field `choices`", r#"expected {"context""#),
+        (unclosed.as_str(), "EOF while parsing a list", r#"an array of {"context""#),
+        ("[]", "at least one item", r#"an array of {"context""#),
+    ] {
+        let message = item_file(text).items(&tokenizer()).unwrap_err().to_string();
+        assert!(message.contains(problem) && message.contains(shape), "{message}");
+    }
+}
+
+/// At one standard error, Wilson's interval for 8 of 8 runs from 8/9 to 1.
+#[test]
+fn answers_that_are_all_right_or_all_wrong_still_have_an_error() {
+    let model = load("qwen3_5_moe");
+    for (answer, expected) in [(0, "1.0000 ± 0.1111"), (1, "0.0000 ± 0.1111")] {
+        let items = vec![Item::new(&tokenizer(), CASES[0].0, CASES[0].1, answer).unwrap(); 8];
+        assert_eq!(
+            eval::choice(&model, &items, &EvalOptions::default(), go_on).unwrap().accuracy.to_string(),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_text_of_many_chunks_has_the_ids_of_its_parts() {
+    // No token spans a special one, so each copy of the prompt has its reference ids.
+    let part = fs::read_to_string(fixture("qwen3").join("prompt.txt")).unwrap() + "<|im_end|>";
+    let copies = (200 << 10) / part.len();
+    let expected = [prompt(), vec![299]].concat().repeat(copies);
+    assert!(eval::encode_for_both(&part.repeat(copies), &tokenizer(), &tokenizer()).unwrap() == expected);
+
+    let unmerged = Copy::of("qwen3").edit_json("tokenizer.json", |it| it["model"]["merges"] = json!([]));
+    let unmerged = Tokenizer::load(unmerged.path()).unwrap();
+    let result = eval::encode_for_both(&("1".repeat(70_000) + " the"), &tokenizer(), &unmerged);
+    assert_error(result, "differently, from token 70001");
 }
 
 #[test]
@@ -224,7 +369,7 @@ fn bad_requests_and_nan_logits_are_named() {
     assert_eq!(eval::perplexity(&model, &[1, 2], &options, go_on).unwrap().perplexity.standard_error, None);
     assert_error(eval::choice(&model, &[], &options, go_on), "no items");
     assert_error(eval::choice(&model, &items(), &options.clone().with_sequences(0), go_on), "from 1 to 256");
-    assert_error(Item::new(&tokenizer(), " th", &["e"], 0), "adds no token");
+    assert_error(Item::delimited(&tokenizer(), " th", "", &["e"], 0), "adds no token");
 
     let damaged = Copy::of("qwen3").edit_tensors(|all| all.get_mut("model.norm.weight").unwrap().bytes.fill(0xff));
     let damaged = On::cpu_native().load(&damaged, F32);

@@ -90,6 +90,23 @@ fn newer_and_windows_configs_load() {
 }
 
 #[test]
+fn whole_floats_load_as_integers() {
+    fn to_floats(value: &mut Value) {
+        match value {
+            Value::Object(members) => members.values_mut().for_each(to_floats),
+            Value::Array(items) => items.iter_mut().for_each(to_floats),
+            Value::Number(number) => *value = Value::from(number.as_f64().unwrap()),
+            _ => {}
+        }
+    }
+    for name in ["granite_moe", "qwen3_moe", "qwen3_5_moe", "deepseek_v2", "quantised/gptq"] {
+        let ids = Reference::of(&crate::support::fixture(name)).ids;
+        let logits = |copy: Copy| all_logits(&On::cpu_native().load(copy.path(), F32), &ids);
+        assert_close(&logits(Copy::of(name).edit_json("config.json", to_floats)), &logits(Copy::of(name)));
+    }
+}
+
+#[test]
 fn bad_settings_are_refused_by_name() {
     let cases = [
         ("model_type", json!("llama"), r#"unknown architecture: model_type is "llama""#),
@@ -112,6 +129,8 @@ fn bad_settings_are_refused_by_name() {
         ("num_hidden_layers", json!(1_000_000_000), "num_hidden_layers is 1000000000"),
         ("num_experts_per_tok", json!(17), "num_experts_per_tok is 17, but must be from 1 to 16"),
         ("hidden_size", json!("wide"), "hidden_size: invalid type"),
+        ("num_experts_per_tok", json!(2.5), "num_experts_per_tok: invalid"),
+        ("rope_theta", Value::Null, "rope_theta is null"),
         ("vocab_size", Value::Null, "vocab_size: invalid type: null"),
     ];
     for (key, value, message) in cases {
@@ -138,6 +157,10 @@ fn settings_that_would_change_the_maths_are_refused_by_name() {
         ("deepseek_v2", "/topk_method", json!("noaux_tc"), "topk_method: unknown variant `noaux_tc`"),
         ("deepseek_v2", "/norm_topk_prob", json!(true), "norm_topk_prob"),
         ("deepseek_v2", "/rope_scaling/type", json!("linear"), "rope_scaling.type"),
+        ("deepseek_v2", "/routed_scaling_factor", Value::Null, "routed_scaling_factor is null"),
+        ("deepseek_v2", "/topk_method", Value::Null, "topk_method is null"),
+        ("deepseek_v2", "/rope_scaling/original_max_position_embeddings", Value::Null, "embeddings is null"),
+        ("qwen3_5_moe", "/text_config/rope_parameters/rope_theta", Value::Null, "rope_parameters.rope_theta is null"),
         ("deepseek_v2", "/n_group", json!(3), "n_group (3)"),
     ];
     for (name, path, value, message) in cases {

@@ -8,8 +8,8 @@
 mod support;
 
 mod chat;
-#[cfg(feature = "gguf")]
 mod compiling;
+#[cfg(feature = "gguf")]
 mod convert;
 mod eval;
 mod fixtures;
@@ -26,6 +26,7 @@ mod quantised;
 mod replies;
 mod saving;
 mod sessions;
+mod settings;
 mod templates;
 mod text;
 #[cfg(feature = "hub")]

@@ -10,13 +10,13 @@ use bytes::Bytes;
 use gguf_rs::{ByteOrder, GGUFContainer};
 use serde_json::{Map, Value};
 
-use crate::files::{Tensors, insert, map, split_name};
-use crate::{Error, Result, StoredTensor};
+use crate::files::{Tensors, insert, split_name};
+use crate::{Error, MappedFiles, Result, StoredTensor};
 
 /// The metadata and tensors of the model that `path` is, or is any shard of.
-pub fn read(path: &Path) -> Result<(Value, Tensors)> {
+pub fn read(path: &Path, mapped: &mut MappedFiles) -> Result<(Value, Tensors)> {
     let mut tensors = Tensors::new();
-    let mut metadata = read_file(path, &mut tensors)?;
+    let mut metadata = read_file(path, &mut tensors, mapped)?;
     let count = metadata["split.count"].as_u64().unwrap_or(1);
     if count <= 1 {
         return Ok((metadata, tensors));
@@ -28,7 +28,7 @@ pub fn read(path: &Path) -> Result<(Value, Tensors)> {
     for number in (1..=count).filter(|&number| number != own) {
         let extension = path.extension().unwrap_or_default().display();
         let shard = path.with_file_name(format!("{stem}-{number:05}-of-{count:05}.{extension}"));
-        let more = read_file(&shard, &mut tensors)?;
+        let more = read_file(&shard, &mut tensors, mapped)?;
         if number == 1 {
             metadata = more;
         }
@@ -41,8 +41,8 @@ pub fn read(path: &Path) -> Result<(Value, Tensors)> {
     }
 }
 
-fn read_file(path: &Path, tensors: &mut Tensors) -> Result<Value> {
-    let bytes = map(path)?;
+fn read_file(path: &Path, tensors: &mut Tensors, mapped: &mut MappedFiles) -> Result<Value> {
+    let bytes = mapped.map(path)?;
     guard::check(&bytes).map_err(|problem| Error::invalid(path, problem))?;
     // The parser starts after the magic number.
     let header = GGUFContainer::new(ByteOrder::LE, Box::new(Cursor::new(bytes.slice(4..))), u64::MAX).decode();

@@ -1,17 +1,14 @@
 //! Files are written in a temporary folder on the destination's own file system, and renamed once all are whole.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use super::{Entry, TensorWriter};
-use crate::files::split_name;
-use crate::{Checkpoint, Error, INDEX_FILE, Result, WEIGHTS_FILE};
+use super::{Entry, TensorWriter, old_model};
+use crate::{CONFIG_FILE, Checkpoint, Error, Result, TEMPLATES_FOLDER, WEIGHTS_FILE, is_same_file};
 
-const CONFIG_FILE: &str = "config.json";
 /// The two ends of a temporary folder's name.
 const TEMPORARY: [&str; 2] = ["burn-moe-", ".partial"];
 
@@ -21,8 +18,10 @@ const TEMPORARY: [&str; 2] = ["burn-moe-", ".partial"];
 pub struct Destination {
     path: PathBuf,
     force: bool,
-    /// The source's files, with links followed.
-    protected: BTreeSet<PathBuf>,
+    /// The source's files.
+    protected: Vec<PathBuf>,
+    /// The files that it would have replaced at the start.
+    old: Vec<PathBuf>,
     temporary: TempDir,
 }
 
@@ -30,6 +29,7 @@ impl Destination {
     /// The files of a model's folder besides its weights and `config.json`.
     pub const COMPANIONS: &[&str] = &[
         "added_tokens.json",
+        "additional_chat_templates/tool_use.jinja",
         "chat_template.jinja",
         "generation_config.json",
         "merges.txt",
@@ -49,17 +49,15 @@ impl Destination {
     pub fn new(path: &Path, force: bool, source: &Checkpoint) -> Result<Self> {
         let path = final_name(path)?;
         let path = path.as_path();
-        let mut files: BTreeSet<_> = source.tensors.values().map(|tensor| tensor.file.clone()).collect();
-        files.insert(source.config_file());
-        let protected: BTreeSet<_> = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
-        replaced(path, force, &protected)?;
+        let protected = source.inputs();
+        let old = replaced(path, force, &protected)?;
 
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let within = if path.is_dir() { path } else { parent };
         within.metadata().map_err(Error::io(within))?;
         let temporary = tempfile::Builder::new().prefix(TEMPORARY[0]).suffix(TEMPORARY[1]).tempdir_in(within);
         let destination =
-            Self { path: path.to_owned(), force, protected, temporary: temporary.map_err(Error::io(path))? };
+            Self { path: path.to_owned(), force, protected, old, temporary: temporary.map_err(Error::io(path))? };
         if !Self::is_gguf(path) {
             fs::create_dir(destination.staged()).map_err(Error::io(path))?;
         }
@@ -88,7 +86,10 @@ impl Destination {
 
     /// Writes another file of a folder.
     pub fn write(&self, name: &str, contents: &[u8]) -> Result<()> {
-        let file = File::create(self.staged().join(name));
+        // `commit` would refuse this too, but only after all the weights.
+        check_free(&self.path.join(name), &self.old)?;
+        let staged = self.staged().join(name);
+        let file = create_parent(&staged).and_then(|()| File::create(&staged));
         let written = file.and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_all()));
         written.map_err(Error::io(&self.path.join(name)))
     }
@@ -104,12 +105,15 @@ impl Destination {
         old.sort_by_key(|file| !file.ends_with(CONFIG_FILE));
         let mut new = names_in(&staged)?;
         new.sort_by_key(|name| name.ends_with(CONFIG_FILE));
+        for name in &new {
+            check_free(&self.path.join(name), &old)?;
+        }
         for file in &old {
             fs::remove_file(file).map_err(Error::io(file))?;
         }
         for name in new {
             let file = self.path.join(&name);
-            fs::rename(staged.join(&name), &file).map_err(Error::io(&file))?;
+            create_parent(&file).and_then(|()| fs::rename(staged.join(&name), &file)).map_err(Error::io(&file))?;
         }
         Ok(())
     }
@@ -127,7 +131,22 @@ fn final_name(path: &Path) -> Result<PathBuf> {
     Ok(path.components().collect())
 }
 
+fn create_parent(file: &Path) -> io::Result<()> {
+    file.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+/// The entries of a model's folder, with its named chat templates in place of the folder that holds them.
 fn names_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut names = entries_of(folder)?;
+    let templates = folder.join(TEMPLATES_FOLDER);
+    if templates.is_dir() && !templates.is_symlink() {
+        names.retain(|name| name != Path::new(TEMPLATES_FOLDER));
+        names.extend(entries_of(&templates)?.iter().map(|name| Path::new(TEMPLATES_FOLDER).join(name)));
+    }
+    Ok(names)
+}
+
+fn entries_of(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = folder.read_dir().map_err(Error::io(folder))?;
     entries.map(|entry| entry.map(|entry| PathBuf::from(entry.file_name())).map_err(Error::io(folder))).collect()
 }
@@ -136,16 +155,14 @@ fn is_temporary(name: &Path) -> bool {
     name.to_str().is_some_and(|name| name.starts_with(TEMPORARY[0]) && name.ends_with(TEMPORARY[1]))
 }
 
-/// Whether a file of this name, left by an older model, would be read as part of the new one or be its shard.
-fn is_of_a_model(name: &Path) -> bool {
-    let is_shard = split_name(name).is_some_and(|(stem, ..)| stem == "model" || stem == WEIGHTS_FILE)
-        && name.extension().is_some_and(|extension| extension == "safetensors");
-    let mut known = Destination::COMPANIONS.iter().copied().chain([CONFIG_FILE, WEIGHTS_FILE, INDEX_FILE]);
-    is_shard || known.any(|known| name == Path::new(known))
+/// Fails if `file` exists, unless it is one of the `old` model's.
+fn check_free(file: &Path, old: &[PathBuf]) -> Result<()> {
+    let is_free = file.symlink_metadata().is_err() || old.iter().any(|old| old == file);
+    if is_free { Ok(()) } else { Err(old_model::in_the_way(file)) }
 }
 
 /// The files that writing to `path` replaces, if it may.
-fn replaced(path: &Path, force: bool, protected: &BTreeSet<PathBuf>) -> Result<Vec<PathBuf>> {
+fn replaced(path: &Path, force: bool, protected: &[PathBuf]) -> Result<Vec<PathBuf>> {
     if path.symlink_metadata().is_err() {
         return Ok(Vec::new());
     }
@@ -155,11 +172,10 @@ fn replaced(path: &Path, force: bool, protected: &BTreeSet<PathBuf>) -> Result<V
         (true, false) => (true, vec![path.to_owned()]),
         (false, true) => {
             let names = names_in(path)?;
-            let of_a_model = names.iter().filter(|name| is_of_a_model(name));
-            (!names.iter().all(|name| is_temporary(name)), of_a_model.map(|name| path.join(name)).collect())
+            (!names.iter().all(|name| is_temporary(name)), old_model::files(path, &names)?)
         }
     };
-    if files.iter().any(|file| file.canonicalize().is_ok_and(|file| protected.contains(&file))) {
+    if files.iter().any(|file| protected.iter().any(|input| is_same_file(input, file))) {
         return Err(Error::invalid(path, "holds the model that is being read, so it cannot be written to"));
     }
     if taken && !force {

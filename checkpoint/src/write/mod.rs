@@ -3,6 +3,7 @@
 mod destination;
 #[cfg(feature = "gguf")]
 mod gguf;
+mod old_model;
 mod safetensors;
 mod setting;
 

@@ -76,7 +76,9 @@ impl Perplexity {
         self.output.check(&self.text.file)?;
         let text = eval::read_text(&self.text.file)?;
         let (path, load) = self.model.prepare()?;
+        self.output.check_model(&path)?;
         let ids = Tokenizer::load(&path)?.encode(&text, true)?;
+        drop(text);
         let (options, context) = self.text.options(&ids, &self.output, &self.model);
         let model = progress::load(&path, &load.with_room_for(1, context))?;
         let found = with_bar("tokens", |progress| eval::perplexity(&model, &ids, &options, progress))?;
@@ -102,8 +104,11 @@ impl Kl {
         self.output.check(&self.text.file)?;
         let text = eval::read_text(&self.text.file)?;
         let (path, load) = self.model.prepare()?;
+        self.output.check_model(&path)?;
         let against = self.model.path_of(&self.against, Files::All)?;
+        self.output.check_model(&against)?;
         let ids = eval::encode_for_both(&text, &Tokenizer::load(&path)?, &Tokenizer::load(&against)?)?;
+        drop(text);
         let (options, context) = self.text.options(&ids, &self.output, &self.model);
 
         let mut load = load.with_room_for(1, context);
@@ -121,8 +126,11 @@ impl Kl {
 
 #[derive(Args)]
 struct Choice {
-    /// JSON Lines of {"context", "choices", "answer"}, where the answer is an index from 0
+    /// JSON Lines or a JSON array: {"context", "choices", "answer"}, or rows of HellaSwag, ARC or MMLU
     file: PathBuf,
+    /// What goes between a context and each choice [default: a space, unless one is there]
+    #[arg(long, value_name = "TEXT")]
+    delimiter: Option<String>,
     /// Items run together, up to 256
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
     sequences: u16,
@@ -136,9 +144,14 @@ impl Choice {
     fn run(self) -> Result<()> {
         self.output.check(&self.file)?;
         // Items need the tokenizer, but a file that cannot be read should cost no download.
-        let file = ItemFile::read(&self.file)?;
+        let mut file = ItemFile::read(&self.file)?;
+        if let Some(delimiter) = &self.delimiter {
+            file = file.with_delimiter(delimiter.as_str());
+        }
         let (path, load) = self.model.prepare()?;
+        self.output.check_model(&path)?;
         let items = file.items(&Tokenizer::load(&path)?)?;
+        drop(file);
         let options = self.output.options(&self.model).with_sequences(self.sequences.into());
         let context = room(items.iter().map(Item::length).max().unwrap_or(1), &self.model);
         // Each sequence may have a snapshot.

@@ -1,12 +1,14 @@
 //! A measurement's result, as text, JSON or an image.
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use burn_moe::Model;
 use burn_moe::eval::{Accuracy, Divergence, Estimate, EvalOptions, ExpertUse, LayerUse, Perplexity, Windows};
+use burn_moe_checkpoint::{Checkpoint, is_same_file};
 use clap::Args;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::options::ModelOptions;
@@ -30,9 +32,15 @@ impl Output {
         let Some(path) = &self.experts_svg else { return Ok(()) };
         let placed = path.parent().is_some_and(|folder| folder.as_os_str().is_empty() || folder.is_dir());
         ensure!(placed && !path.is_dir(), "cannot write {}: it must be a file in a folder that exists", path.display());
-        let is_input = path.is_file() && identity(path).is_some_and(|image| Some(image) == identity(input));
+        let is_input = path.is_file() && is_same_file(path, input);
         ensure!(!is_input, "cannot write {}: it is the file that is being read", path.display());
         Ok(())
+    }
+
+    /// Refuses an image that would replace a file of the model at `model`.
+    pub fn check_model(&self, model: &Path) -> Result<()> {
+        let Some(path) = &self.experts_svg else { return Ok(()) };
+        Ok(Checkpoint::open(model)?.check_output(path)?)
     }
 
     pub fn options(&self, model: &ModelOptions) -> EvalOptions {
@@ -55,29 +63,21 @@ impl Output {
     fn print(&self, report: &Report) -> std::io::Result<()> {
         let (mut out, experts) = (std::io::stdout().lock(), report.experts.as_ref().filter(|_| self.experts));
         if self.json {
-            let mut object = report.json.clone();
-            if let Some(experts) = experts {
-                object["experts"] = Value::Array(experts.layers.iter().map(layer_json).collect());
-            }
-            return writeln!(out, "{object}");
+            let object = Object {
+                figures: &report.json,
+                log_likelihoods: report.log_likelihoods.as_deref(),
+                experts: experts.map(|experts| experts.layers.iter().map(layer_json).collect()),
+            };
+            let mut out = BufWriter::new(out);
+            serde_json::to_writer(&mut out, &object)?;
+            writeln!(out)?;
+            return out.flush();
         }
         for (name, value) in &report.lines {
             writeln!(out, "{name:<22} {value}")?;
         }
         experts.map_or(Ok(()), |experts| table(&mut out, &experts.layers))
     }
-}
-
-/// What all the names of a file share.
-#[cfg(unix)]
-fn identity(path: &Path) -> Option<(u64, u64)> {
-    use std::os::unix::fs::MetadataExt;
-    path.metadata().ok().map(|file| (file.dev(), file.ino()))
-}
-
-#[cfg(not(unix))]
-fn identity(path: &Path) -> Option<PathBuf> {
-    path.canonicalize().ok()
 }
 
 fn layer_json(layer: &LayerUse) -> Value {
@@ -102,9 +102,22 @@ fn table(out: &mut impl Write, layers: &[LayerUse]) -> std::io::Result<()> {
     Ok(())
 }
 
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Object<'a> {
+    #[serde(flatten)]
+    figures: &'a Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    log_likelihoods: Option<&'a [Vec<f64>]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    experts: Option<Vec<Value>>,
+}
+
 pub struct Report {
     lines: Vec<(&'static str, String)>,
     json: Value,
+    /// Kept apart from `json`, where each number would take eight times the memory.
+    log_likelihoods: Option<Vec<Vec<f64>>>,
     experts: Option<ExpertUse>,
 }
 
@@ -124,13 +137,13 @@ impl Report {
 
     pub fn choice(found: Accuracy) -> Self {
         let report = Self::new(found.experts).headline("accuracy", "accuracy", found.accuracy, 4);
-        let mut report = report.figure("length-normalised", "normalized_accuracy", found.normalized_accuracy);
-        report.json["log_likelihoods"] = json!(found.log_likelihoods);
-        report.count("items", "items", found.log_likelihoods.len())
+        let report = report.figure("length-normalised", "normalized_accuracy", found.normalized_accuracy);
+        let report = report.count("items", "items", found.log_likelihoods.len());
+        Self { log_likelihoods: Some(found.log_likelihoods), ..report }
     }
 
     fn new(experts: Option<ExpertUse>) -> Self {
-        Self { lines: Vec::new(), json: json!({}), experts }
+        Self { lines: Vec::new(), json: json!({}), log_likelihoods: None, experts }
     }
 
     /// The main figure, whose error is plain `standard_error`.

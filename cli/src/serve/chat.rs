@@ -26,8 +26,9 @@ pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Resu
         (_, None | Some(0)) => None,
         _ => return Err(ApiError::invalid("top_logprobs", "logprobs must be true as well")),
     };
-    let mut settings = parameters.settings(server.tokenizer.sampling(), usize::MAX)?;
+    let mut settings = parameters.settings(server.tokenizer.chat_sampling(), usize::MAX)?;
     settings.alternatives = alternatives;
+    settings.is_reply = true;
 
     let template = server.template.as_ref().map_err(|error| ApiError::invalid("messages", error))?;
     let prompt = template.render(&messages, &options).map_err(|error| ApiError::invalid("messages", error))?;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use axum::http::StatusCode;
 use burn_moe::Sampling;
 use burn_moe::chat::Json;
+use burn_moe_checkpoint::strip_bom;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -35,6 +36,8 @@ pub struct Settings {
     pub sampling: Sampling,
     pub max_tokens: usize,
     pub stop: Vec<String>,
+    /// Whether the text is a reply in a chat, whose reasoning no stop string ends.
+    pub is_reply: bool,
     /// With log-probabilities, how many of the likeliest tokens to report.
     pub alternatives: Option<usize>,
     /// Whether the prompt's tokens get log-probabilities too.
@@ -58,8 +61,9 @@ struct StreamOptions {
 
 impl Parameters {
     pub fn parse(body: &[u8]) -> Result<Self> {
-        let parameters = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
-        parameters
+        let text = str::from_utf8(body)
+            .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not UTF-8: {error}")))?;
+        serde_json::from_str(strip_bom(text))
             .map(Self)
             .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not a JSON object: {error}")))
     }
@@ -96,6 +100,7 @@ impl Parameters {
             sampling: self.sampling(sampling.clone())?,
             max_tokens: limit.unwrap_or(max_tokens),
             stop: self.stop()?,
+            is_reply: false,
             alternatives: None,
             score_prompt: false,
             stream: self.take::<bool>("stream")?.unwrap_or(false),

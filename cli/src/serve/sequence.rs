@@ -68,6 +68,9 @@ impl Sequence {
             let problem = format!("the prompt has {length} tokens, which leave no room in the context of {context}");
             return Err(ApiError::invalid(name, problem).with_code("context_length_exceeded"));
         }
+        let tokenizer = &server.tokenizer;
+        let text = if settings.is_reply { tokenizer.reply_stream(&prompt)? } else { tokenizer.stream() };
+        let stop = [tokenizer.stop_strings(), settings.stop.as_slice()].concat();
         Ok(Self {
             sampler: Sampler::new(&settings.sampling, &prompt)?,
             greedy: settings.sampling.is_argmax() && settings.alternatives.is_none() && !settings.score_prompt,
@@ -75,8 +78,8 @@ impl Sequence {
             prompt_length: length,
             fed: 0,
             remaining: settings.max_tokens.min(context - length),
-            tokenizer: &server.tokenizer,
-            text: Some(server.tokenizer.stream().until(settings.stop.as_slice())),
+            tokenizer,
+            text: Some(text.until(stop.as_slice())),
             alternatives: settings.alternatives,
             score_prompt: settings.score_prompt,
             choice,

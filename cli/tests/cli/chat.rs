@@ -44,6 +44,17 @@ fn a_template_that_outruns_its_fuel_is_an_error() {
 }
 
 #[test]
+fn a_setting_that_is_not_applied_is_named() {
+    let model = chat_model();
+    let settings = r#"{"num_beams": 4, "bad_words_ids": [[7]], "typical_p": 1.0, "token_healing": false}"#;
+    std::fs::write(model.path().join("generation_config.json"), settings).unwrap();
+    let output = on(model.path(), &["generate", "The", "--max-tokens", "1"]).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(log.contains("num_beams = 4") && log.contains("bad_words_ids = [[7]]"), "{log}");
+    assert!(!log.contains("typical_p") && !log.contains("token_healing"), "{log}");
+}
+
+#[test]
 fn generate_takes_filters_and_stop_strings() {
     let model = chat_model();
     let greedy = generate(model.path(), &["The"]);

@@ -39,7 +39,7 @@ fn a_wrong_type_or_place_is_named() {
 }
 
 #[test]
-fn gguf_warns_of_just_the_defaults_that_it_loses() {
+fn gguf_warns_of_just_the_defaults_that_other_programs_lose() {
     let model = chat_model();
     // 298 is `<|endoftext|>`, which ends a text by its name.
     let generation = r#"{"eos_token_id": [1, 2, 3, 4, 298], "presence_penalty": 1.5, "frequency_penalty": 0}"#;
@@ -48,7 +48,25 @@ fn gguf_warns_of_just_the_defaults_that_it_loses() {
     let output = command.arg(model.path()).arg("--out").arg(model.path().join("a.gguf")).output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
     assert!(log.contains("presence_penalty") && !log.contains("frequency_penalty"), "{log}");
-    assert!(log.contains("so [4] will not end a text"), "{log}");
+    assert!(log.contains("so [4] will end a text only in burn-moe"), "{log}");
+}
+
+#[test]
+fn a_file_that_llama_cpp_would_misread_is_written_only_on_request() {
+    let model = chat_model();
+    let path = model.path().join("tokenizer.json");
+    let mut tokenizer: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    tokenizer["added_tokens"][1]["lstrip"] = true.into();
+    std::fs::write(path, tokenizer.to_string()).unwrap();
+
+    let out = model.path().join("a.gguf");
+    let mut command = burn_moe(&["convert", "--type", "f32", "--model"]);
+    command.arg(model.path()).arg("--out").arg(&out);
+    assert_fails(&mut command, "use --burn-moe-only");
+    assert!(!out.exists());
+    stdout(command.arg("--burn-moe-only").output().unwrap());
+    let ids = burn_moe(&["tokenize", "  <|im_end|>", "--model"]).arg(&out).output().unwrap();
+    assert_eq!(stdout(ids), "[299]\n");
 }
 
 /// A limit on the size of files stops the program midway: by a failed write if it ignores the signal, as on a full

@@ -77,6 +77,37 @@ fn choice_reports_both_accuracies() {
 }
 
 #[test]
+fn choice_puts_a_space_before_each_choice_unless_told_otherwise() {
+    let exported = file(r#"[{"ctx": "and the layer adds", "endings": ["the vectors", "z"], "label": "0"}]"#);
+    assert_near(&run_json("choice", &exported, &[])["log_likelihoods"][0][0], -28.6756);
+    let cut = file(r#"{"context": "and the layer adds", "choices": ["e vectors"], "answer": 0}"#);
+    assert_near(&run_json("choice", &cut, &["--delimiter", " th"])["log_likelihoods"][0][0], -28.6756);
+}
+
+/// 100 MB in under 1 GB allows ten bytes for each byte of text.
+#[cfg(target_os = "linux")]
+#[test]
+fn tokenising_takes_under_ten_times_the_text_in_memory() {
+    use std::io::Read;
+    use std::process::Stdio;
+
+    let prompt = fs::read_to_string(format!("{MODEL}/prompt.txt")).unwrap();
+    let peak = |bytes: usize| -> usize {
+        let text = file(prompt.repeat(bytes / prompt.len()));
+        let mut command = burn_moe(&["tokenize", "-", "--model", MODEL]);
+        let mut child = command.stdin(text.reopen().unwrap()).stdout(Stdio::piped()).spawn().unwrap();
+        // The ids do not fit the pipe, so the program is still there once it has begun to print them.
+        child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+        stdout(child.wait_with_output().unwrap());
+        let line = status.lines().find(|line| line.starts_with("VmHWM:")).unwrap();
+        1024 * line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
+    };
+    let (small, large) = (peak(1 << 20), peak(4 << 20));
+    assert!(large < small + 10 * (3 << 20), "{small} bytes for 1 MiB of text, and {large} for 4 MiB");
+}
+
+#[test]
 fn a_byte_order_mark_crlf_and_blank_lines_change_nothing() {
     let untidy = file(format!("\u{feff}{}\r\n\r\n \t\r\n{}\r\n\r\n", ITEMS[0], ITEMS[1]));
     assert_eq!(run_json("choice", &untidy, &[]), run_json("choice", &file(ITEMS.join("\n")), &[]));
@@ -86,7 +117,7 @@ fn a_byte_order_mark_crlf_and_blank_lines_change_nothing() {
 
 #[test]
 fn a_bad_line_is_reported_by_number() {
-    let long = json!({ "context": "1".repeat(40), "choices": ["1", "2"], "answer": 0 }).to_string();
+    let long = json!({ "context": "1".repeat(39), "choices": ["1", "2"], "answer": 0 }).to_string();
     for (line, cause) in [
         ("{", "line 3: EOF while parsing an object at column 1"),
         (r#"{"context": "a", "choices": [" b"]}"#, "line 3: missing field `answer`"),

@@ -4,7 +4,12 @@ mod chat;
 mod commands;
 mod convert;
 mod eval;
+#[cfg(unix)]
 mod hub;
+#[cfg(unix)]
+mod mapping;
+#[cfg(unix)]
+mod outputs;
 mod serve;
 
 use std::fs;

@@ -14,14 +14,44 @@ const MAX_SIZE: usize = 1 << 20;
 const MAX_VOCABULARY: usize = 1 << 24;
 const MAX_LAYERS: usize = 4096;
 
-/// Reads the keys that `T` declares. An error names the key.
+/// Reads the keys that `T` declares, taking a whole float such as `20.0` for an integer. An error names the key.
 pub fn parse<T: DeserializeOwned>(config: &Value) -> Result<T> {
-    serde_path_to_error::deserialize(config).map_err(|error| Error::Config(one_line(&error)))
+    serde_path_to_error::deserialize(with_integers(config)).map_err(|error| Error::Config(one_line(&error)))
+}
+
+/// Reads one key as [`parse`] does, unless it is absent or null.
+pub fn read<T: DeserializeOwned>(config: &Value, key: &str) -> Result<Option<T>> {
+    parse(&config[key]).map_err(|error| Error::Config(format!("{key}: {error}")))
+}
+
+/// A copy of `value` in which every whole float is an integer.
+pub(crate) fn with_integers(value: &Value) -> Value {
+    // An f64 holds every integer below this.
+    const EXACT: f64 = (1u64 << 53) as f64;
+    match value {
+        Value::Array(items) => Value::Array(items.iter().map(with_integers).collect()),
+        Value::Object(members) => {
+            Value::Object(members.iter().map(|(key, member)| (key.clone(), with_integers(member))).collect())
+        }
+        _ => match value.as_f64() {
+            Some(number) if number.fract() == 0.0 && number.abs() < EXACT => Value::from(number as i64),
+            _ => value.clone(),
+        },
+    }
+}
+
+/// Refuses a null at a dotted path, for a setting whose default would be a guess that no tensor's shape checks.
+pub fn refuse_null(config: &Value, path: &str) -> Result<()> {
+    check(!at(config, path).is_some_and(Value::is_null), || format!("{path} is null, but must have a value"))
+}
+
+fn at<'a>(config: &'a Value, path: &str) -> Option<&'a Value> {
+    config.pointer(&format!("/{}", path.replace('.', "/")))
 }
 
 /// The setting at a dotted path, unless it is absent or null.
 pub fn setting<'a>(config: &'a Value, path: &str) -> Option<&'a Value> {
-    config.pointer(&format!("/{}", path.replace('.', "/"))).filter(|found| !found.is_null())
+    at(config, path).filter(|found| !found.is_null())
 }
 
 /// Refuses the setting at a dotted path by name, unless it is absent, null or `supported`.
@@ -76,6 +106,22 @@ pub fn rope_setting(config: &Value, key: &str) -> Result<Option<f32>> {
     };
     let positive = found.as_f64().map(|number| number as f32).filter(|&number| number > 0.0 && number.is_finite());
     positive.map(Some).ok_or_else(|| Error::Config(format!("{key} is {found}, but must be a positive number")))
+}
+
+/// A positive rotary setting, from [`rope_section`] or else from the top, or `default` if neither has the key.
+/// A null is refused, unless the other place has a value.
+pub fn rope_setting_or(config: &Value, key: &str, default: f32) -> Result<f32> {
+    if let Some(found) = rope_setting(config, key)? {
+        return Ok(found);
+    }
+    refuse_null(config, &format!("{}.{key}", rope_section(config)?))?;
+    refuse_null(config, key)?;
+    Ok(default)
+}
+
+/// The base of the rotary frequencies. Its default is that of transformers.
+pub fn rope_theta(config: &Value) -> Result<f32> {
+    rope_setting_or(config, "rope_theta", 10_000.0)
 }
 
 /// `theta^(-2i / rotated)` for each pair of the `rotated` elements, in F32 as transformers computes it.
@@ -174,7 +220,7 @@ impl AttentionConfig {
             num_attention_heads: heads,
             num_key_value_heads: shared,
             head_dim,
-            rope_theta: rope_setting(config, "rope_theta")?.unwrap_or(10_000.0),
+            rope_theta: rope_theta(config)?,
             partial_rotary_factor: rope_setting(config, "partial_rotary_factor")?.unwrap_or(1.0),
         };
         let rotated = attention.rotated();

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::config::DecoderConfig;
 use crate::layers::{Residual, Vocabulary};
+use crate::load::Quantization;
 use crate::{Checkpoint, Error, LoadOptions, Loader, Pass, Plan, Result, State, StateLayout};
 
 /// How far a [`stage`](LanguageModel::stage) has taken a pass.
@@ -110,6 +111,8 @@ pub trait Architecture: LanguageModel + Module {
 
     /// Builds the model on the devices that the loader's options call for, and gives its plan.
     fn plan(config: &Value, mut loader: Loader) -> Result<(Self, Plan)> {
+        // A loader of zeros has not read these settings, and must refuse the same ones as a loader of a checkpoint.
+        Quantization::from_json(config)?;
         let model = Self::build(config, &mut loader)?;
         // Only now are the sizes known. Building reads no weight, so it can be done again.
         let plan = loader.finish(&model)?;
@@ -119,11 +122,12 @@ pub trait Architecture: LanguageModel + Module {
         Ok((model, plan))
     }
 
-    /// Loads a checkpoint.
+    /// Loads a checkpoint. Weights may stay mapped, so check [`Checkpoint::files`] around each pass if its files can
+    /// change.
     fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
         let planned = Self::plan(checkpoint.config(), Loader::new(checkpoint, options)?);
         let (model, plan) = planned.map_err(|error| error.in_file(&checkpoint.config_file()))?;
-        plan.upload(&model)?;
+        checkpoint.files().while_unchanged(|| plan.upload(&model))?;
         Ok(model)
     }
 

@@ -1,6 +1,6 @@
 use burn_moe_common::Result;
 use burn_moe_common::config::{
-    DecoderConfig, check, check_range, check_size, parse, require, require_whole_rotation, rope_setting,
+    DecoderConfig, check, check_range, check_size, parse, refuse_null, require, require_whole_rotation, rope_theta,
     rotary_frequencies,
 };
 use burn_moe_rocm::Router;
@@ -59,6 +59,8 @@ impl Config {
         require(config, "norm_topk_prob", false)?;
         require(config, "moe_layer_freq", 1)?;
         require_whole_rotation(config)?;
+        refuse_null(config, "routed_scaling_factor")?;
+        refuse_null(config, "topk_method")?;
 
         let (attention, blocks): (Latent, Blocks) = (parse(config)?, parse(config)?);
         require(config, "num_key_value_heads", attention.num_attention_heads)?;
@@ -86,13 +88,12 @@ impl Config {
         check_range("topk_group", kept, groups)?;
         check_range("num_experts_per_tok", blocks.num_experts_per_tok, experts / groups * kept)?;
 
-        let rope_theta = rope_setting(config, "rope_theta")?.unwrap_or(10_000.0);
         Ok(Self {
             decoder: DecoderConfig::from_json(config)?,
             attention,
             blocks,
             yarn: Yarn::from_json(config)?,
-            rope_theta,
+            rope_theta: rope_theta(config)?,
         })
     }
 

@@ -53,7 +53,7 @@ pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
     gguf.copy(&mut config, &keys);
     // llama.cpp reads 0 as no scaling.
     if config["routed_scaling_factor"].as_f64() == Some(0.0) {
-        config["routed_scaling_factor"] = Value::Null;
+        config["routed_scaling_factor"] = json!(1.0);
     }
     let experts = gguf.size("expert_count")?;
     let mut groups = [gguf.size_or("expert_group_count", 0)?, gguf.size_or("expert_group_used_count", 0)?];

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use burn_moe_common::Result;
-use burn_moe_common::config::{check, parse, require, rope_section, rotary_frequencies, setting};
+use burn_moe_common::config::{check, parse, refuse_null, require, rope_section, rotary_frequencies, setting};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -27,6 +27,7 @@ impl Yarn {
                 require(config, &key, "yarn")?;
                 require(config, &format!("{section}.attention_factor"), Value::Null)?;
                 require(config, &format!("{section}.truncate"), true)?;
+                refuse_null(config, &format!("{section}.original_max_position_embeddings"))?;
                 found = Some(parse::<Self>(&config[section])?);
             }
         }

@@ -1,6 +1,6 @@
 use burn_moe_common::config::{
     AttentionConfig, DecoderConfig, check, check_range, check_size, parse, require, require_whole_rotation,
-    rope_setting, setting,
+    rope_setting_or, setting,
 };
 use burn_moe_common::{Error, Result};
 use serde::Deserialize;
@@ -82,9 +82,8 @@ impl Config {
         if hybrid {
             require(&config, "attn_output_gate", true)?;
             require(&config, "mamba_ssm_dtype", "float32")?;
-            if rope_setting(&config, "partial_rotary_factor")?.is_none() {
-                config["partial_rotary_factor"] = 0.25.into();
-            }
+            let rotated_share = rope_setting_or(&config, "partial_rotary_factor", 0.25)?;
+            config["partial_rotary_factor"] = rotated_share.into();
         } else {
             require_whole_rotation(&config)?;
         }

@@ -98,6 +98,33 @@ fn an_end_token_or_a_stop_string_ends_a_completion() {
 }
 
 #[test]
+fn a_stop_string_does_not_cut_the_reasoning() {
+    let server = Server::start(&[]);
+    let messages = json!([{ "role": "user", "content": "Hi" }]);
+    let mut request =
+        json!({ "messages": messages, "max_tokens": 9, "chat_template_kwargs": { "enable_thinking": true } });
+    let whole = server.post(CHAT, &request);
+    let reasoning = whole["choices"][0]["message"]["reasoning_content"].as_str().unwrap();
+    request["stop"] = json!(reasoning.chars().next().unwrap().to_string());
+    assert_eq!(server.post(CHAT, &request)["choices"], whole["choices"]);
+    assert_eq!(joined(&server.stream(CHAT, request), "/choices/0/delta/reasoning_content"), reasoning);
+}
+
+#[test]
+fn the_models_own_stop_strings_end_a_completion() {
+    let request = json!({ "prompt": "The" });
+    let whole = Server::start(&[]).post(TEXT, &request);
+    let text = whole["choices"][0]["text"].as_str().unwrap();
+    let (at, letter) = text.char_indices().find(|(_, letter)| letter.is_ascii_graphic()).unwrap();
+    let model = chat_model();
+    let settings = json!({ "stop_strings": [letter.to_string()] });
+    fs::write(model.path().join("generation_config.json"), settings.to_string()).unwrap();
+    let stopped = Server::of(model, &[]).post(TEXT, &request);
+    assert_eq!(stopped["choices"][0]["text"].as_str(), Some(&text[..at]));
+    assert_eq!(stopped["choices"][0]["finish_reason"], "stop");
+}
+
+#[test]
 fn sixteen_clients_at_once_get_what_each_gets_alone() {
     let server = Server::start(&["--sequences", "6", "--context", "1024"]);
     let ask = |client: usize| {

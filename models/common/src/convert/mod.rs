@@ -78,6 +78,8 @@ pub struct Contents {
     pub tensors: Vec<(String, Values)>,
     /// What the user should know.
     pub notes: Vec<String>,
+    /// The settings in `metadata` that llama.cpp would ignore without complaint.
+    pub misread: Vec<String>,
 }
 
 impl Contents {
@@ -93,9 +95,11 @@ impl Contents {
         let Mapping { config, aliases, fused_experts } = A::mapping(checkpoint.config(), &mut loader)?;
         loader.finish(&model)?;
 
-        let (metadata, mut notes) = match format {
-            Format::Gguf => A::settings(&config).map(|settings| (settings.entries, settings.notes))?,
-            Format::Hub => (Vec::new(), Vec::new()),
+        let (metadata, mut notes, misread) = match format {
+            Format::Gguf => {
+                A::settings(&config).map(|settings| (settings.entries, settings.notes, settings.misread))?
+            }
+            Format::Hub => (Vec::new(), Vec::new(), Vec::new()),
         };
         if skipped > 0 {
             notes.push(format!("{skipped} tensors that burn-moe does not run, such as a vision model's, are left out"));
@@ -123,7 +127,7 @@ impl Contents {
             });
         }
         written.sort_by_key(|(name, _)| layer_of(name));
-        Ok(Self { config, metadata, tensors: written, notes })
+        Ok(Self { config, metadata, tensors: written, notes, misread })
     }
 }
 

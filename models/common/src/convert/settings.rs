@@ -10,13 +10,15 @@ pub struct Settings {
     architecture: String,
     pub(super) entries: Vec<(String, Setting)>,
     pub(super) notes: Vec<String>,
+    pub(super) misread: Vec<String>,
 }
 
 impl Settings {
     /// Those that every decoder has.
     pub fn new(architecture: &str, decoder: &DecoderConfig) -> Self {
         let entries = vec![("general.architecture".to_owned(), Setting::from(architecture))];
-        let mut settings = Self { architecture: architecture.to_owned(), entries, notes: Vec::new() };
+        let mut settings =
+            Self { architecture: architecture.to_owned(), entries, notes: Vec::new(), misread: Vec::new() };
         settings.set("vocab_size", decoder.vocab_size);
         settings.set("embedding_length", decoder.hidden_size);
         settings.set("block_count", decoder.num_hidden_layers);
@@ -40,8 +42,14 @@ impl Settings {
         self.set("rope.freq_base", attention.rope_theta);
     }
 
-    /// Tells the user of something that the file records, but llama.cpp does not follow.
+    /// Warns of something that llama.cpp refuses to load, or computes in its own way whoever wrote the file.
     pub fn beyond_llama_cpp(&mut self, what: &str) {
         self.notes.push(format!("llama.cpp does not support {what}, so only burn-moe runs this file as it should"));
+    }
+
+    /// Names a setting that llama.cpp ignores, so that it would run another model without complaint. The file is then
+    /// written only for a user who asks for one that only burn-moe reads rightly.
+    pub fn misread_by_llama_cpp(&mut self, setting: &str) {
+        self.misread.push(setting.to_owned());
     }
 }

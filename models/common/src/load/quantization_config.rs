@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use crate::config::{check, parse, require, setting};
+use crate::config::{check, parse, read, require, setting, with_integers};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -63,13 +63,15 @@ impl Quantization {
     pub fn from_json(config: &Value) -> Result<Option<Self>> {
         let section = setting(config, "quantization_config").or(setting(config, "text_config.quantization_config"));
         let name_it = |error: Error| Error::Config(format!("quantization_config: {error}"));
-        section.map(|section| Self::from_section(section).map_err(name_it)).transpose()
+        section.map(|section| Self::from_section(&with_integers(section)).map_err(name_it)).transpose()
     }
 
     fn from_section(config: &Value) -> Result<Self> {
         let methods = ["gptq", "awq", "compressed-tensors", "quark", "fp8"].map(Value::from);
         let (mut groups, mut activations) = (vec![&config["group_size"]], false);
-        let (mut zeros, mut shuffled) = (false, config["desc_act"] == true && config["static_groups"] != true);
+        let is_on = |key: &str| read::<bool>(config, key).map(|flag| flag == Some(true));
+        let mut zeros = false;
+        let mut shuffled = is_on("desc_act")? && !is_on("static_groups")?;
         let method = match one_of(config, "quant_method", &methods)?.as_str() {
             Some("gptq") => gptq(config)?,
             Some("awq") => {
@@ -103,8 +105,13 @@ impl Quantization {
                 Method::Fp8(block.ok_or_else(|| Error::Config(problem()))?)
             }
         };
-        let groups = groups.into_iter().filter_map(|size| parse(size).ok()).filter(|&size| size > 0).collect();
-        Ok(Self { method, groups, activations, zeros, shuffled })
+        let mut sizes = Vec::new();
+        for size in groups {
+            let size = parse::<Option<i64>>(size).map_err(|error| Error::Config(format!("group_size: {error}")))?;
+            // -1 stands for whole rows.
+            sizes.extend(size.filter(|&size| size > 0).map(|size| size as usize));
+        }
+        Ok(Self { method, groups: sizes, activations, zeros, shuffled })
     }
 }
 
@@ -118,7 +125,7 @@ fn gptq(config: &Value) -> Result<Method> {
             zero_offset = 0;
         }
     }
-    let symmetric = parse::<Option<bool>>(&config["sym"])?.unwrap_or(true);
+    let symmetric = read::<bool>(config, "sym")?.unwrap_or(true);
     members(&config["dynamic"]).try_for_each(|(_, module)| require(module, "sym", symmetric))?;
     Ok(Method::Gptq { symmetric, zero_offset })
 }
