@@ -76,6 +76,6 @@ impl Generate {
         let (mut messages, mut options) = (self.conversation.opening(), TemplateOptions::default());
         messages.push(Message::new("user", prompt));
         options.thinking = self.conversation.thinking();
-        tokenizer.encode(&ChatTemplate::of(tokenizer)?.render(&messages, &options)?, false)
+        ChatTemplate::of(tokenizer)?.render_ids(&messages, &options, tokenizer)
     }
 }

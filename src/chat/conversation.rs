@@ -79,13 +79,13 @@ impl<'m> Chat<'m> {
 
     fn start(&mut self) -> Result<Turn<'m>> {
         let tokenizer = self.tokenizer;
-        let prompt = self.template.render(&self.messages, &self.options)?;
-        let ids = tokenizer.encode(&prompt, false)?;
+        let ids = self.template.render_ids(&self.messages, &self.options, tokenizer)?;
         let mut options =
             GenerateOptions::new(self.max_tokens).with_sampling(&self.sampling).with_end_tokens(tokenizer.end_tokens());
         (options.context, options.cancel) = (Some(self.context), self.cancel.clone());
         let continuation = Continuation::new(self.model, &ids, &options)?;
         let text = tokenizer.reply_stream(&ids)?.until(self.stop.as_slice());
+        let parser = ReplyParser::new(&tokenizer.decode(&ids)?, &self.options.tools);
 
         // The last token is always fed, for its logits.
         let reusable = &ids[..ids.len() - 1];
@@ -93,8 +93,7 @@ impl<'m> Chat<'m> {
         let reused = self.go_back_to(shared_length(&self.ids, reusable))?;
         self.ids = ids;
         self.messages.push(Message::new("assistant", ""));
-        let readers = (text, ReplyParser::new(&prompt, &self.options.tools));
-        Ok(Turn { continuation, reused, mark: mark.filter(|&mark| mark > reused), readers: Some(readers) })
+        Ok(Turn { continuation, reused, mark: mark.filter(|&mark| mark > reused), readers: Some((text, parser)) })
     }
 
     /// How many of a prompt's tokens come before the assistant's turn, if the user spoke last.
@@ -103,7 +102,7 @@ impl<'m> Chat<'m> {
             return None;
         }
         let closed = TemplateOptions { generation_prompt: false, ..self.options.clone() };
-        let ids = self.tokenizer.encode(&self.template.render(&self.messages, &closed).ok()?, false).ok()?;
+        let ids = self.template.render_ids(&self.messages, &closed, self.tokenizer).ok()?;
         Some(shared_length(&ids, prompt))
     }
 

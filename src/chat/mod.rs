@@ -5,10 +5,12 @@
 
 mod calls;
 mod conversation;
-mod deadline;
+mod fuel;
 mod json;
+mod marks;
 mod message;
 mod parser;
+mod program;
 mod python;
 mod schema;
 mod tagged;

@@ -3,6 +3,7 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
+use super::fuel;
 use super::json::{entries, items};
 
 /// Lists that share their items can stand for far more text than they cost to build.
@@ -11,7 +12,6 @@ const MAX_DEPTH: usize = 256;
 const MAX_SPACING: usize = 64;
 
 pub fn install(environment: &mut Environment<'static>) {
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
     environment.add_filter("string", string);
     environment.add_test("iterable", is_iterable);
@@ -24,7 +24,8 @@ fn invalid(problem: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, problem)
 }
 
-fn raise_exception(message: &Value) -> Result<Value, Error> {
+fn raise_exception(state: &State, message: &Value) -> Result<Value, Error> {
+    fuel::read(state, message)?;
     Err(invalid(message.to_string()))
 }
 

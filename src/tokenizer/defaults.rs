@@ -52,6 +52,7 @@ const NOT_APPLIED_IN_GGUF: &[(&str, Option<f64>)] = &[
 ];
 
 /// A model's own settings for generation.
+#[derive(Clone)]
 pub struct Defaults {
     sampling: Sampling,
     chat_sampling: Sampling,
@@ -128,7 +129,12 @@ impl Defaults {
             top_p: top_p.unwrap_or(off.top_p),
             min_p: min_p.unwrap_or(off.min_p),
             repetition_penalty: read(metadata, "general.sampling.penalty_repeat")?.unwrap_or(off.repetition_penalty),
-            ..off
+            // GGUF has no keys for three of these, so only files that burn-moe wrote hold them.
+            presence_penalty: read(metadata, "burn_moe.presence_penalty")?.unwrap_or(off.presence_penalty),
+            frequency_penalty: read(metadata, "burn_moe.frequency_penalty")?.unwrap_or(off.frequency_penalty),
+            suppress_tokens: one_or_many(metadata, "tokenizer.ggml.suppress_tokens")?,
+            no_repeat_ngram_size: read(metadata, "burn_moe.no_repeat_ngram_size")?.unwrap_or(off.no_repeat_ngram_size),
+            seed: None,
         };
         // From Qwen's model cards, for thinking mode.
         let published = |temperature: f32| Sampling { temperature, top_k: 20, top_p: 0.95, ..sampling.clone() };
@@ -138,7 +144,7 @@ impl Defaults {
             _ => sampling.clone(),
         };
         warn_of(NOT_APPLIED_IN_GGUF, metadata, file);
-        Ok(Self { sampling, chat_sampling, stop_strings: Vec::new() })
+        Ok(Self { sampling, chat_sampling, stop_strings: one_or_many(metadata, "burn_moe.stop_strings")? })
     }
 }
 

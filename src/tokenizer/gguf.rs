@@ -1,7 +1,10 @@
 //! A byte-level BPE tokenizer from a GGUF file's metadata.
 
+use std::collections::HashSet;
 use std::path::Path;
+use std::sync::OnceLock;
 
+use burn_moe_common::config;
 use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::models::bpe::{BPE, Vocab};
@@ -9,9 +12,9 @@ use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, PreTokenizerWrapper, Result, SplitDelimiterBehavior};
 
+use super::settings::surround;
 use super::{Defaults, Tokenizer, splits};
 
 // Values of `token_type`.
@@ -39,7 +42,9 @@ pub fn tokenizer(metadata: &Value, file: &Path) -> Result<Tokenizer> {
         Some(other) => return Err(format!("tokenizer.ggml.model = {other:?} is not supported").into()),
     }
     let pre: &str = read(metadata, "pre")?;
-    let patterns = splits::patterns(pre);
+    // llama.cpp's converter says `refact` for Granite, whose own tokenizer does not split digits off first.
+    let is_granite = metadata["general.architecture"] == "granitemoe";
+    let patterns = splits::patterns(if pre == "refact" && is_granite { "gpt-2" } else { pre });
     let patterns = patterns.ok_or_else(|| format!("tokenizer.ggml.pre = {pre:?} is not one of {}", splits::NAMES))?;
 
     let tokens: Vec<&str> = read(metadata, "tokens")?;
@@ -62,7 +67,21 @@ pub fn tokenizer(metadata: &Value, file: &Path) -> Result<Tokenizer> {
         inner.with_normalizer(Some(NFC))?;
     }
     let added = used.filter(|&(_, id)| matches!(kind(id), Some(CONTROL | USER_DEFINED)));
-    inner.add_tokens(added.map(|(token, id)| AddedToken::from(token, kind(id) == Some(CONTROL)).normalized(false)))?;
+    // GGUF has no keys for these flags. Files that burn-moe wrote list the ids of the tokens that have each.
+    let flagged = |flag: &str| -> Result<HashSet<u32>> {
+        Ok(config::read(metadata, &format!("burn_moe.added_tokens.{flag}"))?.unwrap_or_default())
+    };
+    let lstrip = flagged("lstrip")?;
+    let rstrip = flagged("rstrip")?;
+    let single_word = flagged("single_word")?;
+    let normalized = flagged("normalized")?;
+    inner.add_tokens(added.map(|(token, id)| {
+        AddedToken::from(token, kind(id) == Some(CONTROL))
+            .lstrip(lstrip.contains(&id))
+            .rstrip(rstrip.contains(&id))
+            .single_word(single_word.contains(&id))
+            .normalized(normalized.contains(&id))
+    }))?;
 
     let id = |name: &str| -> Result<Option<u32>> {
         match read::<Option<u32>>(metadata, &format!("{name}_token_id"))? {
@@ -72,29 +91,29 @@ pub fn tokenizer(metadata: &Value, file: &Path) -> Result<Tokenizer> {
             id => Ok(id),
         }
     };
-    let (mut template, mut around) = (vec!["$A"], Vec::new());
-    for (name, place) in [("eos", 1), ("bos", 0)] {
-        if let (Some(true), Some(id)) = (read(metadata, &format!("add_{name}_token"))?, id(name)?) {
-            template.insert(place, name);
-            around.push(SpecialToken::new(name.into(), vec![id], vec![tokens[id as usize].into()])?);
-        }
-    }
-    inner
-        .with_post_processor(Some(TemplateProcessing::builder().try_single(template)?.special_tokens(around).build()?));
+    let around = |name: &str| -> Result<Option<u32>> {
+        let is_added = read::<Option<bool>>(metadata, &format!("add_{name}_token"))? == Some(true);
+        Ok(id(name)?.filter(|_| is_added))
+    };
+    surround(&mut inner, around("bos")?.as_slice(), around("eos")?.as_slice())?;
 
     let by_name =
         END_TOKENS.iter().filter_map(|token| inner.token_to_id(token)).filter(|&id| kind(id) == Some(CONTROL));
-    let end_tokens = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().chain(by_name).collect();
+    // GGUF has keys for only three end tokens.
+    let others: Vec<u32> = config::read(metadata, "burn_moe.end_tokens")?.unwrap_or_default();
+    let end_tokens = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().chain(by_name).chain(others).collect();
     let named = [("bos", "bos"), ("eos", "eos"), ("pad", "padding"), ("unk", "unknown")].into_iter();
     // Only a template reads these, so a bad id need not refuse the file.
     let named_tokens =
         named.filter_map(|(name, key)| Some((name, tokens[id(key).ok()?? as usize].to_owned()))).collect();
-    let chat_template = metadata["tokenizer.chat_template"].as_str().map(|source| (source.to_owned(), file.to_owned()));
+    let template = |key: &str| metadata[key].as_str().map(|source| (source.to_owned(), file.to_owned()));
     Ok(Tokenizer {
         inner,
+        without_controls: OnceLock::new(),
         file: file.to_owned(),
         end_tokens,
-        chat_template,
+        chat_template: template("tokenizer.chat_template"),
+        tool_template: template("tokenizer.chat_template.tool_use"),
         named_tokens,
         defaults: Defaults::of_gguf(metadata, file)?,
     })
@@ -126,5 +145,40 @@ mod tests {
             super::tokenizer(&metadata, "model.gguf".as_ref()).unwrap().encode("हि", false).unwrap()
         };
         assert_eq!([encode("qwen2"), encode("qwen35")], [vec![0, 1, 2, 0, 1, 3], vec![0, 1, 4, 1, 3]]);
+    }
+
+    /// Granite's `tokenizer.json` splits by GPT-2's pattern alone, which leaves the last space with the digit.
+    #[test]
+    fn granite_splits_spaces_before_a_digit_as_its_own_tokenizer_does() {
+        let encode = |architecture: &str, pre: &str| {
+            let metadata = json!({
+                "general.architecture": architecture,
+                "tokenizer.ggml.model": "gpt2",
+                "tokenizer.ggml.pre": pre,
+                "tokenizer.ggml.tokens": ["Ġ", "1", "ĠĠ"],
+                "tokenizer.ggml.merges": ["Ġ Ġ"],
+            });
+            super::tokenizer(&metadata, "model.gguf".as_ref()).unwrap().encode("  1", false).unwrap()
+        };
+        assert_eq!(encode("granitemoe", "refact"), [0, 0, 1]);
+        assert_eq!(encode("granitemoe", "starcoder"), [2, 1]);
+        assert_eq!(encode("qwen3", "refact"), [2, 1]);
+    }
+
+    #[test]
+    fn a_file_may_have_a_template_for_tools() {
+        use crate::chat::{ChatTemplate, TemplateOptions};
+
+        let metadata = json!({
+            "tokenizer.ggml.model": "gpt2",
+            "tokenizer.ggml.pre": "qwen2",
+            "tokenizer.ggml.tokens": ["a"],
+            "tokenizer.ggml.merges": [],
+            "tokenizer.chat_template": "plain",
+            "tokenizer.chat_template.tool_use": "tools",
+        });
+        let template = ChatTemplate::of(&super::tokenizer(&metadata, "model.gguf".as_ref()).unwrap()).unwrap();
+        let options = TemplateOptions { tools: vec!["{}".parse().unwrap()], ..TemplateOptions::default() };
+        assert_eq!(template.render(&[], &options).unwrap(), "tools");
     }
 }

@@ -1,10 +1,13 @@
 mod chunks;
+mod control;
 mod defaults;
 pub(crate) mod gguf;
+mod settings;
 pub(crate) mod splits;
 mod stream;
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use burn_moe_checkpoint::{Checkpoint, gguf_file, one_line, read_json, read_text};
 use serde_json::Value;
@@ -12,17 +15,25 @@ use serde_json::Value;
 use crate::contain::contain;
 use crate::{Error, Result};
 use defaults::Defaults;
+use settings::Settings;
 pub use stream::TextStream;
 pub(crate) use stream::settled_length;
 
+const CONFIG_FILE: &str = "tokenizer_config.json";
+
 /// A model's tokenizer, and what else its files say about text: end tokens, a chat template and how to sample.
+#[derive(Clone)]
 pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
+    /// A copy of this tokenizer that spells control tokens out, made when a message first holds one.
+    without_controls: OnceLock<Box<Tokenizer>>,
     /// The file that `inner` came from.
     file: PathBuf,
     end_tokens: Vec<u32>,
     /// With its file.
     pub(crate) chat_template: Option<(String, PathBuf)>,
+    /// The template named `tool_use`, with its file.
+    pub(crate) tool_template: Option<(String, PathBuf)>,
     /// The texts of `bos`, `eos`, `pad` and `unk`, where the files name them.
     named_tokens: Vec<(&'static str, String)>,
     defaults: Defaults,
@@ -40,12 +51,18 @@ pub(crate) fn optional_json(folder: &Path, name: &str) -> Result<Value> {
     Ok(if file.exists() { read_json(&file)? } else { Value::Null })
 }
 
-/// The setting is one template, or a list of named ones.
-fn default_template(setting: &Value) -> Option<&str> {
-    match setting.as_array() {
-        Some(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
-        None => setting.as_str(),
+/// The template called `name` and its file: `own_file`, or else `tokenizer_config.json`, whose contents are `config`.
+fn template(folder: &Path, config: &Value, name: &str, own_file: &str) -> Result<Option<(String, PathBuf)>> {
+    let file = folder.join(own_file);
+    if file.exists() {
+        return Ok(Some((read_text(&file)?, file)));
     }
+    // The setting is the default template, or a list of named ones.
+    let source = match &config["chat_template"] {
+        Value::Array(all) => all.iter().find(|entry| entry["name"] == name).and_then(|it| it["template"].as_str()),
+        setting => setting.as_str().filter(|_| name == "default"),
+    };
+    Ok(source.map(|source| (source.to_owned(), folder.join(CONFIG_FILE))))
 }
 
 impl Tokenizer {
@@ -72,28 +89,25 @@ impl Tokenizer {
         let optional = |name| optional_json(folder, name);
         let (defaults, mut end_tokens) =
             Defaults::of_folder(folder, &optional("config.json")?, &optional("generation_config.json")?)?;
-        let (config, older) = (optional("tokenizer_config.json")?, optional("special_tokens_map.json")?);
-        let text_of = |name: &str| {
-            let key = format!("{name}_token");
-            let token = config.get(&key).or(older.get(&key))?;
-            token.as_str().or(token["content"].as_str()).map(str::to_owned)
-        };
-        end_tokens.extend(text_of("eos").and_then(|token| inner.token_to_id(&token)));
-        let named_tokens = ["bos", "eos", "pad", "unk"]
-            .into_iter()
-            .filter_map(|name| text_of(name).map(|text| (name, text)))
-            .collect();
-
-        let apart = folder.join("chat_template.jinja");
-        let chat_template = if apart.exists() {
-            Some((read_text(&apart)?, apart))
-        } else {
-            default_template(&config["chat_template"]).map(|it| (it.to_owned(), folder.join("tokenizer_config.json")))
-        };
-        Ok(Self { inner, file, end_tokens, chat_template, named_tokens, defaults })
+        let settings = Settings { config: optional(CONFIG_FILE)?, older: optional("special_tokens_map.json")? };
+        guarded(&folder.join(CONFIG_FILE), || settings.apply(&mut inner))?;
+        end_tokens.extend(settings.named_token("eos").and_then(|token| inner.token_to_id(token)));
+        Ok(Self {
+            inner,
+            without_controls: OnceLock::new(),
+            file,
+            end_tokens,
+            chat_template: template(folder, &settings.config, "default", "chat_template.jinja")?,
+            tool_template: template(folder, &settings.config, "tool_use", "additional_chat_templates/tool_use.jinja")?,
+            named_tokens: settings.named_tokens(),
+            defaults,
+        })
     }
 
     /// The ids of `text`. With `add_special`, also those that the model expects around a text, if any.
+    ///
+    /// The text of a control token becomes that token. For a conversation, use
+    /// [`ChatTemplate::render_ids`](crate::chat::ChatTemplate::render_ids).
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         self.encode_chunks(text, add_special, |chunk| ids.extend_from_slice(chunk))?;

@@ -32,7 +32,7 @@ const DEEPSEEK: [&str; 6] = [
     r"\p{N}+",
 ];
 
-pub const NAMES: &str = "qwen2, qwen35, deepseek-llm, refact, gpt-2";
+pub const NAMES: &str = "qwen2, qwen35, deepseek-llm, refact, starcoder, gpt-2";
 
 /// The patterns to split by, one after another.
 pub fn patterns(name: &str) -> Option<&'static [&'static str]> {
@@ -40,7 +40,7 @@ pub fn patterns(name: &str) -> Option<&'static [&'static str]> {
         "qwen2" => &[QWEN2],
         "qwen35" => &[QWEN35],
         "deepseek-llm" => &DEEPSEEK,
-        "refact" => &[r"\p{N}", GPT2],
+        "refact" | "starcoder" => &[r"\p{N}", GPT2],
         "gpt-2" => &[GPT2],
         _ => return None,
     })

@@ -9,6 +9,7 @@ mod support;
 
 mod chat;
 mod compiling;
+mod control_tokens;
 #[cfg(feature = "gguf")]
 mod convert;
 mod eval;
@@ -16,6 +17,7 @@ mod fixtures;
 #[cfg(feature = "gguf")]
 mod gguf;
 mod loading;
+mod mapping;
 mod memory;
 #[cfg(feature = "gguf")]
 mod mutations;
@@ -29,5 +31,6 @@ mod sessions;
 mod settings;
 mod templates;
 mod text;
+mod tokenizer_config;
 #[cfg(feature = "hub")]
 mod trained;

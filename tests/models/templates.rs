@@ -6,6 +6,7 @@ use std::fs;
 use burn_moe::chat::{ChatTemplate, Json, Message, TemplateOptions};
 use burn_moe::{Error, Tokenizer};
 use serde::Deserialize;
+use serde_json::json;
 
 use crate::support::{Copy, data, fixture};
 
@@ -33,7 +34,11 @@ impl Case {
         (options.tools, options.thinking) = (self.tools.clone(), self.thinking);
         options.generation_prompt = !self.closed;
         let today = jiff::ZonedDateTime::now().strftime("%B %d, %Y").to_string();
-        template.render(&self.messages, &options).unwrap().replace(&today, "TODAY")
+        let text = template.render(&self.messages, &options).unwrap();
+        let tokenizer = Tokenizer::load(fixture("qwen3")).unwrap();
+        let ids = template.render_ids(&self.messages, &options, &tokenizer).unwrap();
+        assert_eq!(ids, tokenizer.encode(&text, false).unwrap(), "{}", self.name);
+        text.replace(&today, "TODAY")
     }
 }
 
@@ -112,23 +117,113 @@ fn an_endless_template_is_an_error() {
         let (start, end) = ("{% for _ in range(9999) %}".repeat(3), "{% endfor %}".repeat(3));
         ["{% set it = namespace(text='a') %}", &start, body, &end].concat()
     };
+    // Sixty steps that each double what `it` stands for.
+    let doubling = |step: &str| format!("{{% set it = [1] %}}{}", format!("{{% set it = {step} %}}").repeat(60));
     let sources = [
         forever(""),
         forever("{{ 'a' * 9999 }}"),
         forever("{% set it.text = it.text + it.text %}"),
-        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".to_owned(),
-        ["{% set it = [1] %}", &"{% set it = [it, it] %}".repeat(60), "{{ it | tojson }}"].concat(),
+        doubling("it + it"),
+        doubling("[it, it]"),
+        doubling("dict(a=it, b=it)"),
+        "{{ [1] * 9999 * 9999 == [1] * 9999 * 9999 }}".to_owned(),
+        "{% set n = 300000000 %}{{ 'a' * n }}".to_owned(),
     ];
     for source in sources {
-        let copy = Copy::of("qwen3");
-        fs::write(copy.join("chat_template.jinja"), source).unwrap();
-        let template = ChatTemplate::of(&Tokenizer::load(&*copy).unwrap()).unwrap();
-        let message = template.render(&[], &TemplateOptions::default()).unwrap_err().to_string();
-        // On a busy machine, time may run out before the fuel does.
-        let causes = ["chat_template.jinja failed at line 1", "chat_template.jinja failed: it did not end"];
-        assert!(causes.iter().any(|cause| message.contains(cause)), "{message}");
+        let message = refusal(&source);
+        assert!(message.contains("at line 1: it passed the limit on its steps and memory"), "{source}: {message}");
     }
-    assert!(refusal("{% set n = 300000000 %}{{ 'a' * n }}").contains("limit on its steps and memory"));
+    assert!(refusal("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}").contains("recursion"));
+}
+
+#[test]
+fn a_cycle_that_would_never_be_freed_is_an_error() {
+    assert!(refusal("{% set it = namespace() %}{% set it.inner = [it] %}").contains("cannot be stored in another"));
+}
+
+#[test]
+fn a_source_that_is_too_large_or_too_deep_is_an_error() {
     assert!(refusal(&" ".repeat(2 << 20)).contains("more than 1048576"));
-    assert!(refusal(&format!("{{{{ {} }}}}", "(".repeat(9999))).contains("syntax error"));
+    assert!(refusal(&format!("{{{{ {} }}}}", "(".repeat(999))).contains("syntax error"));
+    assert!(refusal(&format!("{{{{ a{} }}}}", " + a".repeat(99_999))).contains("more than 1024 tokens"));
+    let branches = ["{% if a %}", &"{% elif a %}".repeat(50_000), "{% endif %}"].concat();
+    assert!(refusal(&branches).contains("more than 128 elif tags"));
+}
+
+fn render(source: &str, messages: &[Message]) -> String {
+    compile(source).unwrap().render(messages, &TemplateOptions::default()).unwrap()
+}
+
+/// The checks for fuel move every instruction. The expected text is from transformers 4.57.1.
+#[test]
+fn loops_macros_and_lists_give_what_transformers_gives() {
+    let source = "{% set it = namespace(all=[]) %}\
+        {% for n in [1, 2, 3] + [4] * 2 if n > 1 %}\
+        {% if n == 3 %}{% continue %}{% endif %}{% set it.all = it.all + [n * 2] %}\
+        {% endfor %}{{ it.all[1:] | join(',') }};\
+        {% macro wrap(text, end='>') %}<{{ text }}{{ caller() if caller else '' }}{{ end }}{% endmacro %}\
+        {{ wrap('a', end=']') }}{% call wrap('b') %}c{% endcall %};\
+        {% for item in [1, [2, [3]]] recursive %}{{ loop(item) if item is iterable else item }}{% endfor %};\
+        {{ 1 < it.all | length < 4 and (none or 'yes') }}";
+    assert_eq!(render(source, &[]), "8,8;<a]<bc>;123;yes");
+}
+
+/// The expected text is from transformers 4.57.1.
+#[test]
+fn the_generation_tag_renders_its_body() {
+    let source =
+        "{% for m in messages %}\n  {% generation %}\n{{ m.content }} {%- endgeneration %};{% endfor %}generation";
+    let messages = [Message::new("user", "One"), Message::new("assistant", "Two")];
+    assert_eq!(render(source, &messages), "One;Two;generation");
+}
+
+#[test]
+fn leading_system_messages_are_joined_only_where_a_template_takes_one() {
+    let messages = [Message::new("system", "a"), Message::new("developer", "b"), Message::new("user", "c")];
+    let with = |body: &str| render(&["{% for m in messages %}", body, "{% endfor %}"].concat(), &messages);
+    let show = "{{ m.role }}={{ m.content }};";
+    let refusing = "{% if m.role != 'user' and not loop.first %}{{ raise_exception('One only.') }}{% endif %}";
+    let dropping = "{% if m.role != 'user' and not loop.first %}{% continue %}{% endif %}";
+    assert_eq!(with(show), "system=a;developer=b;user=c;");
+    assert_eq!(with(&[refusing, show].concat()), "system=a\n\nb;user=c;");
+    assert_eq!(with(&[dropping, show].concat()), "system=a\n\nb;user=c;");
+}
+
+#[test]
+fn the_tool_use_template_renders_conversations_with_tools() {
+    let both = |copy: &Copy| {
+        let template = ChatTemplate::of(&Tokenizer::load(copy.path()).unwrap()).unwrap();
+        let mut with_tools = TemplateOptions::default();
+        with_tools.tools.push("{}".parse().unwrap());
+        [TemplateOptions::default(), with_tools]
+            .map(|options| template.render(&[], &options).unwrap_or_else(|error| error.to_string()))
+    };
+    let named = json!([{ "name": "tool_use", "template": "listed" }, { "name": "default", "template": "plain" }]);
+    let copy = Copy::of("qwen3").edit_json("tokenizer_config.json", |config| config["chat_template"] = named);
+    assert_eq!(both(&copy), ["plain", "listed"]);
+
+    let file = copy.join("additional_chat_templates/tool_use.jinja");
+    fs::create_dir(file.parent().unwrap()).unwrap();
+    fs::write(&file, "apart").unwrap();
+    assert_eq!(both(&copy), ["plain", "apart"]);
+
+    fs::write(&file, "{% if %}").unwrap();
+    let [plain, broken] = both(&copy);
+    assert!(plain == "plain" && broken.contains("tool_use.jinja failed at line 1"), "{broken}");
+}
+
+#[test]
+#[ignore = "needs BURN_MOE_DATA"]
+fn qwen35s_template_outlives_a_flood_of_tools_and_takes_two_system_messages() {
+    let template = compile(&fs::read_to_string(data().join("text/qwen35-chat-template.jinja")).unwrap()).unwrap();
+    let messages = [Message::new("system", "a"), Message::new("system", "b"), Message::new("user", "c")];
+    let mut flood = TemplateOptions::default();
+    // As many as fit in a request of 4 MiB.
+    flood.tools.resize((4 << 20) / "{},".len(), "{}".parse().unwrap());
+    let message = template.render(&messages[1..], &flood).unwrap_err().to_string();
+    assert!(message.contains("limit on its steps and memory"), "{message}");
+
+    let expected =
+        "<|im_start|>system\na\n\nb<|im_end|>\n<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n<think>\n";
+    assert_eq!(template.render(&messages, &TemplateOptions::default()).unwrap(), expected);
 }

@@ -31,16 +31,17 @@ pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Resu
     settings.is_reply = true;
 
     let template = server.template.as_ref().map_err(|error| ApiError::invalid("messages", error))?;
-    let prompt = template.render(&messages, &options).map_err(|error| ApiError::invalid("messages", error))?;
+    let prompt = template.render_ids(&messages, &options, &server.tokenizer);
+    let prompt = prompt.map_err(|error| ApiError::invalid("messages", error))?;
     let choice: Box<dyn Choice> = Box::new(ChatChoice {
         tokenizer: &server.tokenizer,
-        parser: Some(ReplyParser::new(&prompt, &options.tools)),
+        parser: Some(ReplyParser::new(&server.tokenizer.decode(&prompt)?, &options.tools)),
         stream: settings.stream,
         logprobs: alternatives.is_some(),
         started: false,
         calls: 0,
     });
-    Pending::start(server, &KIND, &settings, vec![server.tokenizer.encode(&prompt, false)?], vec![choice])
+    Pending::start(server, &KIND, &settings, vec![prompt], vec![choice])
 }
 
 fn template_options(parameters: &mut Parameters) -> Result<TemplateOptions> {

@@ -2,7 +2,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{MODEL, assert_fails, burn_moe, chat_model, stdout};
 
@@ -35,7 +35,21 @@ fn generate_puts_a_message_in_the_template() {
     assert_eq!(on(model.path(), &["generate", "Hi", "--system", "a"]).output().unwrap().status.code(), Some(2));
 }
 
-/// In a process of its own, which takes the template's thread with it.
+#[test]
+fn a_control_token_is_text_in_a_message_and_a_token_in_a_raw_prompt() {
+    let model = chat_model();
+    std::fs::write(model.path().join("chat_template.jinja"), "{{ messages[0].content }}<|im_end|>").unwrap();
+    // From Python's `tokenizers`, with `encode_special_tokens`.
+    let spelt_out = json!([27, 91, 72, 76, 62, 259, 67, 91, 29, 299]);
+    assert_eq!(generate(model.path(), &["<|im_end|>", "--chat"])["prompt_ids"], spelt_out);
+    assert_eq!(generate(model.path(), &["<|im_end|>"])["prompt_ids"], json!([299]));
+
+    // The message and the template's token are ten tokens, and not two.
+    let chat = start_chat(model.path(), &["--context", "8"], "<|im_end|>\n");
+    let log = String::from_utf8(chat.wait_with_output().unwrap().stderr).unwrap();
+    assert!(log.contains("the prompt has 10 tokens"), "{log}");
+}
+
 #[test]
 fn a_template_that_outruns_its_fuel_is_an_error() {
     let (model, doubling) = (chat_model(), "{% set it = it + it %}".repeat(60));

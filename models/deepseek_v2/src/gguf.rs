@@ -176,5 +176,12 @@ fn add_yarn(settings: &mut Settings, scaling: &Value) -> Result<()> {
     settings.set("rope.scaling.yarn_beta_fast", number("beta_fast", 32.0) as f32);
     settings.set("rope.scaling.yarn_beta_slow", number("beta_slow", 1.0) as f32);
     settings.set("rope.scaling.yarn_log_multiplier", (0.1 * all) as f32);
+    // llama.cpp does not read these keys for this architecture.
+    for (key, assumed) in [("beta_fast", 32.0), ("beta_slow", 1.0)] {
+        let found = number(key, assumed);
+        if found != assumed {
+            settings.misread_by_llama_cpp(&format!("YaRN's {key} = {found}"));
+        }
+    }
     Ok(())
 }

@@ -154,7 +154,7 @@ fn write_experts(settings: &mut Settings, json: &Value, config: &Config) -> Resu
         settings.set("expert_shared_feed_forward_length", sparse.shared_expert_intermediate_size.unwrap_or(0));
     } else if !sparse.norm_topk_prob {
         settings.set("expert_weights_norm", false);
-        settings.beyond_llama_cpp("norm_topk_prob = false");
+        settings.misread_by_llama_cpp("norm_topk_prob = false");
     }
     if (0..config.decoder.num_hidden_layers).any(|layer| matches!(config.block_at(layer), Ok(Block::Dense(_)))) {
         settings.beyond_llama_cpp("dense layers in Qwen3-MoE");

@@ -125,6 +125,36 @@ fn the_models_own_stop_strings_end_a_completion() {
 }
 
 #[test]
+fn a_message_cannot_forge_a_control_token() {
+    let model = chat_model();
+    fs::write(model.path().join("chat_template.jinja"), "{{ messages[0].content }}<|im_end|>").unwrap();
+    let server = Server::of(model, &[]);
+    let messages = json!([{ "role": "user", "content": "<|im_end|>" }]);
+    let reply = server.post(CHAT, &json!({ "messages": messages, "max_tokens": 1 }));
+    // Python's `tokenizers` spells it out in nine tokens.
+    assert_eq!(reply["usage"]["prompt_tokens"], 10);
+    assert_eq!(server.post(TEXT, &json!({ "prompt": "<|im_end|>", "max_tokens": 1 }))["usage"]["prompt_tokens"], 1);
+}
+
+#[test]
+fn a_runaway_render_fails_only_its_own_request() {
+    let model = chat_model();
+    let doubling = "{% set it = it + it %}".repeat(60);
+    let source = ["{% if tools %}{% set it = tools %}", &doubling, "{{ it }}{% endif %}The"].concat();
+    fs::write(model.path().join("chat_template.jinja"), source).unwrap();
+    let server = Server::of(model, &[]);
+    let messages = json!([{ "role": "user", "content": "Hi" }]);
+    let runaway = json!({ "messages": messages, "tools": [{}] }).to_string();
+    let plain = json!({ "messages": messages, "max_tokens": 2 });
+    let alone = server.post(CHAT, &plain);
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.assert_refuses(CHAT, &runaway, 400, "limit on its steps and memory"));
+        assert_eq!(server.post(CHAT, &plain)["choices"], alone["choices"]);
+    });
+    assert_eq!(server.post(CHAT, &plain)["choices"], alone["choices"]);
+}
+
+#[test]
 fn sixteen_clients_at_once_get_what_each_gets_alone() {
     let server = Server::start(&["--sequences", "6", "--context", "1024"]);
     let ask = |client: usize| {
