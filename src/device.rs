@@ -1,9 +1,11 @@
 //! Choosing a device by name, without the panic that Burn gives for one that is absent.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::str::FromStr;
 
 use burn::tensor::Device;
+use burn_moe_rocm::{Api, Gpu, GpuKind};
 
 use crate::{Error, Result};
 
@@ -11,7 +13,8 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The first AMD GPU, else the first NVIDIA GPU, else the first Vulkan GPU, else the CPU.
+    /// The best GPU that works, or else the CPU. A discrete GPU comes before an integrated one, and then the one with
+    /// the most memory. A card is reached through ROCm or CUDA if it can be, and otherwise through Vulkan.
     #[default]
     Auto,
     /// Burn's Flex backend.
@@ -53,55 +56,62 @@ impl fmt::Display for DeviceChoice {
 }
 
 impl DeviceChoice {
-    /// The device, or what is missing. When `Auto` passes over GPUs that this build supports, it
-    /// says why through `tracing`.
+    /// The device, or what is missing. When `Auto` passes over a GPU that it would prefer, or finds none, it says why
+    /// through `tracing`.
     pub fn open(self) -> Result<Device> {
-        self.open_among(true)
-    }
-
-    /// A Vulkan driver that runs on the CPU is slower than Flex, so it counts only with `software`.
-    #[cfg_attr(not(feature = "vulkan"), expect(unused_variables))]
-    fn open_among(self, software: bool) -> Result<Device> {
-        let opened = match self {
-            Self::Auto => return Ok(first_available()),
+        let (api, index) = match self {
+            Self::Auto => return Ok(best_available()),
             Self::Cpu => return Ok(Device::flex()),
-            #[cfg(feature = "rocm")]
-            Self::Rocm(index) => burn_moe_rocm::open_rocm(index),
-            #[cfg(not(feature = "rocm"))]
-            Self::Rocm(_) => not_built("rocm"),
-            #[cfg(feature = "cuda")]
-            Self::Cuda(index) => burn_moe_rocm::open_cuda(index),
-            #[cfg(not(feature = "cuda"))]
-            Self::Cuda(_) => not_built("cuda"),
-            #[cfg(feature = "vulkan")]
-            Self::Vulkan(index) => burn_moe_rocm::open_vulkan(index, software),
-            #[cfg(not(feature = "vulkan"))]
-            Self::Vulkan(_) => not_built("vulkan"),
+            Self::Rocm(index) => (Api::Rocm, index),
+            Self::Cuda(index) => (Api::Cuda, index),
+            Self::Vulkan(index) => (Api::Vulkan, index),
         };
-        opened.map_err(|reason| Error::Device(format!("cannot use {self}: {reason}")))
+        api.open(index).map_err(|reason| Error::Device(format!("cannot use {self}: {reason}")))
     }
 }
 
-#[cfg(not(all(feature = "rocm", feature = "cuda", feature = "vulkan")))]
-fn not_built(feature: &str) -> burn_moe_rocm::Result<Device> {
-    Err(burn_moe_rocm::Error::Unavailable(format!("this build does not support it; build with `--features {feature}`")))
-}
-
-fn first_available() -> Device {
-    let gpus = [
-        (cfg!(feature = "rocm"), DeviceChoice::Rocm(0)),
-        (cfg!(feature = "cuda"), DeviceChoice::Cuda(0)),
-        (cfg!(feature = "vulkan"), DeviceChoice::Vulkan(0)),
-    ];
-    let mut reasons = Vec::new();
-    for (_, gpu) in gpus.into_iter().filter(|&(built, _)| built) {
-        match gpu.open_among(false) {
-            Ok(device) => return device,
-            Err(error) => reasons.push(error.to_string()),
+fn best_available() -> Device {
+    let (mut gpus, mut absent) = (Vec::new(), Vec::new());
+    for api in Api::ALL.into_iter().filter(|api| api.is_built()) {
+        match api.gpus() {
+            Ok(listed) => gpus.extend(listed),
+            Err(reason) => absent.push((api, reason.to_string())),
         }
     }
-    if !reasons.is_empty() {
-        tracing::warn!("running on the CPU ({})", reasons.join("; "));
+    let mut passed_over = Vec::new();
+    for gpu in by_preference(&gpus) {
+        match gpu.api.open(gpu.index) {
+            Ok(device) => {
+                // Vulkan is the slower way to a card, so its owner should know what keeps the faster one from it.
+                let native = absent.iter().filter(|(api, _)| gpu.native_api == Some(*api));
+                passed_over.extend(native.map(|(api, reason)| format!("cannot use {api}:0: {reason}")));
+                if !passed_over.is_empty() {
+                    tracing::warn!("running on {gpu} ({})", passed_over.join("; "));
+                }
+                return device;
+            }
+            Err(reason) => passed_over.push(format!("cannot use {gpu}: {reason}")),
+        }
+    }
+    passed_over.extend(absent.iter().map(|(api, reason)| format!("cannot use {api}:0: {reason}")));
+    let software = gpus.iter().filter(|gpu| gpu.kind == GpuKind::Software);
+    passed_over.extend(software.map(|gpu| format!("{gpu} is no GPU, but a driver that runs on the CPU")));
+    if !passed_over.is_empty() {
+        tracing::warn!("running on the CPU ({})", passed_over.join("; "));
     }
     Device::flex()
+}
+
+/// The GPUs that `Auto` tries, in order. A Vulkan driver that runs on the CPU is slower than Flex, so it is left out.
+fn by_preference(gpus: &[Gpu]) -> Vec<&Gpu> {
+    let rank = |gpu: &Gpu| {
+        // Two interfaces count a card's memory a little differently. So a card's Vulkan entry takes its rank from the
+        // native one that it may be the same card as: that of its maker and kind with the nearest size.
+        let twins = gpus.iter().filter(|other| Some(other.api) == gpu.native_api && other.kind == gpu.kind);
+        let twin = twins.min_by_key(|other| other.total_memory.abs_diff(gpu.total_memory)).unwrap_or(gpu);
+        (gpu.kind != GpuKind::Discrete, Reverse(twin.total_memory), gpu.api == Api::Vulkan)
+    };
+    let mut ranked: Vec<&Gpu> = gpus.iter().filter(|gpu| gpu.kind != GpuKind::Software).collect();
+    ranked.sort_by_key(|gpu| rank(gpu));
+    ranked
 }

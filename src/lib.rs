@@ -40,9 +40,8 @@
 //! # Ok::<(), burn_moe::Error>(())
 //! ```
 //!
-//! The default build runs on the CPU. Features add AMD GPUs (`rocm`), NVIDIA GPUs (`cuda`, or
-//! `cuda-cpp` for CubeCL's NVRTC compiler), any GPU through Vulkan (`vulkan`),
-//! GGUF files (`gguf`) and downloads from the Hugging Face hub (`hub`).
+//! The default build runs on the CPU. Features add AMD GPUs (`rocm`), NVIDIA GPUs (`cuda`), any GPU through
+//! Vulkan (`vulkan`), GGUF files (`gguf`) and downloads from the Hugging Face hub (`hub`).
 
 pub mod chat;
 mod contain;

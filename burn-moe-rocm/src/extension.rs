@@ -155,6 +155,8 @@ pub struct Attend {
     pub pass: PassShape,
     pub pairs: usize,
     pub scale: f32,
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "the CPU attends in F32"))]
+    pub relaxed: bool,
 }
 
 /// The settings of the delta rule.

@@ -48,20 +48,22 @@ mod error;
 mod extension;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod gpus;
 mod ops;
 mod packed;
 mod pages;
 mod policy;
 mod weight;
 
-pub use device::{compile_ahead, device_name, gpu_memory};
+pub use device::{compile_ahead, device_name, gpu_memory, gpu_of, largest_buffer};
 pub use error::{Error, Result};
 #[cfg(feature = "cuda")]
-pub use gpu::open::open_cuda;
+pub use gpu::devices::open_cuda;
 #[cfg(feature = "rocm")]
-pub use gpu::open::open_rocm;
+pub use gpu::devices::open_rocm;
 #[cfg(feature = "vulkan")]
-pub use gpu::open::open_vulkan;
+pub use gpu::devices::open_vulkan;
+pub use gpus::{Api, Gpu, GpuKind, GpuMemory};
 pub use ops::attention::Rotary;
 pub use ops::cache::Cache;
 pub use ops::experts::Experts;

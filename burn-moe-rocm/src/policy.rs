@@ -119,6 +119,9 @@ impl Ops {
 
     /// Lets kernels take any faster way through packed weights that costs no more accuracy than BF16 does.
     /// Their values are then not always rounded to the value dtype before they are multiplied.
+    ///
+    /// On Vulkan, tiled products and attention over prompts may also round their F32 operands to F16, to reach matrix
+    /// cores. Activations are scaled to fit, but weights must be within F16's range.
     #[must_use]
     pub fn relaxed(self) -> Self {
         Self { relaxed: true, ..self }

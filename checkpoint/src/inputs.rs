@@ -5,12 +5,20 @@ use std::path::{Path, PathBuf};
 use crate::{CONFIG_FILE, Checkpoint, Destination, Error, INDEX_FILE, Result, TEMPLATES_FOLDER, WEIGHTS_FILE};
 
 impl Checkpoint {
-    /// Fails if writing a file at `path` would change this checkpoint, its tokenizer or its settings.
+    /// Fails if writing a file at `path` would change this checkpoint, its tokenizer or its settings, or would destroy
+    /// another model.
     pub fn check_output(&self, path: &Path) -> Result<()> {
-        if self.inputs().iter().any(|input| is_same_file(input, path)) {
+        if self.reads(path) {
             return Err(Error::invalid(path, "belongs to the model that is being read, so it cannot be written to"));
         }
+        if path.is_file() && belongs_to_a_model(path) {
+            return Err(Error::invalid(path, "belongs to a model, so it cannot be written to"));
+        }
         Ok(())
+    }
+
+    fn reads(&self, path: &Path) -> bool {
+        self.inputs().iter().any(|input| is_same_file(input, path))
     }
 
     /// The files that are read with it, or that would be if they existed.
@@ -24,6 +32,12 @@ impl Checkpoint {
         }
         inputs
     }
+}
+
+/// Whether `file` is a GGUF file, or is read with the checkpoint in its folder.
+fn belongs_to_a_model(file: &Path) -> bool {
+    let neighbour = || Checkpoint::open(std::path::absolute(file).ok()?.parent()?).ok();
+    file.extension().is_some_and(|extension| extension == "gguf") || neighbour().is_some_and(|it| it.reads(file))
 }
 
 /// Whether two paths name one file, through any links. If neither exists, whether they would.

@@ -35,7 +35,8 @@ fn weight_types() -> impl TypedValueParser<Value = WeightType> {
 
 impl Convert {
     pub fn run(self) -> Result<()> {
-        let (source, _) = self.model.prepare()?;
+        self.model.start_threads()?;
+        let source = self.model.path(burn_moe::hub::Files::All)?;
         // Stopping between two writes removes the temporary files.
         catch_signals()?;
 

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::options::ModelOptions;
+use crate::table::table;
 
 #[derive(Args)]
 pub struct Inspect {
@@ -127,16 +128,4 @@ fn totals(on: &DeviceMemory, rows: &[Row], context: usize) -> Vec<[String; 3]> {
     totals.extend([("scratch".into(), on.scratch), ("total".into(), on.total())]);
     totals.extend(on.limit.map(|limit| ("limit".into(), limit)));
     totals.into_iter().map(|(what, bytes)| [device.clone(), what, ByteSize(bytes).to_string()]).collect()
-}
-
-/// Columns to the left, and the last to the right.
-fn table<const N: usize>(out: &mut impl Write, rows: &[[String; N]]) -> std::io::Result<()> {
-    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    for row in rows {
-        for (cell, width) in row.iter().zip(widths).take(N - 1) {
-            write!(out, "{cell:width$}  ")?;
-        }
-        writeln!(out, "{:>1$}", row[N - 1], widths[N - 1])?;
-    }
-    Ok(())
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod chat;
 mod convert;
+mod devices;
 mod eval;
 mod generate;
 mod inspect;
@@ -14,6 +15,7 @@ mod progress;
 mod sampling;
 mod selftest;
 mod serve;
+mod table;
 mod tokenize;
 
 use std::io::ErrorKind;
@@ -43,6 +45,8 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Measure tokens a second, on random ids
     Bench(bench::Bench),
+    /// List the devices, with their memory and what keeps any from being used
+    Devices(devices::Devices),
     /// Check every kernel against its definition on this device, and measure its bandwidth
     Selftest(selftest::Selftest),
 }
@@ -58,6 +62,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Logits(command) => command.run(),
         Command::Inspect(command) => command.run(),
         Command::Bench(command) => command.run(),
+        Command::Devices(command) => command.run(),
         Command::Selftest(command) => command.run(),
     }
 }

@@ -34,7 +34,7 @@ pub struct ModelOptions {
     /// Keep weights as stored, or expand them to the dtype
     #[arg(long, value_enum, default_value_t)]
     residency: ResidencyChoice,
-    /// The most memory for weights, state and scratch on each device: bytes, or a size like 12GiB [default: the device's]
+    /// The most memory for weights, state and scratch on each device: bytes, or a size like 12GiB [default: what is free]
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
     /// The most tokens in a sequence [default: the model's own limit; 4096 for inspect and serve, 8192 for chat]
@@ -118,14 +118,20 @@ impl ModelOptions {
         Ok(progress::load(&path, &options.with_room_for(sequences, context))?)
     }
 
-    /// Where the model is, and how to load it. The device comes first, so that an absent one costs no download.
-    pub fn prepare(&self) -> Result<(PathBuf, LoadOptions)> {
+    /// Applies `--threads`.
+    pub fn start_threads(&self) -> Result<()> {
         if let Some(threads) = self.threads {
             rayon::ThreadPoolBuilder::new()
                 .num_threads(threads.get())
                 .build_global()
                 .context("cannot start the threads")?;
         }
+        Ok(())
+    }
+
+    /// Where the model is, and how to load it. The device comes first, so that an absent one costs no download.
+    pub fn prepare(&self) -> Result<(PathBuf, LoadOptions)> {
+        self.start_threads()?;
         let devices = self.device.iter().map(|device| device.open()).collect::<Result<Vec<_>, _>>()?;
         let (first, more) = devices.split_first().context("no device is named")?;
         let mut options = LoadOptions::new(first).with_more_devices(more);
@@ -146,7 +152,9 @@ impl ModelOptions {
             ResidencyChoice::Expand => Residency::Expand,
         };
         options.memory_limit = self.memory_limit.map(|limit| limit.0);
-        Ok((self.path(Files::All)?, options))
+        let path = self.path(Files::All)?;
+        crate::devices::announce(&devices);
+        Ok((path, options))
     }
 
     /// `needed` tokens, if they fit `--context`.

@@ -54,6 +54,12 @@ fn opening_tag<'t>(text: &'t str, start: &str) -> Option<(&'t str, &'t str)> {
     Some((name, rest.strip_prefix('>')?))
 }
 
+/// Whether the `<function=NAME>` that `text` starts with is followed by a parameter. A value that it stands in must not
+/// end at that parameter's closing tag, or two calls would be read as one.
+fn has_arguments(text: &str) -> bool {
+    opening_tag(text, FUNCTION).is_some_and(|(_, body)| after(body, PARAMETER).is_some())
+}
+
 struct Reader<'p> {
     parameters: &'p Parameters,
     reading: Reading,
@@ -86,7 +92,7 @@ impl Reader<'_> {
         let mut open_parameters = 0usize;
         for (at, _) in text.match_indices('<') {
             let (value, rest) = text.split_at(at);
-            if rest.starts_with(FUNCTION) && self.reading != Reading::Unpaired {
+            if rest.starts_with(FUNCTION) && (self.reading != Reading::Unpaired || has_arguments(rest)) {
                 open_functions += 1;
             } else if open_functions > 0 {
                 open_functions -= usize::from(rest.starts_with(END_FUNCTION));
@@ -108,7 +114,7 @@ impl Reader<'_> {
                     return Some((value, rest));
                 }
                 open_parameters += usize::from(self.reading == Reading::Strict);
-            } else if lenient && self.after_call(rest).is_some() {
+            } else if lenient && rest.starts_with("</") && self.after_call(rest).is_some() {
                 let stands_alone = value.ends_with('\n') && !value.trim_end().ends_with(END_FUNCTION);
                 if rest.starts_with(END_FUNCTION) || stands_alone {
                     return Some((value, rest));
@@ -118,11 +124,14 @@ impl Reader<'_> {
         None
     }
 
-    /// The text after the call, if `text` starts with `</function>`, `</tool_call>` or both, and the call ends there.
+    /// The text after the call, if it ends at the start of `text`: with `</function>`, `</tool_call>` or both, or with
+    /// neither because the next call begins.
     fn after_call<'t>(&self, text: &'t str) -> Option<&'t str> {
         let after_function = after(text, END_FUNCTION);
         let after_block = after(after_function.unwrap_or(text), END_CALL);
-        let rest = after_block.or(after_function)?;
+        let Some(rest) = after_block.or(after_function) else {
+            return after(after(text, CALL).unwrap_or(text), FUNCTION).map(|_| text);
+        };
         let next = rest.trim_start();
         let no_text_follows = next.starts_with(CALL) || next.starts_with(FUNCTION) || (self.ended && next.is_empty());
         let has_both_tags = after_function.is_some() && after_block.is_some();

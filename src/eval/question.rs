@@ -52,7 +52,7 @@ fn fields<T: DeserializeOwned>(row: &Value) -> std::result::Result<T, String> {
 }
 
 fn index(value: &Value) -> Option<usize> {
-    usize::try_from(value.as_u64()?).ok()
+    parse(value).ok()
 }
 
 /// 0 for `A`, 1 for `B`, and so on.

@@ -222,7 +222,7 @@ fn rows_of_benchmarks_get_the_harness_prompts_as_lines_or_as_an_array() {
             1,
         ),
         (
-            json!({ "subject": "high_school_physics", "question": " Which? ", "choices": ["up", "down"], "answer": 1 }),
+            json!({ "subject": "high_school_physics", "question": " Which? ", "choices": ["up", "down"], "answer": 1.0 }),
             with_subject.as_str(),
             ["A", "B"],
             1,

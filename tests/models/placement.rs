@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use burn::module::Module;
 use burn::tensor::DType::F32;
 use burn::tensor::Device;
-use burn_moe::{CpuExperts, DeviceChoice, LoadOptions, Logits, Model, PlannedTensor, Session};
+use burn_moe::{CpuExperts, DeviceChoice, LoadOptions, Logits, Model, Session};
 
-use crate::support::{Copy, On, Reference, all_logits, assert_close, data, fixture};
+use crate::support::{Copy, On, Reference, assert_close, data, fixture};
 
 const MODELS: [&str; 2] = ["qwen3_5_moe", "deepseek_v2"];
 
@@ -84,7 +84,10 @@ tests!(the_fewest_layers_that_fit_are_taken on [| gpu_native]);
 #[cfg(feature = "gguf")]
 fn packed_experts_stay_mapped(on: &On) {
     use burn::store::{BurnpackStore, ModuleSnapshot};
+    use burn_moe::PlannedTensor;
     use burn_moe::convert::{ConvertOptions, convert};
+
+    use crate::support::all_logits;
 
     let files = tempfile::tempdir().unwrap();
     let (path, record) = (files.path().join("model.gguf"), files.path().join("model.bpk"));

@@ -137,6 +137,11 @@ fn a_missing_closing_tag_swallows_nothing() {
         assert_eq!(with_save("", &call), ["", "", SAVED], "{call}");
         assert_eq!(with_save("", &format!("{call}\n{whole}")), ["", "", twice.as_str()], "{call}");
     }
+    let unclosed = whole.replace("\n</function>\n</tool_call>", "");
+    assert_eq!(with_save("", &format!("{unclosed}\n{whole}")), ["", "", twice.as_str()]);
+    // With no closing tag at all, the second call could as well be the text of a value that was cut short.
+    let ambiguous = format!("{}\n{whole}", unclosed.replace("b\n</parameter>", "b"));
+    assert_eq!(with_save("", &ambiguous), ["", ambiguous.as_str(), ""]);
     let undeclared = tagged("save", &[("path", "a"), ("n", "1"), ("body", "b")]).replacen("</parameter>\n", "", 1);
     assert_eq!(with_save("", &undeclared), ["", "", r#"save{"path": "a", "n": 1, "body": "b"}"#]);
 }

@@ -3,7 +3,9 @@
 use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::DeviceProperties;
 
+use super::cooperative::Matrices;
 use super::cores::Cores;
 use super::intrinsics::Dialect;
 use super::launch::{CHUNK, element};
@@ -12,13 +14,20 @@ use crate::Op;
 /// The sort keeps a counter for each expert in shared memory, and the router a logit in a register.
 const MAX_EXPERTS: usize = 4096;
 
+/// The shared memory that every device must offer a workgroup. The largest tile in F32 takes nearly all of it.
+pub const SHARED_BYTES: usize = 32 << 10;
+
 /// Why `op` has no kernel on `device`, if it has none.
 #[cfg_attr(not(feature = "vulkan"), expect(unused_variables, reason = "only Vulkan lacks a dtype"))]
 pub fn supports(op: Op, dtype: DType, device: &CubeDevice) -> Result<(), String> {
     match device {
-        CubeDevice::Hip(_) | CubeDevice::Cuda(_) => (),
+        #[cfg(feature = "rocm")]
+        CubeDevice::Hip(_) => super::devices::rocm::admit(device)?,
+        #[cfg(not(feature = "rocm"))]
+        CubeDevice::Hip(_) => return Err("the kernels run on ROCm only with this crate's `rocm` feature".into()),
+        CubeDevice::Cuda(_) => (),
         #[cfg(feature = "vulkan")]
-        CubeDevice::Wgpu(_) => super::vulkan::check(device, dtype)?,
+        CubeDevice::Wgpu(_) => super::devices::vulkan::check(device, dtype)?,
         _ => return Err("the kernels run on ROCm, CUDA and, with the `vulkan` feature, Vulkan".into()),
     }
     match op {
@@ -54,6 +63,8 @@ pub struct Hardware {
     pub max_units: usize,
     /// The matrix instructions for the tensor's dtype.
     pub cores: Cores,
+    /// Vulkan's way to matrix cores, if the driver has one that the kernels can use.
+    matrices: Option<Matrices>,
     /// Whether it has NVIDIA's asynchronous copies to shared memory.
     pub copies: bool,
     /// Whether it is a Hopper, which alone has `wgmma`.
@@ -65,6 +76,12 @@ impl Hardware {
     /// Whether it has matrix cores, and shared memory for tiles of several stages.
     pub fn is_roomy(&self) -> bool {
         self.cores != Cores::Plain && self.shared_bytes >= 160 << 10
+    }
+
+    /// The cooperative matrices that may multiply activations of `dtype`. They round to F16, which only relaxed ops
+    /// allow for F32.
+    pub fn matrices_for(&self, dtype: DType, relaxed: bool) -> Option<Matrices> {
+        self.matrices.filter(|_| dtype == DType::F16 || relaxed)
     }
 
     /// The device of `activations`.
@@ -85,7 +102,7 @@ impl Hardware {
             Cores::Mma
         } else if has([16, 16, 16]) {
             Cores::Wmma(if is_amd(activations, "gfx12") { 2 } else { 1 })
-        } else if cdna && cfg!(feature = "rocm") {
+        } else if cdna {
             Cores::Mfma
         } else {
             Cores::Plain
@@ -96,11 +113,22 @@ impl Hardware {
             shared_bytes: hardware.max_shared_memory_size,
             max_units: hardware.max_units_per_cube as usize,
             cores,
+            matrices: is_vulkan(activations).then(|| matrices(properties)).flatten(),
             copies: cores == Cores::Mma && properties.features.copy_async,
             warpgroups: properties.identity.fingerprint.ends_with("sm90"),
             dialect,
         }
     }
+}
+
+fn matrices(properties: &DeviceProperties) -> Option<Matrices> {
+    let types = [DType::F16, DType::F16, DType::F32].map(element);
+    let offered = |&side: &u32| {
+        let mut all = properties.features.matmul.cmma.iter();
+        all.any(|it| [it.a_type, it.b_type, it.cd_type] == types && [it.m, it.n, it.k] == [side; 3])
+    };
+    let widest = properties.hardware.plane_size_max as usize;
+    [16, 8].into_iter().find(offered).filter(|_| widest <= 64).map(|side| Matrices { side: side as usize, widest })
 }
 
 /// Whether the target's name, which ends the fingerprint, starts with `family`. CubeCL's own table of families is
@@ -112,9 +140,7 @@ fn is_amd(tensor: &CubeTensor, family: &str) -> bool {
 
 pub fn dialect(tensor: &CubeTensor) -> Dialect {
     match tensor.device {
-        // RDNA 1 has no integer dot product.
-        CubeDevice::Hip(_) if is_amd(tensor, "gfx101") => Dialect::Portable,
-        CubeDevice::Hip(_) if cfg!(feature = "rocm") => Dialect::Amd,
+        CubeDevice::Hip(_) => Dialect::Amd,
         // Only NVRTC offers asynchronous copies.
         CubeDevice::Cuda(_) if tensor.client.properties().features.copy_async => Dialect::Ptx,
         _ => Dialect::Portable,

@@ -83,7 +83,7 @@ impl Ops {
             native &= self.runs_native(op, None, q.dtype(), &[q.device(), gain.device()])?;
         }
 
-        let call = Attend { cache: cache.dims, pass: places.shape, pairs, scale };
+        let call = Attend { cache: cache.dims, pass: places.shape, pairs, scale, relaxed: self.relaxed };
         Ok(if tokens == 0 {
             q
         } else if native {
@@ -132,7 +132,7 @@ impl Ops {
         ];
         let native = self.attends_natively(op, &inputs, [1, latent + rotated], cache, places, rotary)?;
 
-        let call = Attend { cache: cache.dims, pass: places.shape, pairs: rotary.pairs, scale };
+        let call = Attend { cache: cache.dims, pass: places.shape, pairs: rotary.pairs, scale, relaxed: self.relaxed };
         Ok(if tokens == 0 {
             q[0].clone()
         } else if native {

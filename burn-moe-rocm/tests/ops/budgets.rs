@@ -137,8 +137,8 @@ impl Launch {
         // A CDNA compute unit and an RDNA workgroup processor each have four SIMDs. For one lane of a
         // SIMD: its registers, the step they are handed out in, and the most waves that it holds.
         let (registers, step, most) = match self.target.as_str() {
-            "gfx942" => (512, 8, 8),
-            "gfx1030" => (1024, 16, 16),
+            "gfx90a" | "gfx942" => (512, 8, 8),
+            "gfx1030" | "gfx1103" => (1024, 16, 16),
             _ => (1536, 24, 16),
         };
         let waves = (2 * self.workgroup.iter().product::<usize>().div_ceil(self.wave_size)).div_ceil(4);
@@ -149,6 +149,8 @@ impl Launch {
     fn check_matrix_instruction(&self, dtype: DType) {
         let expected = match (self.target.as_str(), dtype) {
             ("gfx1030", _) | (_, F32) => vec![],
+            ("gfx90a", BF16) => vec!["v_mfma_f32_16x16x16bf16_1k".into()],
+            ("gfx90a", _) => vec!["v_mfma_f32_16x16x16f16".into()],
             ("gfx942", _) => vec![format!("v_mfma_f32_16x16x16_{}", dtype.name())],
             _ => vec![format!("v_wmma_f32_16x16x16_{}", dtype.name())],
         };
@@ -258,8 +260,13 @@ fn every_kernel_is_in_the_report() {
     let kernels = kernels_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     assert!(kernels.iter().any(|kernel| kernel == "tiled"), "the search for kernels is broken: {kernels:?}");
     for kernel in kernels {
-        // That target has no matrix cores.
-        let expected = kernel != "attend_in_squares" || report[0].target != "gfx1030";
+        let expected = match kernel.as_str() {
+            // That target has no matrix cores.
+            "attend_in_squares" => report[0].target != "gfx1030",
+            // These are Vulkan's way to matrix cores. `.ci/vulkan` checks that they run.
+            "scale_rows" | "cooperative_tiles" | "cache_exponents" | "cooperative_attention" => false,
+            _ => true,
+        };
         let found = launched.iter().any(|name| name.starts_with(&format!("{kernel}_")));
         assert_eq!(found, expected, "whether `{kernel}` was launched");
     }

@@ -24,6 +24,7 @@ mod packed;
 mod records;
 mod recurrent;
 mod reference;
+mod relaxed;
 mod router;
 mod samples;
 mod shapes;

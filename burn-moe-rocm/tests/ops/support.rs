@@ -35,8 +35,8 @@ macro_rules! tests {
 pub struct On {
     pub device: Device,
     pub ops: Ops,
-    /// Burn's own F32 product may be TF32 there.
-    pub may_use_tf32: bool,
+    /// Whether F32 operands may keep only 11 bits: as TF32 in Burn's own product, or as F16 in a relaxed one.
+    pub may_round_f32: bool,
 }
 
 type Open = fn() -> burn_moe_rocm::Result<Device>;
@@ -71,7 +71,7 @@ fn gpu() -> Device {
 
 impl On {
     pub fn cpu_native() -> Self {
-        Self { device: Device::flex(), ops: Ops::new(Policy::Native), may_use_tf32: false }
+        Self { device: Device::flex(), ops: Ops::new(Policy::Native), may_round_f32: false }
     }
 
     pub fn cpu_composable() -> Self {
@@ -91,7 +91,7 @@ impl On {
     }
 
     pub fn gpu_composable() -> Self {
-        Self { device: gpu(), ops: Ops::new(Policy::Composable), may_use_tf32: true }
+        Self { device: gpu(), ops: Ops::new(Policy::Composable), may_round_f32: true }
     }
 
     /// BF16 if its device has it.
@@ -154,7 +154,7 @@ impl On {
     pub fn assert_close<const D: usize>(&self, found: Tensor<D>, expected: &[f64], case: &str) {
         let share = match found.dtype() {
             DType::BF16 => 2f64.powi(-6),
-            _ if self.may_use_tf32 => 2f64.powi(-8),
+            _ if self.may_round_f32 => 2f64.powi(-8),
             DType::F16 => 2f64.powi(-9),
             _ => 1e-5,
         };

@@ -26,6 +26,7 @@ pub struct Selftest {
 impl Selftest {
     pub fn run(self) -> Result<()> {
         let (device, mut out) = (self.device.open()?, std::io::stdout());
+        crate::devices::announce(std::slice::from_ref(&device));
         let name = describe(&device);
         writeln!(
             out,

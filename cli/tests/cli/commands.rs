@@ -52,7 +52,7 @@ fn a_closed_pipe_ends_generate_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let output = on_fixture(&["generate", "a"]).stdout(writer).output().unwrap();
-    assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
+    assert_eq!((output.status.code(), crate::messages(&output).as_str()), (Some(0), ""));
 }
 
 #[test]

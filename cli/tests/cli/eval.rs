@@ -123,7 +123,7 @@ fn a_bad_line_is_reported_by_number() {
         (r#"{"context": "a", "choices": [" b"]}"#, "line 3: missing field `answer`"),
         (r#"{"context": "a", "choices": [" b", " c"], "answer": 2}"#, "line 3: the answer is 2, but there are 2"),
         (r#"{"context": "a", "choices": [" b", " c"], "answer": -1}"#, "line 3: `answer` is -1,"),
-        (r#"{"context": "a", "choices": [" b", " c"], "answer": 1.0}"#, "line 3: `answer` is 1.0,"),
+        (r#"{"context": "a", "choices": [" b", " c"], "answer": 0.5}"#, "line 3: `answer` is 0.5,"),
         (r#"{"context": "a", "choices": [" b", " c"], "answer": "1"}"#, r#"line 3: `answer` is "1","#),
         (r#"{"context": "a", "choices": [" b", ""], "answer": 0}"#, "line 3: the choice 1"),
         (long.as_str(), "line 3: the item has 41 tokens, more than the context of 32"),

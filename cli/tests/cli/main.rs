@@ -3,6 +3,7 @@
 mod chat;
 mod commands;
 mod convert;
+mod devices;
 mod eval;
 #[cfg(unix)]
 mod hub;
@@ -43,11 +44,17 @@ fn stdout(output: Output) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// Standard error, without the line that names the device.
+fn messages(output: &Output) -> String {
+    let text = String::from_utf8_lossy(&output.stderr);
+    text.split_inclusive('\n').filter(|line| !line.starts_with("device: ")).collect()
+}
+
 /// Checks for exit code 1, no result, and one line that has `cause` in it.
 #[track_caller]
 fn assert_fails(command: &mut Command, cause: &str) {
     let output = command.output().unwrap();
-    let message = String::from_utf8(output.stderr).unwrap();
+    let message = messages(&output);
     assert!(message.starts_with("error: ") && message.lines().count() == 1 && message.contains(cause), "{message}");
     assert_eq!((output.status.code(), output.stdout), (Some(1), Vec::new()));
 }

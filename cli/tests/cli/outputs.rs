@@ -17,6 +17,7 @@ use crate::{MODEL, assert_fails, burn_moe, chat_model, stdout};
 const GRANITE: &str = "../tests/fixtures/granite_moe";
 const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const IS_INPUT: &str = "belongs to the model that is being read";
+const IS_A_MODELS: &str = "belongs to a model";
 
 fn copy_of(fixture: &str) -> TempDir {
     let folder = tempdir().unwrap();
@@ -75,8 +76,14 @@ fn logits_replaces_no_file_of_its_model_under_any_name() {
     for (model, out) in cases {
         assert_fails(&mut logits(model, &out), IS_INPUT);
     }
+    for (model, out) in [(gguf.as_path(), granite.join("model.safetensors")), (granite, gguf.clone())] {
+        assert_fails(&mut logits(model, &out), IS_A_MODELS);
+    }
     assert!([contents(granite), contents(sharded)] == before);
-    stdout(logits(granite, &granite.join("reference.safetensors")).output().unwrap());
+    // Earlier logits are no model's file.
+    for _ in 0..2 {
+        stdout(logits(granite, &granite.join("reference.safetensors")).output().unwrap());
+    }
 }
 
 #[test]
@@ -96,7 +103,7 @@ fn a_heat_map_replaces_neither_model_nor_the_text() {
     assert_fails(&mut eval(&perplexity, "model.gguf"), IS_INPUT);
     assert_fails(&mut eval(&["eval", "choice", items.path().to_str().unwrap()], "./model.gguf"), IS_INPUT);
     assert_fails(&mut eval(&kl, "model.gguf"), IS_INPUT);
-    assert_fails(&mut eval(&kl, "model.safetensors"), IS_INPUT);
+    assert_fails(&mut eval(&kl, "model.safetensors"), IS_A_MODELS);
     assert_fails(&mut eval(&perplexity, "./prompt.txt"), "is being read");
     assert!(contents(folder.path()) == before);
 }

@@ -61,10 +61,21 @@ impl StateLayout {
     }
 
     pub(crate) fn layer_bytes(&self, layer: usize, slots: usize, context: usize, dtype: DType) -> u64 {
-        let size = |(dims, dtype): ([usize; 4], DType)| {
+        self.cache_sizes(layer, slots, context, dtype).fold(0, u64::saturating_add)
+    }
+
+    /// The bytes of each of a layer's caches.
+    pub(crate) fn cache_sizes(
+        &self,
+        layer: usize,
+        slots: usize,
+        context: usize,
+        dtype: DType,
+    ) -> impl Iterator<Item = u64> {
+        self.layers[layer].iter().map(move |spec| {
+            let (dims, dtype) = spec.form(slots, context, dtype);
             dims.iter().fold(dtype.size() as u64, |bytes, &size| bytes.saturating_mul(size as u64))
-        };
-        self.layers[layer].iter().map(|spec| size(spec.form(slots, context, dtype))).fold(0, u64::saturating_add)
+        })
     }
 }
 

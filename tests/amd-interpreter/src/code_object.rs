@@ -16,11 +16,12 @@ use rmpv::Value;
 use crate::{
     parse,
     program::{self, Instruction},
-    settings::{Family, SETTINGS},
+    settings::{Family, SETTINGS, Target},
 };
 
 pub struct Kernel {
     pub name: String,
+    pub target: String,
     pub family: Family,
     /// Where the code object was dumped, if it was.
     pub path: Option<PathBuf>,
@@ -68,12 +69,15 @@ pub struct Resources {
 }
 
 impl Kernel {
-    pub fn load(bytes: &[u8], name: &str) -> Result<Self, String> {
-        let target = &SETTINGS.target;
+    pub fn load(bytes: &[u8], name: &str, target: &Target) -> Result<Self, String> {
         let family = target.family.ok_or_else(|| format!("{} is not a target that can be interpreted", target.name))?;
         let disassembly = disassemble(bytes, family)?;
         // Before decoding, since a kernel that fails to decode is the one that somebody wants to read.
-        let path = SETTINGS.dump.as_ref().map(|folder| dump(folder, name, bytes, &disassembly)).transpose()?;
+        let path = SETTINGS
+            .dump
+            .as_ref()
+            .map(|folder| dump(folder, &format!("{}-{name:.100}", target.name), bytes, &disassembly))
+            .transpose()?;
 
         let file = object::File::parse(bytes).map_err(malformed)?;
         let symbol = |name: &str| file.symbol_by_name(name).ok_or_else(|| malformed(format!("no symbol {name}")));
@@ -87,6 +91,7 @@ impl Kernel {
         let metadata = metadata(&file, name).ok_or_else(|| malformed("no metadata"))?;
         Ok(Self {
             name: name.to_owned(),
+            target: target.name.clone(),
             family,
             path,
             instructions: program::decode(&listing, family)?,
@@ -140,7 +145,7 @@ fn disassemble(bytes: &[u8], family: Family) -> Result<String, String> {
 fn dump(folder: &Path, name: &str, bytes: &[u8], disassembly: &str) -> Result<PathBuf, String> {
     let mut hasher = DefaultHasher::new();
     bytes.hash(&mut hasher);
-    let path = folder.join(format!("{}-{name:.100}-{:016x}.hsaco", SETTINGS.target.name, hasher.finish()));
+    let path = folder.join(format!("{name}-{:016x}.hsaco", hasher.finish()));
     fs::create_dir_all(folder)
         .and_then(|()| fs::write(&path, bytes))
         .and_then(|()| fs::write(path.with_extension("s"), disassembly))

@@ -16,7 +16,7 @@ use crate::{
     code_object::{self, Kernel},
     memory::{self, Span},
     report,
-    settings::{MAX_GRID, MAX_SHARED_BYTES, MAX_WORKGROUP_SIZE, SETTINGS},
+    settings::{Device, MAX_GRID, MAX_SHARED_BYTES, MAX_WORKGROUP_SIZE, SETTINGS},
     stream::{self, Graph, Stream},
     workgroup::Launch,
 };
@@ -28,7 +28,6 @@ pub enum Status {
     Success = 0,
     InvalidValue = 1,
     OutOfMemory = 2,
-    NoDevice = 100,
     InvalidDevice = 101,
     InvalidImage = 200,
     IllegalState = 401,
@@ -61,13 +60,21 @@ thread_local! {
 }
 
 fn exists(device: c_int) -> bool {
-    (0..c_int::from(SETTINGS.devices)).contains(&device)
+    (0..SETTINGS.devices.len() as c_int).contains(&device)
+}
+
+fn current() -> &'static Device {
+    &SETTINGS.devices[DEVICE.get() as usize]
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipRuntimeGetVersion(version: Out<'_, c_int>) -> Status {
+    give(version, SETTINGS.version)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipGetDeviceCount(count: Out<'_, c_int>) -> Status {
-    count.write(c_int::from(SETTINGS.devices));
-    if exists(0) { Status::Success } else { Status::NoDevice }
+    give(count, SETTINGS.devices.len() as c_int)
 }
 
 #[unsafe(no_mangle)]
@@ -95,7 +102,7 @@ pub extern "C" fn hipGetDevicePropertiesR0600(out: Out<'_, [u8; 1472]>, device: 
     if !exists(device) {
         return Status::InvalidDevice;
     }
-    let target = &SETTINGS.target;
+    let Device { target, memory, .. } = &SETTINGS.devices[device as usize];
     let properties = out.write([0; 1472]);
     let mut set = |offset: usize, bytes: &[u8]| {
         // The longest fields are strings of 256 bytes, terminator included.
@@ -104,7 +111,7 @@ pub extern "C" fn hipGetDevicePropertiesR0600(out: Out<'_, [u8; 1472]>, device: 
     };
     // The name says what this is, so that no printed speed can pass for a real card's.
     set(0, format!("{} (interpreted)", target.name).as_bytes()); // name
-    set(288, &SETTINGS.memory.to_ne_bytes()); // totalGlobalMem
+    set(288, &memory.to_ne_bytes()); // totalGlobalMem
     set(296, &MAX_SHARED_BYTES.to_ne_bytes()); // sharedMemPerBlock
     set(308, &(target.lanes as u32).to_ne_bytes()); // warpSize
     set(320, &MAX_WORKGROUP_SIZE.to_ne_bytes()); // maxThreadsPerBlock
@@ -125,7 +132,7 @@ pub extern "C" fn hipGetDevicePropertiesR0600(out: Out<'_, [u8; 1472]>, device: 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipMemGetInfo(free: Out<'_, usize>, total: Out<'_, usize>) -> Status {
     free.write(memory::available(DEVICE.get()));
-    give(total, SETTINGS.memory)
+    give(total, current().memory)
 }
 
 #[unsafe(no_mangle)]
@@ -349,7 +356,7 @@ pub unsafe extern "C" fn hipModuleGetFunction(
 ) -> Status {
     // SAFETY: the caller's promise.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-    match Kernel::load(&module.0, &name) {
+    match Kernel::load(&module.0, &name, &current().target) {
         Ok(kernel) => {
             let kernel: &'static Kernel = Box::leak(Box::new(kernel));
             give(out, kernel)

@@ -113,7 +113,7 @@ impl Address {
             "global" => (Space::Global, results, operands.pop()?.base),
             "scratch" => (Space::Scratch, results, operands.pop()?.base),
             // Data, vector offset, descriptor, scalar offset. The descriptor can only be the one for scratch.
-            "buffer" if family == Family::Rdna2 => {
+            "buffer" if matches!(family, Family::Rdna2 | Family::Cdna) => {
                 let scalar = operands.pop()?.base;
                 operands.pop()?;
                 line.flag("offen");

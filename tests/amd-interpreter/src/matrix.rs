@@ -24,6 +24,9 @@ const INSTRUCTIONS: &[(&str, Element, Element)] = &[
     ("v_wmma_bf16_16x16x16_bf16", Element::BF16, Element::BF16),
     ("v_mfma_f32_16x16x16_f16", Element::F32, Element::F16),
     ("v_mfma_f32_16x16x16_bf16", Element::F32, Element::BF16),
+    // CDNA 2's names for the last two.
+    ("v_mfma_f32_16x16x16f16", Element::F32, Element::F16),
+    ("v_mfma_f32_16x16x16bf16_1k", Element::F32, Element::BF16),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,7 +79,7 @@ impl Strip {
     /// Column `k` of A, or row `k` of B. RDNA3 also wants a copy in lanes 16 to 31.
     fn input(family: Family, k: usize) -> Self {
         let (register, first_lane) = match family {
-            Family::Cdna3 => (k / 2 % 2, 16 * (k / 4)),
+            Family::Cdna => (k / 2 % 2, 16 * (k / 4)),
             Family::Rdna4 => (2 * (k / 8) + k / 2 % 2, 16 * (k / 4 % 2)),
             Family::Rdna2 | Family::Rdna3 => (k / 2, 0),
         };
@@ -86,7 +89,7 @@ impl Strip {
     /// Row `i` of C or D. RDNA3 gives a 16-bit element a register of its own, and `high` picks the half.
     fn accumulator(family: Family, element: Element, high: bool, i: usize) -> Self {
         let (register, first_lane, high) = match family {
-            Family::Cdna3 => (i % 4, 16 * (i / 4), false),
+            Family::Cdna => (i % 4, 16 * (i / 4), false),
             Family::Rdna4 if element == Element::F32 => (i % 8, 16 * (i / 8), false),
             Family::Rdna4 => (i / 2 % 4, 16 * (i / 8), i % 2 == 1),
             Family::Rdna2 | Family::Rdna3 => (i / 2, 16 * (i % 2), high),
@@ -108,7 +111,7 @@ impl Strip {
 pub fn decode(line: &mut Line<'_>, family: Family) -> Option<Run> {
     let &(name, accumulator, input) = INSTRUCTIONS.iter().find(|entry| entry.0 == line.mnemonic)?;
     let input_registers = match (family, name.starts_with("v_mfma")) {
-        (Family::Cdna3, true) => 2,
+        (Family::Cdna, true) => 2,
         (Family::Rdna3, false) => 8,
         (Family::Rdna4, false) => 4,
         _ => return None,

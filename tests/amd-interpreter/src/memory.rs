@@ -9,7 +9,7 @@ use std::{
     sync::{Arc, LazyLock, Mutex},
 };
 
-use crate::settings::SETTINGS;
+use crate::settings::{Device, SETTINGS};
 
 /// Large enough that hundreds of gigabytes stay under Linux's default limit of 65,530 mappings.
 const PATTERN_BYTES: usize = 16 << 20;
@@ -93,7 +93,9 @@ impl Span {
 /// Allocates on a device, or on the host for `None`. Returns the address, or `None` when out of memory.
 pub fn allocate(bytes: usize, device: Option<i32>) -> Option<usize> {
     let mut allocations = ALLOCATIONS.lock().unwrap();
-    if device.is_some_and(|device| bytes > unused(&allocations, device)) {
+    // An integrated GPU borrows the host's memory, past what it claims to have.
+    let is_bounded = |&device: &i32| !SETTINGS.devices[device as usize].target.integrated;
+    if device.filter(is_bounded).is_some_and(|device| bytes > unused(&allocations, device)) {
         return None;
     }
     let allocation = Allocation::map(bytes.max(1), device)?;
@@ -113,5 +115,6 @@ pub fn available(device: i32) -> usize {
 
 fn unused(allocations: &BTreeMap<usize, Arc<Allocation>>, device: i32) -> usize {
     let on_device = allocations.values().filter(|allocation| allocation.device == Some(device));
-    SETTINGS.memory.saturating_sub(on_device.map(|allocation| allocation.bytes).sum())
+    let Device { memory, taken, .. } = SETTINGS.devices[device as usize];
+    memory.saturating_sub(taken + on_device.map(|allocation| allocation.bytes).sum::<usize>())
 }

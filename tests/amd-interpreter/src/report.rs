@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, fs::OpenOptions, io::Write, path::Path};
 use crate::{
     global::Traffic,
     program::Class,
-    settings::SETTINGS,
     workgroup::{Counts, Launch},
 };
 
@@ -44,7 +43,7 @@ pub fn line(launch: &Launch<'_>, counts: Option<&Counts>) -> String {
     let executed_matrix = matrix.iter().filter(|&(_, &count)| count > 0);
     object([
         ("kernel", string(&kernel.name)),
-        ("target", string(&SETTINGS.target.name)),
+        ("target", string(&kernel.target)),
         ("code_object", kernel.path.as_ref().map_or_else(|| "null".to_owned(), |path| string(&path.to_string_lossy()))),
         ("executed", counts.is_some().to_string()),
         ("grid", array(&launch.grid.map(|size| size.to_string()))),

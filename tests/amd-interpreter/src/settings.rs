@@ -1,4 +1,4 @@
-//! The device to pose as. It comes from the environment, since the program under test believes it has loaded HIP.
+//! The devices to pose as. They come from the environment, since the program under test believes it has loaded HIP.
 
 use std::{env, path::PathBuf, process, str::FromStr, sync::LazyLock};
 
@@ -10,7 +10,8 @@ pub const MAX_GRID: [u32; 3] = [0x7fff_ffff, 0xffff, 0xffff];
 /// An instruction set.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Family {
-    Cdna3,
+    /// CDNA 2 and 3.
+    Cdna,
     Rdna2,
     Rdna3,
     Rdna4,
@@ -19,7 +20,7 @@ pub enum Family {
 impl Family {
     /// The width of a wave in the code that CubeCL compiles.
     pub fn lanes(self) -> usize {
-        if self == Self::Cdna3 { 64 } else { 32 }
+        if self == Self::Cdna { 64 } else { 32 }
     }
 }
 
@@ -36,24 +37,35 @@ pub struct Target {
 impl Target {
     fn named(name: String) -> Self {
         let (family, multiprocessors) = match name.as_str() {
-            "gfx942" => (Some(Family::Cdna3), 304),
+            "gfx90a" => (Some(Family::Cdna), 104),
+            "gfx942" => (Some(Family::Cdna), 304),
             "gfx1030" => (Some(Family::Rdna2), 40),
+            "gfx1036" => (Some(Family::Rdna2), 1),
             "gfx1100" => (Some(Family::Rdna3), 48),
+            "gfx1103" => (Some(Family::Rdna3), 6),
             "gfx1151" => (Some(Family::Rdna3), 20),
             "gfx1200" => (Some(Family::Rdna4), 16),
+            "gfx1201" => (Some(Family::Rdna4), 32),
             _ => (None, 16),
         };
         let lanes = if name.starts_with("gfx9") { 64 } else { 32 };
-        let integrated = name == "gfx1151";
+        let integrated = matches!(name.as_str(), "gfx1036" | "gfx1103" | "gfx1151");
         Self { name, family, lanes, multiprocessors, integrated }
     }
 }
 
-pub struct Settings {
+pub struct Device {
     pub target: Target,
-    pub devices: u16,
-    /// Bytes on each device.
+    /// The bytes that it claims to have.
     pub memory: usize,
+    /// The bytes of those that other programs hold.
+    pub taken: usize,
+}
+
+pub struct Settings {
+    pub devices: Vec<Device>,
+    /// As `hipRuntimeGetVersion` gives it.
+    pub version: i32,
     pub compile_only: bool,
     pub dump: Option<PathBuf>,
     pub report: Option<PathBuf>,
@@ -61,21 +73,39 @@ pub struct Settings {
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
-    target: Target::named(variable("AMD_INTERPRETER_TARGET").unwrap_or_else(|| "gfx1100".to_owned())),
-    devices: variable("AMD_INTERPRETER_DEVICES").unwrap_or(1),
-    memory: variable("AMD_INTERPRETER_MEMORY").unwrap_or(24 << 30),
+    devices: devices(),
+    version: variable("AMD_INTERPRETER_VERSION").unwrap_or(70_226_015),
     compile_only: variable::<u8>("AMD_INTERPRETER_COMPILE_ONLY").is_some_and(|value| value != 0),
     dump: variable("AMD_INTERPRETER_DUMP"),
     report: variable("AMD_INTERPRETER_REPORT"),
     objdump: variable::<PathBuf>("LLVM_TOOLS").unwrap_or_default().join("llvm-objdump"),
 });
 
-/// Exits on a bad value: an error code from HIP would read as "no GPU", and the program might go on without one.
+fn devices() -> Vec<Device> {
+    // A unit test fills the second device, while the others allocate on the first.
+    let targets = list("AMD_INTERPRETER_TARGET", vec!["gfx1100".to_owned(); if cfg!(test) { 2 } else { 1 }]);
+    let (memory, taken) = (list("AMD_INTERPRETER_MEMORY", vec![24 << 30]), list("AMD_INTERPRETER_TAKEN", vec![0]));
+    let of = |values: &[usize], device: usize| values[device.min(values.len() - 1)];
+    let device = |(at, name)| Device { target: Target::named(name), memory: of(&memory, at), taken: of(&taken, at) };
+    targets.into_iter().enumerate().map(device).collect()
+}
+
+/// Values with commas between them.
+fn list<T: FromStr>(name: &str, default: Vec<T>) -> Vec<T> {
+    match variable::<String>(name) {
+        Some(text) => text.split(',').map(|value| parse(name, value)).collect(),
+        None => default,
+    }
+}
+
 fn variable<T: FromStr>(name: &str) -> Option<T> {
-    let text = env::var(name).ok().filter(|text| !text.is_empty())?;
-    let Ok(value) = text.parse() else {
+    env::var(name).ok().filter(|text| !text.is_empty()).map(|text| parse(name, &text))
+}
+
+/// Exits on a bad value: an error code from HIP would read as "no GPU", and the program might go on without one.
+fn parse<T: FromStr>(name: &str, text: &str) -> T {
+    text.parse().unwrap_or_else(|_| {
         eprintln!("amd-interpreter: {name} must be a whole number, not `{text}`");
-        process::exit(2);
-    };
-    Some(value)
+        process::exit(2)
+    })
 }

@@ -69,7 +69,7 @@ fn single(line: &mut Line<'_>, mut name: String, family: Family) -> Option<(Lane
     let destination = results.first_mut()?;
 
     // A 16-bit result leaves the other half of its register alone. CDNA clears it, except in three-source operations.
-    let mut preserve = family != Family::Cdna3 || sources.len() == 3;
+    let mut preserve = family != Family::Cdna || sources.len() == 3;
     if line.mnemonic.ends_with("_sdwa") {
         preserve = sub_dword(line, destination, sources)?;
     } else if name.starts_with("fma_mix") {

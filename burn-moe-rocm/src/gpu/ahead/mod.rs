@@ -12,11 +12,9 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, StreamId};
 use burn_cubecl::CubeDevice;
-use cubecl::config::cache::CacheConfig;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use cubecl::device::DeviceId;
 use cubecl::prelude::Client;
-use cubecl::records::RecordLevel;
 
 #[derive(Default)]
 struct Rehearsals {
@@ -27,18 +25,6 @@ struct Rehearsals {
 fn rehearsals() -> MutexGuard<'static, Rehearsals> {
     static ALL: LazyLock<Mutex<Rehearsals>> = LazyLock::new(Mutex::default);
     ALL.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Turns the kernel cache on, unless CubeCL has been configured or used already.
-pub fn keep_kernels() {
-    let mut config = CubeClRuntimeConfig::from_current_dir();
-    // The build's id is all that tells a kernel from the one that another version compiled.
-    config.compilation.cache |= buildid::build_id().is_some();
-    if matches!(config.environment.path, CacheConfig::Target) {
-        config.environment.path = CacheConfig::Global;
-        config.environment.records.level = RecordLevel::Off;
-    }
-    CubeClRuntimeConfig::try_set(config.override_from_env());
 }
 
 /// What takes the launches for `device`, if the current stream is rehearsing.

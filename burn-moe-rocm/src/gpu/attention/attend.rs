@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::{Past, lanes, squares};
+use super::{Past, cooperative, lanes, squares};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{CHUNK, Chunk, UNITS, buffer, client, element, empty, grid};
 use crate::gpu::sums::team_max;
@@ -67,9 +67,13 @@ pub fn launch(q: CubeTensor, past: &Past, values: Values) -> CubeTensor {
         let scratch = |width| (splits > 1).then(|| empty(&q, [tokens, queries, splits, width], DType::F32));
         Parts { splits, results: scratch(value_width).unwrap_or_else(|| out.clone()), stats: scratch(2) }
     };
-    let parts = match squares::Plan::new(heads, past.call.pass, &hardware) {
-        Some(plan) => squares::launch(&q, past, plan, parts),
-        None => lanes::launch(&q, past, lanes::Plan::new(heads, &hardware), parts),
+    let matrices = hardware.matrices_for(q.dtype, past.call.relaxed);
+    let parts = if let Some(plan) = squares::Plan::new(heads, past.call.pass, &hardware) {
+        squares::launch(&q, past, plan, parts)
+    } else if let Some(plan) = matrices.and_then(|matrices| cooperative::Plan::new(heads, past.call.pass, matrices)) {
+        cooperative::launch(&q, past, plan, hardware.plane, parts)
+    } else {
+        lanes::launch(&q, past, lanes::Plan::new(heads, &hardware), parts)
     };
     if let Some(stats) = &parts.stats {
         // SAFETY: each workgroup is checked against the number of heads, and reads its own head's splits.

@@ -1,6 +1,7 @@
 //! Attention in two steps: rotation with the cache write, then the sum over the cache.
 
 mod attend;
+mod cooperative;
 mod lanes;
 mod latent;
 mod rotary;

@@ -14,6 +14,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use super::cooperative::{Matrices, ScaledRows};
 use super::hardware::Hardware;
 use super::launch::element;
 use super::rounding::round;
@@ -63,6 +64,8 @@ impl Problem {
 /// A pass's routes, which all of its products share.
 pub struct Routing {
     hardware: Hardware,
+    /// The cooperative matrices that tiles multiply on, if they do.
+    matrices: Option<Matrices>,
     schedule: Option<Schedule>,
     routes: usize,
     top_k: usize,
@@ -70,6 +73,8 @@ pub struct Routing {
     ids: Option<CubeTensor>,
     /// By the routes in a tile.
     sorted: RefCell<BTreeMap<usize, Sorted>>,
+    /// The last activations that cooperative matrices took, and their operand. Most layers multiply them again.
+    scaled: RefCell<Option<(CubeTensor, ScaledRows)>>,
 }
 
 /// The direct schedule reads a weight once for each route, though repeats come from the cache. Up to
@@ -82,8 +87,17 @@ const FEW_ROWS: usize = 32;
 
 impl Routing {
     pub fn dense(x: &CubeTensor, ops: Ops) -> Self {
-        let (hardware, routes) = (Hardware::of(x), x.shape()[0]);
-        Self { hardware, schedule: ops.schedule, routes, top_k: 1, ids: None, sorted: RefCell::default() }
+        let hardware = Hardware::of(x);
+        Self {
+            hardware,
+            matrices: hardware.matrices_for(x.dtype, ops.relaxed),
+            schedule: ops.schedule,
+            routes: x.shape()[0],
+            top_k: 1,
+            ids: None,
+            sorted: RefCell::default(),
+            scaled: RefCell::default(),
+        }
     }
 
     /// `ids` is `[tokens, top_k]`.
@@ -95,6 +109,13 @@ impl Routing {
     /// `x`, which has a row for each token or for each route, times one weight, or gate and up.
     pub fn product(&self, x: CubeTensor, weights: Vec<Stored>, epilogue: Epilogue) -> Product<'_> {
         Product { routing: self, x: Stored::activations(x), weights, epilogue, route_weights: None, addend: None }
+    }
+
+    fn scaled(&self, x: &Stored) -> ScaledRows {
+        let mut last = self.scaled.borrow_mut();
+        // A routing's products take either the layer's input or a new tensor, so the buffer tells them apart.
+        last.take_if(|(last, _)| last.handle.memory.descriptor() != x.tensor.handle.memory.descriptor());
+        last.get_or_insert_with(|| (x.tensor.clone(), ScaledRows::new(x, 0, self.hardware.plane))).1.clone()
     }
 }
 
@@ -186,7 +207,10 @@ impl Product<'_> {
         let sorted = ids
             .as_ref()
             .map(|ids| &*known.entry(tokens).or_insert_with(|| sort::launch(ids, problem.experts, tokens, hardware)));
-        let rows = tiled::launch(self, sorted, tokens, problem);
+        let rows = match self.routing.matrices {
+            Some(matrices) => tiled::cooperative::launch(self, sorted, tokens, problem, matrices),
+            None => tiled::launch(self, sorted, tokens, problem),
+        };
         // A token's routes are in different workgroups, and atomics would add them in any order.
         if self.epilogue == Epilogue::Combine { combine::launch(rows, *top_k, self.addend.as_ref()) } else { rows }
     }

@@ -32,6 +32,8 @@ impl Server {
         let mut server = Self { process, log, address: String::new(), model };
         let mut line = String::new();
         server.log.read_line(&mut line).unwrap();
+        assert_eq!(std::mem::take(&mut line), "device: cpu\n");
+        server.log.read_line(&mut line).unwrap();
         let Some(address) = line.trim().strip_prefix("listening on http://") else { panic!("{line}") };
         server.address = address.to_owned();
         server

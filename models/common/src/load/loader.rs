@@ -242,7 +242,8 @@ impl<'a> Loader<'a> {
             return Ok(None);
         }
         let tensors = self.tensors.map(|tensors| Tensors::new(tensors.checkpoint)).transpose()?;
-        let plan = Plan::new(plan.dtype, &self.options, placement);
+        // The placement was chosen for the memory that was free then.
+        let plan = Plan { free: plan.free.clone(), ..Plan::new(plan.dtype, &self.options, placement) };
         Ok(Some(Self { tensors, plan, ..Self::empty(&self.options)? }))
     }
 

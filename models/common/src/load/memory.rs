@@ -1,7 +1,7 @@
 //! Whether a model fits its devices.
 
 use burn::tensor::{DType, Device};
-use burn_moe_rocm::device_name;
+use burn_moe_rocm::{device_name, gpu_memory, largest_buffer};
 use bytesize::ByteSize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -34,7 +34,7 @@ pub struct DeviceMemory {
     /// An estimate of the activations of the largest pass, of any experts that are copied in for it, and of what a
     /// GPU's driver takes.
     pub scratch: u64,
-    /// The caller's limit, or else the device's memory, if that is known.
+    /// The caller's limit, or else the memory that the device has for the model, if that is known.
     pub limit: Option<u64>,
     /// Weights that do not count against the limit, since the system can page them in from their file.
     exempt: u64,
@@ -42,12 +42,14 @@ pub struct DeviceMemory {
     driver: u64,
     /// What would make its weights smaller.
     advice: &'static str,
+    /// Why a weight or a cache cannot be allocated there at all, if one cannot.
+    oversized: Option<String>,
 }
 
 /// Buffers of the widest step's size that a pass may hold at once, counting those that wait in a pool.
 const LIVE_STEPS: u64 = 3;
-/// The desktop and other programs are left a sixteenth of a GPU's memory, up to this.
-const RESERVED: u64 = 1 << 30;
+/// The desktop and other programs are left a sixteenth of a GPU's free memory to grow into, up to this.
+const RESERVED: u64 = 512 << 20;
 /// What a GPU's driver takes for this process, with its kernels and graphs. A small model is charged a sixteenth of
 /// its weights instead.
 const DRIVER: u64 = 768 << 20;
@@ -130,10 +132,40 @@ impl<'a> Needs<'a> {
 
     fn scratch(&self, placement: &Placement, stage: usize) -> u64 {
         let device = &placement.devices[stage];
-        let streams = *device != Device::flex() && self.tokens >= Pass::STREAMING_TOKENS;
+        let streams = self.streams_to(device);
         let streamed = self.by_layer(vec![0; self.layers().len()], |it| streams && placement.is_hosted(it.site));
         let logits = if stage == 0 { self.logits } else { 0 };
         sum([self.activations, logits, self.driver(device), streamed.into_iter().max().unwrap_or(0)].into_iter())
+    }
+
+    /// Whether experts that stay on the CPU are copied to `device` for the largest pass.
+    fn streams_to(&self, device: &Device) -> bool {
+        *device != Device::flex() && self.tokens >= Pass::STREAMING_TOKENS
+    }
+
+    /// Names the first weight or cache of a stage that is larger than its device's driver allows a buffer to be.
+    fn oversized(&self, placement: &Placement, stage: usize) -> Option<String> {
+        let device = &placement.devices[stage];
+        let most = largest_buffer(device)?;
+        let refusal = |what: String, bytes: u64, advice: &str| {
+            let (device, bytes, most) = (device_name(device), ByteSize(bytes), ByteSize(most));
+            format!(
+                "{what} takes {bytes}, but the driver of {device} allows at most {most} in one buffer; try {advice}"
+            )
+        };
+        let goes_there = |tensor: &&PlannedTensor| {
+            placement.stage(tensor.site.layer) == stage
+                && (!placement.is_hosted(tensor.site) || self.streams_to(device))
+        };
+        if let Some(tensor) = self.plan.tensors.iter().filter(goes_there).find(|tensor| tensor.bytes > most) {
+            let advice = "a smaller quantisation, or ROCm or CUDA";
+            return Some(refusal(format!("the weight {}", tensor.stored[0].0), tensor.bytes, advice));
+        }
+        self.layers().filter(|&layer| placement.stage(Some(layer)) == stage).find_map(|layer| {
+            let bytes =
+                self.layout.cache_sizes(layer, self.sequences, self.context, self.dtype).find(|&it| it > most)?;
+            Some(refusal(format!("the cache of layer {layer}"), bytes, "a shorter context or fewer sequences"))
+        })
     }
 
     fn driver(&self, device: &Device) -> u64 {
@@ -141,14 +173,25 @@ impl<'a> Needs<'a> {
     }
 
     fn limit(&self, device: &Device) -> Option<u64> {
-        self.plan.memory_limit.or_else(|| capacity(device))
+        if self.plan.memory_limit.is_some() {
+            return self.plan.memory_limit;
+        } else if *device == Device::flex() {
+            return host_memory();
+        }
+        let free = match self.plan.placement.devices.iter().position(|planned| planned == device) {
+            Some(stage) => self.plan.free[stage]?.free,
+            // The model has been moved there, so its weights are no longer part of what is free.
+            None => gpu_memory(device)?.free.saturating_add(self.plan.weight_bytes()),
+        };
+        Some(free - RESERVED.min(free / 16))
     }
 
     pub fn memory(&self, placement: &Placement) -> Memory {
         let host = Device::flex();
         let mapped = self.weights(|tensor| tensor.is_mapped_in(placement));
         let on = |device: &Device| self.weights(|tensor| placement.device(tensor.site) == *device);
-        let movable = self.weights(|tensor| tensor.site.routed && placement.device(tensor.site) != host) > 0;
+        let movable = self.weights(|tensor| tensor.site.routed && placement.device(tensor.site) != host) > 0
+            && !self.plan.has_unified_memory();
         let advice = match self.plan.residency {
             Residency::Expand => "keeping the weights as stored, or a smaller quantisation",
             Residency::Keep if movable => "more layers' experts on the CPU, or a smaller quantisation",
@@ -165,11 +208,12 @@ impl<'a> Needs<'a> {
                 exempt: if *device == host && self.plan.memory_limit.is_none() { mapped } else { 0 },
                 driver: self.driver(device),
                 advice,
+                oversized: self.oversized(placement, stage),
             }
         };
         let mut devices: Vec<_> = placement.devices.iter().enumerate().map(of_stage).collect();
         if let (weights @ 1.., false) = (on(&host), placement.devices[0] == host) {
-            let limit = capacity(&host);
+            let limit = host_memory();
             devices.push(DeviceMemory {
                 device: host,
                 weights,
@@ -179,17 +223,15 @@ impl<'a> Needs<'a> {
                 exempt: mapped,
                 driver: 0,
                 advice,
+                oversized: None,
             });
         }
         Memory { sequences: self.sequences, context: self.context, devices }
     }
 }
 
-/// A GPU's memory, or the host's with its swap.
-fn capacity(device: &Device) -> Option<u64> {
-    if *device != Device::flex() {
-        return burn_moe_rocm::gpu_memory(device).map(|all| all - RESERVED.min(all / 16));
-    }
+/// The host's memory with its swap.
+fn host_memory() -> Option<u64> {
     let system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
     let memory = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
     (memory > 0).then(|| memory + system.total_swap())
@@ -211,6 +253,9 @@ impl Memory {
     /// Fails with [`Error::Memory`] if it does not fit.
     pub fn check(&self) -> Result<()> {
         for on in &self.devices {
+            if let Some(problem) = &on.oversized {
+                return Err(Error::Memory(problem.clone()));
+            }
             let Some(limit) = on.limit.filter(|&limit| on.total() - on.exempt > limit) else { continue };
             let advice = if on.weights - on.exempt + on.driver < limit {
                 "a shorter context or fewer sequences"

@@ -39,8 +39,8 @@ pub struct LoadOptions {
     pub ops: Ops,
     /// Whether weights stay in their stored form.
     pub residency: Residency,
-    /// The most bytes that weights, state and scratch may take on each device. `None` is all of its memory,
-    /// less a little of a GPU's for other programs.
+    /// The most bytes that weights, state and scratch may take on each device. `None` is all of the host's
+    /// memory, or what a GPU's driver says is free, less a little for other programs.
     pub memory_limit: Option<u64>,
     /// The sequences whose state must fit beside the weights; 1 by default. A session may ask for any other number.
     pub sequences: usize,

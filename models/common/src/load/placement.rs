@@ -12,7 +12,7 @@ use crate::{Error, LanguageModel, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CpuExperts {
-    /// The fewest that let the model fit.
+    /// The fewest that let the model fit. That is none on an integrated GPU that can use all of the host's memory.
     #[default]
     AsNeeded,
     /// This many, or all if there are fewer. With none, a model that does not fit is refused.
@@ -81,7 +81,7 @@ impl Placement {
         };
         match options.cpu_experts {
             CpuExperts::Layers(count) => with_hosted(count),
-            CpuExperts::AsNeeded if options.device == Device::flex() => with_hosted(0),
+            CpuExperts::AsNeeded if options.device == Device::flex() || plan.has_unified_memory() => with_hosted(0),
             CpuExperts::AsNeeded => (0..sparse.len())
                 .map(with_hosted)
                 .find(|placement| needs.memory(placement).check().is_ok())

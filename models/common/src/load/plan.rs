@@ -1,6 +1,6 @@
 use burn::module::ParamId;
 use burn::tensor::{DType, Device};
-use burn_moe_rocm::{Encoding, Implementation, Op};
+use burn_moe_rocm::{Encoding, GpuMemory, Implementation, Op, gpu_memory};
 
 use super::placement::{Placement, Site};
 use super::{LoadOptions, Memory};
@@ -84,6 +84,8 @@ pub struct Plan {
     /// The parameters of mapped weights, which stay empty.
     pub(super) unfilled: Vec<ParamId>,
     pub(super) memory_limit: Option<u64>,
+    /// What each of the placement's GPUs had free before the model was put there.
+    pub(super) free: Vec<Option<GpuMemory>>,
     pub(super) residency: Residency,
     /// The most activations for each token that a layer has declared.
     pub(super) widest_step: usize,
@@ -91,9 +93,24 @@ pub struct Plan {
 
 impl Plan {
     pub(super) fn new(dtype: DType, options: &LoadOptions, placement: Placement) -> Self {
-        let (&LoadOptions { memory_limit, residency, .. }, (tensors, ops, notes, memory, unfilled)) =
-            (options, Default::default());
-        Self { dtype, tensors, ops, notes, memory, placement, unfilled, memory_limit, residency, widest_step: 0 }
+        Self {
+            dtype,
+            tensors: Vec::new(),
+            ops: Vec::new(),
+            notes: Vec::new(),
+            memory: Memory::default(),
+            unfilled: Vec::new(),
+            memory_limit: options.memory_limit,
+            free: placement.devices.iter().map(gpu_memory).collect(),
+            placement,
+            residency: options.residency,
+            widest_step: 0,
+        }
+    }
+
+    /// Whether the GPUs can take all the memory that the host has free, so that none is gained on the CPU.
+    pub(super) fn has_unified_memory(&self) -> bool {
+        self.free.iter().all(|free| free.is_some_and(|free| free.is_hosts))
     }
 
     /// The layers that have routed experts, in order.

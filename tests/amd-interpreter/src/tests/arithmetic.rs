@@ -5,7 +5,7 @@ use half::f16;
 use super::{registers, uniform};
 use crate::{
     ops::widen,
-    settings::Family::{self, Cdna3, Rdna2, Rdna3, Rdna4},
+    settings::Family::{self, Cdna, Rdna2, Rdna3, Rdna4},
 };
 
 fn halves(low: f32, high: f32) -> u32 {
@@ -40,7 +40,7 @@ fn fma_rounds_once() {
 fn carries_cross_words_in_both_alus() {
     let vector = "v_add_co_u32_e32 v2, vcc, 1, v2
                   v_addc_co_u32_e32 v3, vcc, 0, v3, vcc";
-    assert_eq!(uniform(Cdna3, vector, [u32::MAX, 7]), [0, 8]);
+    assert_eq!(uniform(Cdna, vector, [u32::MAX, 7]), [0, 8]);
     let scalar = "s_add_co_u32 s4, -1, 2
                   s_add_co_ci_u32 s5, 7, 0
                   v_mad_co_u64_u32 v[2:3], null, v2, v3, s[4:5]";
@@ -54,7 +54,7 @@ fn the_extreme_integers_come_from_reversed_bits_and_magnitudes() {
                 s_abs_i32 s5, -7
                 v_mov_b32_e32 v3, s4
                 v_mov_b32_e32 v4, s5";
-    assert_eq!(uniform(Cdna3, text, [0; 3]), [0x7fff_ffff, 0x8000_0000, 7]);
+    assert_eq!(uniform(Cdna, text, [0; 3]), [0x7fff_ffff, 0x8000_0000, 7]);
 }
 
 #[test]
@@ -67,13 +67,13 @@ fn a_16_bit_result_keeps_the_other_half_except_on_cdna() {
     let before = [halves(1.0, 2.0), halves(3.0, 4.0)];
     assert_eq!(uniform(Rdna3, "v_add_f16_e32 v2.h, v2.l, v3.h", before)[0], halves(1.0, 5.0));
     assert_eq!(uniform(Rdna2, "v_add_f16_e32 v2, 0.5, v3", before)[0], halves(3.5, 2.0));
-    assert_eq!(uniform(Cdna3, "v_add_f16_e32 v2, 0.5, v3", before)[0], halves(3.5, 0.0));
+    assert_eq!(uniform(Cdna, "v_add_f16_e32 v2, 0.5, v3", before)[0], halves(3.5, 0.0));
 }
 
 #[test]
 fn sdwa_selects_bytes_and_words() {
     let text = "v_add_u32_sdwa v2, sext(v2), v3 dst_sel:WORD_1 dst_unused:UNUSED_PAD src0_sel:BYTE_1 src1_sel:WORD_1";
-    assert_eq!(uniform(Cdna3, text, [0x1234_fe56, 0x0007_9999])[0], 5 << 16);
+    assert_eq!(uniform(Cdna, text, [0x1234_fe56, 0x0007_9999])[0], 5 << 16);
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn packed_and_mixed_operations_select_their_halves() {
     assert_eq!(uniform(Rdna3, crossed, before)[0], halves(5.0, -4.0));
     let mixed = "v_fma_mix_f32 v2, v2, -v3, 0.5 op_sel:[1,0,0] op_sel_hi:[1,1,0]";
     assert_eq!(f32::from_bits(uniform(Rdna3, mixed, before)[0]), -5.5);
-    let pair = uniform(Cdna3, "v_pk_mul_f32 v[2:3], v[2:3], 4.0 op_sel_hi:[1,0]", [1.0, 3.0].map(f32::to_bits));
+    let pair = uniform(Cdna, "v_pk_mul_f32 v[2:3], v[2:3], 4.0 op_sel_hi:[1,0]", [1.0, 3.0].map(f32::to_bits));
     assert_eq!(pair.map(f32::from_bits), [4.0, 12.0]);
 }
 
@@ -93,7 +93,7 @@ fn inactive_lanes_keep_their_values() {
                 s_and_saveexec_b64 s[4:5], vcc
                 v_mov_b32_e32 v2, v0
                 s_or_b64 exec, exec, s[4:5]";
-    assert_eq!(by_lane(Cdna3, text), expected(64, |lane| if lane < 40 { lane } else { 100 }));
+    assert_eq!(by_lane(Cdna, text), expected(64, |lane| if lane < 40 { lane } else { 100 }));
 }
 
 #[test]
@@ -115,11 +115,11 @@ fn values_move_between_lanes() {
     let rows = "s_mov_b32 s4, 0x76543210
                 v_permlanex16_b32 v2, v0, s4, 0xfedcba98";
     assert_eq!(by_lane(Rdna3, rows), expected(32, |lane| lane ^ 16));
-    assert_eq!(by_lane(Cdna3, "ds_bpermute_b32 v2, v1, v0 offset:4"), expected(64, |lane| (lane + 1) % 64));
-    assert_eq!(by_lane(Cdna3, "ds_swizzle_b32 v2, v0 offset:swizzle(SWAP,16)"), expected(64, |lane| lane ^ 16));
+    assert_eq!(by_lane(Cdna, "ds_bpermute_b32 v2, v1, v0 offset:4"), expected(64, |lane| (lane + 1) % 64));
+    assert_eq!(by_lane(Cdna, "ds_swizzle_b32 v2, v0 offset:swizzle(SWAP,16)"), expected(64, |lane| lane ^ 16));
     let count = "v_mbcnt_lo_u32_b32 v2, -1, 0
                  v_mbcnt_hi_u32_b32 v2, -1, v2";
-    assert_eq!(by_lane(Cdna3, count), expected(64, |lane| lane));
+    assert_eq!(by_lane(Cdna, count), expected(64, |lane| lane));
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn cdna_indexes_registers_through_a_mode() {
                 v_mov_b32_e32 v2, v3
                 s_set_gpr_idx_off
                 v_mov_b32_e32 v4, v3";
-    assert_eq!(uniform(Cdna3, text, [1, 2, 3]), [3, 2, 2]);
+    assert_eq!(uniform(Cdna, text, [1, 2, 3]), [3, 2, 2]);
 }
 
 #[test]

@@ -25,11 +25,11 @@ fn new_memory_is_nan_and_private() {
 
 #[test]
 fn a_device_runs_out_of_memory() {
-    let device = Some(1);
-    let all = memory::allocate(SETTINGS.memory, device).unwrap();
+    let (device, bytes) = (Some(1), SETTINGS.devices[1].memory);
+    let all = memory::allocate(bytes, device).unwrap();
     assert_eq!(memory::allocate(1, device), None);
     assert!(memory::free(all));
-    assert_eq!(memory::available(1), SETTINGS.memory);
+    assert_eq!(memory::available(1), bytes);
 }
 
 #[test]

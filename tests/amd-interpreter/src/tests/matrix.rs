@@ -6,12 +6,12 @@
 use half::{bf16, f16};
 
 use super::{registers, try_registers};
-use crate::settings::Family::{self, Cdna3, Rdna3, Rdna4};
+use crate::settings::Family::{self, Cdna, Rdna3, Rdna4};
 
 /// The `k` of A and B in one half of a register of a lane. Their other index is `lane % 16`.
 fn published_k(family: Family, register: usize, lane: usize, half: usize) -> usize {
     match family {
-        Cdna3 => 4 * (lane / 16) + 2 * register + half,
+        Cdna => 4 * (lane / 16) + 2 * register + half,
         Rdna4 => 8 * (register / 2) + 4 * (lane / 16) + 2 * (register % 2) + half,
         _ => 2 * register + half,
     }
@@ -20,7 +20,7 @@ fn published_k(family: Family, register: usize, lane: usize, half: usize) -> usi
 /// The row of an F32 C or D in a register of a lane. The column is `lane % 16`.
 fn published_row(family: Family, register: usize, lane: usize) -> usize {
     match family {
-        Cdna3 => 4 * (lane / 16) + register,
+        Cdna => 4 * (lane / 16) + register,
         Rdna4 => 8 * (lane / 16) + register,
         _ => 2 * register + lane / 16,
     }
@@ -101,8 +101,8 @@ fn cdna3_has_the_published_layout_in_accumulation_registers() {
                 v_accvgpr_read_b32 v13, a3
                 v_pk_add_f32 v[6:7], v[6:7], v[10:11]
                 v_pk_add_f32 v[8:9], v[8:9], v[12:13]";
-    check(Cdna3, 2, text);
-    check(Cdna3, 2, "v_mfma_f32_16x16x16_TYPE v[6:9], v[2:3], v[4:5], v[6:9]");
+    check(Cdna, 2, text);
+    check(Cdna, 2, "v_mfma_f32_16x16x16_TYPE v[6:9], v[2:3], v[4:5], v[6:9]");
 }
 
 #[test]

@@ -22,6 +22,7 @@ fn kernel(family: Family, text: &str) -> Result<Kernel, String> {
     let listing: Vec<(u64, &str)> = (0_u64..).step_by(4).zip(lines).collect();
     Ok(Kernel {
         name: "test".to_owned(),
+        target: "test".to_owned(),
         family,
         path: None,
         instructions: program::decode(&listing, family)?,

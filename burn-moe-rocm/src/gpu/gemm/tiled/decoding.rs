@@ -12,12 +12,56 @@ use crate::gpu::decode::{Fetched, Portion, Spot, fetch_row};
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{Chunk, chunks};
 
-/// A thread's share of one slice of the depth, as stored.
+/// A thread's share of the weights in one slice of the depth, as stored.
 #[derive(CubeType)]
-struct Slice<F: Float, W: Float, U: Float> {
-    x: Array<Chunk<F>>,
+pub struct Slice<W: Float, U: Float> {
     weight: Fetched<W>,
     up: Fetched<U>,
+}
+
+#[cube]
+impl<W: Float, U: Float> Slice<W, U> {
+    pub fn new(#[comptime] problem: Problem, #[comptime] tile: Tile) -> Self {
+        Slice::<W, U> {
+            weight: Fetched::<W>::new(comptime!(tile.portion(&problem, problem.weight))),
+            up: Fetched::<U>::new(comptime!(tile.portion(&problem, problem.up))),
+        }
+    }
+
+    pub fn load<NW: Size, NU: Size>(
+        &mut self,
+        weight: &[Vector<W, NW>],
+        up: &[Vector<U, NU>],
+        work: &Work,
+        step: usize,
+        #[comptime] problem: Problem,
+        #[comptime] tile: Tile,
+    ) {
+        let of_weight = comptime!(tile.portion(&problem, problem.weight));
+        self.weight.load::<NW>(weight, &spot(work, step, of_weight, problem, tile));
+        if comptime!(problem.gated()) {
+            self.up.load::<NU>(up, &spot(work, step, comptime!(tile.portion(&problem, problem.up)), problem, tile));
+        }
+    }
+
+    /// Decodes the loaded slice to `F`, into shared memory. Each element of that has the bits of one chunk.
+    pub fn stage<F: Float, S: CubePrimitive, NW: Size, NU: Size>(
+        &self,
+        weight: &[Vector<W, NW>],
+        up: &[Vector<U, NU>],
+        work: &Work,
+        step: usize,
+        shared: &mut Shared<[S]>,
+        #[comptime] problem: Problem,
+        #[comptime] tile: Tile,
+    ) {
+        let of_weight = comptime!(tile.portion(&problem, problem.weight));
+        let of_up = comptime!(tile.portion(&problem, problem.up));
+        stage_weight::<F, S, W, NW>(weight, &self.weight, work, step, shared, 0usize, of_weight, problem, tile);
+        if comptime!(problem.gated()) {
+            stage_weight::<F, S, U, NU>(up, &self.up, work, step, shared, SIDE, of_up, problem, tile);
+        }
+    }
 }
 
 /// The loop over the depth.
@@ -34,25 +78,18 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     #[comptime] tile: Tile,
 ) {
     let steps = comptime!(problem.weight.chunks().div_ceil(tile.chunks));
-    let of_weight = comptime!(tile.portion(&problem, problem.weight));
-    let of_up = comptime!(tile.portion(&problem, problem.up));
-
-    let mut slice = Slice::<F, W, U> {
-        x: chunks::<F>(comptime!(tile.tokens_per_loader())),
-        weight: Fetched::<W>::new(of_weight),
-        up: Fetched::<U>::new(of_up),
-    };
-    load::<F, W, U, NX, NW, NU>(x, weight, up, work, x_starts, 0usize, &mut slice, problem, tile);
+    let mut slice = Slice::<W, U>::new(problem, tile);
+    let mut inputs = chunks::<F>(comptime!(tile.tokens_per_loader()));
+    slice.load::<NW, NU>(weight, up, work, 0usize, problem, tile);
+    load_inputs::<F, NX>(x, x_starts, 0usize, &mut inputs, problem, tile);
 
     for step in 0..steps {
-        stage_inputs::<F>(&slice.x, step, shared, problem, tile);
-        stage_weight::<F, W, NW>(weight, &slice.weight, work, step, shared, 0usize, of_weight, problem, tile);
-        if comptime!(problem.gated()) {
-            stage_weight::<F, U, NU>(up, &slice.up, work, step, shared, SIDE, of_up, problem, tile);
-        }
+        stage_inputs::<F, Chunk<F>>(&inputs, step, shared, problem, tile);
+        slice.stage::<F, Chunk<F>, NW, NU>(weight, up, work, step, shared, problem, tile);
         sync_cube();
         if step + 1 < steps {
-            load::<F, W, U, NX, NW, NU>(x, weight, up, work, x_starts, step + 1, &mut slice, problem, tile);
+            slice.load::<NW, NU>(weight, up, work, step + 1, problem, tile);
+            load_inputs::<F, NX>(x, x_starts, step + 1, &mut inputs, problem, tile);
         }
         multiply_stage::<F>(&*shared, 0usize, work, sums, tile);
         sync_cube();
@@ -100,37 +137,35 @@ fn spot(
     }
 }
 
+/// The chunk of a route's inputs that this thread loads in the slice `step`.
 #[cube]
-fn load<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
-    x: &[Vector<F, NX>],
-    weight: &[Vector<W, NW>],
-    up: &[Vector<U, NU>],
-    work: &Work,
-    x_starts: &Array<usize>,
-    step: usize,
-    slice: &mut Slice<F, W, U>,
-    #[comptime] problem: Problem,
-    #[comptime] tile: Tile,
-) {
-    slice
-        .weight
-        .load::<NW>(weight, &spot(work, step, comptime!(tile.portion(&problem, problem.weight)), problem, tile));
-    if comptime!(problem.gated()) {
-        slice.up.load::<NU>(up, &spot(work, step, comptime!(tile.portion(&problem, problem.up)), problem, tile));
-    }
+pub fn input_chunk(step: usize, #[comptime] problem: Problem, #[comptime] tile: Tile) -> usize {
     let (_, own) = loader(tile);
-    let chunk = piece_at(step, own, 1usize, problem, tile);
-    #[unroll]
-    for i in 0..comptime!(tile.tokens_per_loader()) {
-        slice.x[i] = fetch_row::<F, NX>(x, x_starts[i], chunk, problem.x);
-    }
+    piece_at(step, own, 1usize, problem, tile)
 }
 
 #[cube]
-fn stage_inputs<F: Float>(
-    inputs: &Array<Chunk<F>>,
+fn load_inputs<F: Float, NX: Size>(
+    x: &[Vector<F, NX>],
+    x_starts: &Array<usize>,
     step: usize,
-    shared: &mut Shared<[Chunk<F>]>,
+    inputs: &mut Array<Chunk<F>>,
+    #[comptime] problem: Problem,
+    #[comptime] tile: Tile,
+) {
+    let chunk = input_chunk(step, problem, tile);
+    #[unroll]
+    for i in 0..comptime!(tile.tokens_per_loader()) {
+        inputs[i] = fetch_row::<F, NX>(x, x_starts[i], chunk, problem.x);
+    }
+}
+
+/// Writes this thread's chunks of the slice `step` to shared memory.
+#[cube]
+pub fn stage_inputs<F: Float, S: CubePrimitive>(
+    inputs: &Array<S>,
+    step: usize,
+    shared: &mut Shared<[S]>,
     #[comptime] problem: Problem,
     #[comptime] tile: Tile,
 ) {
@@ -140,19 +175,19 @@ fn stage_inputs<F: Float>(
         let token = loader + comptime!(i * tile.loaders());
         if comptime!(tile.tokens >= tile.loaders()) || token < tile.tokens {
             shared[token * comptime!(tile.block().pitch) + chunk] =
-                zero_past_depth::<F>(inputs[i], step * tile.chunks + chunk, problem, tile);
+                zero_past_depth::<F, S>(inputs[i], step * tile.chunks + chunk, problem, tile);
         }
     }
 }
 
 /// Decodes a loaded slice of a weight into shared memory, `below` rows under the gate's.
 #[cube]
-fn stage_weight<F: Float, W: Float, N: Size>(
+fn stage_weight<F: Float, S: CubePrimitive, W: Float, N: Size>(
     values: &[Vector<W, N>],
     fetched: &Fetched<W>,
     work: &Work,
     step: usize,
-    shared: &mut Shared<[Chunk<F>]>,
+    shared: &mut Shared<[S]>,
     #[comptime] below: usize,
     #[comptime] portion: Portion,
     #[comptime] problem: Problem,
@@ -168,22 +203,22 @@ fn stage_weight<F: Float, W: Float, N: Size>(
             #[unroll]
             for i in 0..portion.span {
                 shared[first + comptime!((below + r) * tile.block().pitch + i)] =
-                    zero_past_depth::<F>(decoded[i], step * tile.chunks + chunk, problem, tile);
+                    zero_past_depth::<F, S>(S::reinterpret(decoded[i]), step * tile.chunks + chunk, problem, tile);
             }
         }
     }
 }
 
 #[cube]
-fn zero_past_depth<F: Float>(
-    values: Chunk<F>,
+fn zero_past_depth<F: Float, S: CubePrimitive>(
+    values: S,
     chunk: usize,
     #[comptime] problem: Problem,
     #[comptime] tile: Tile,
-) -> Chunk<F> {
+) -> S {
     if comptime!(problem.weight.chunks().is_multiple_of(tile.chunks)) {
         values
     } else {
-        select(chunk < comptime!(problem.weight.chunks()), values, Chunk::<F>::zeroed())
+        select(chunk < comptime!(problem.weight.chunks()), values, S::reinterpret(Chunk::<F>::zeroed()))
     }
 }

@@ -1,6 +1,7 @@
 //! The tiled schedule, for many tokens: a workgroup multiplies some of one expert's routes by some of
 //! its rows, a slice of the depth at a time, through shared memory.
 
+pub mod cooperative;
 mod copying;
 mod decoding;
 mod holding;
@@ -13,13 +14,13 @@ use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::sort::{Sorted, tile_entry};
+use super::sort::Sorted;
 use super::{Problem, Product, route_weight, swiglu};
 use crate::gpu::cores::{SIDE, fragment, position};
 use crate::gpu::decode::{store_row, store_width};
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, empty, grid, planes};
 use tile::{Tile, Way};
-use work::{Work, block_origin, route_at, x_starts};
+use work::{Work, assigned, block_origin, route_at, x_starts};
 
 /// Returns a row for each route.
 pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem: Problem) -> CubeTensor {
@@ -71,31 +72,8 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     #[comptime] tile: Tile,
     #[define(F, W, U)] _dtypes: [ElemType; 3],
 ) {
-    // Columns vary fastest, so workgroups that run together share their routes' rows in the cache.
+    let work = assigned(&tiles, routes, tile_count, problem, tile);
     let outputs = comptime!(tile.outputs(&problem));
-    let columns = comptime!(problem.weight.rows.div_ceil(outputs));
-    let index = CUBE_POS / columns;
-    if index >= tile_count {
-        terminate!();
-    }
-    #[comptime]
-    let entry = match &tiles {
-        ComptimeOption::Some(tiles) => tiles[index],
-        ComptimeOption::None => {
-            let first = index * tile.present;
-            tile_entry(0u32, first as u32, min(routes - first, tile.present) as u32)
-        }
-    };
-    let work = Work {
-        expert: entry.extract(0usize) as usize,
-        first: entry.extract(1usize) as usize,
-        count: entry.extract(2usize) as usize,
-        column: CUBE_POS % columns * outputs,
-    };
-    if work.count == 0 {
-        terminate!();
-    }
-
     let block = comptime!(tile.block());
     let alignment = comptime!(if tile.way == Way::Warpgroups { warpgroups::PERIOD } else { 32 });
     let mut shared = Shared::<[Chunk<F>]>::new_aligned_slice(comptime!(tile.shared(&problem)), alignment);

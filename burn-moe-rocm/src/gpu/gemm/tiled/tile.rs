@@ -124,6 +124,24 @@ impl Tile {
         Self { tokens, present, rows, chunks: depth / CHUNK, planes, stages, way, copies, scatters, cores, plane }
     }
 
+    /// The tile of the kernel for cooperative matrices. That has its own way to divide the product, so the planes
+    /// here only count its threads: 128, which each take one unit of a packed gate.
+    pub fn cooperative(tokens: usize) -> Self {
+        Self {
+            tokens,
+            present: tokens,
+            rows: 128,
+            chunks: 8,
+            planes: [1, 4],
+            stages: 1,
+            way: Way::Decoding,
+            copies: false,
+            scatters: false,
+            cores: Cores::Plain,
+            plane: 32,
+        }
+    }
+
     pub fn units(&self) -> usize {
         self.planes[0] * self.planes[1] * self.plane
     }

@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 use super::tile::Tile;
 use crate::gpu::cores::{SIDE, multiply};
 use crate::gpu::gemm::Problem;
+use crate::gpu::gemm::sort::tile_entry;
 use crate::gpu::launch::Chunk;
 
 /// A workgroup's routes and weight rows.
@@ -16,6 +17,42 @@ pub struct Work {
     pub count: usize,
     /// The first of its output columns.
     pub column: usize,
+}
+
+/// This workgroup's work. One that has none ends here.
+#[cube]
+pub fn assigned(
+    tiles: &ComptimeOption<&[Vector<u32, Const<4>>]>,
+    routes: usize,
+    tile_count: usize,
+    #[comptime] problem: Problem,
+    #[comptime] tile: Tile,
+) -> Work {
+    // Columns vary fastest, so workgroups that run together share their routes' rows in the cache.
+    let outputs = comptime!(tile.outputs(&problem));
+    let columns = comptime!(problem.weight.rows.div_ceil(outputs));
+    let index = CUBE_POS / columns;
+    if index >= tile_count {
+        terminate!();
+    }
+    #[comptime]
+    let entry = match tiles {
+        ComptimeOption::Some(tiles) => tiles[index],
+        ComptimeOption::None => {
+            let first = index * tile.present;
+            tile_entry(0u32, first as u32, min(routes - first, tile.present) as u32)
+        }
+    };
+    let work = Work {
+        expert: entry.extract(0usize) as usize,
+        first: entry.extract(1usize) as usize,
+        count: entry.extract(2usize) as usize,
+        column: CUBE_POS % columns * outputs,
+    };
+    if work.count == 0 {
+        terminate!();
+    }
+    work
 }
 
 /// The route in a row of the tile. Rows past the last repeat it, and are not stored.
