@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use burn::tensor::DType::{BF16, F32};
+use burn::tensor::DType::F32;
 use burn_moe::{Model, Residency, Role};
 use burn_moe_common::{Checkpoint, Loader};
 use safetensors::Dtype;
@@ -35,7 +35,7 @@ fn assert_matches(model: &Model, folder: &Path) {
 
 fn whole_checkpoints_match(on: &On) {
     for (name, _) in KEPT.into_iter().chain(EXPANDED) {
-        [F32, BF16].into_iter().for_each(|dtype| on.check_logits(&fixture("quantised").join(name), dtype));
+        [F32, on.half()].into_iter().for_each(|dtype| on.check_logits(&fixture("quantised").join(name), dtype));
     }
 }
 
