@@ -123,12 +123,14 @@ impl Hardware {
 
 fn matrices(properties: &DeviceProperties) -> Option<Matrices> {
     let types = [DType::F16, DType::F16, DType::F32].map(element);
-    let offered = |&side: &u32| {
+    let offered = |side: u32| {
         let mut all = properties.features.matmul.cmma.iter();
         all.any(|it| [it.a_type, it.b_type, it.cd_type] == types && [it.m, it.n, it.k] == [side; 3])
     };
     let widest = properties.hardware.plane_size_max as usize;
-    [16, 8].into_iter().find(offered).filter(|_| widest <= 64).map(|side| Matrices { side: side as usize, widest })
+    // Lavapipe offers squares of 8 whatever its subgroups are, but its compiler crashes unless they have 8 lanes.
+    let side = if widest == 8 { 8 } else { 16 };
+    (widest <= 64 && offered(side)).then_some(Matrices { side: side as usize, widest })
 }
 
 /// Whether the target's name, which ends the fingerprint, starts with `family`. CubeCL's own table of families is
