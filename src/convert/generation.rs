@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::metadata::{Metadata, OWN_PREFIX};
 use crate::Result;
-use crate::tokenizer::optional_json;
+use crate::tokenizer::{one_or_many, optional_json};
 
 const TEMPERATURE: &str = "general.sampling.temp";
 
@@ -71,13 +71,9 @@ fn setting(config: &Value, key: &str) -> burn_moe_common::Result<Option<Setting>
     })
 }
 
-/// A setting that is one value or a list of them, unless there are none.
+/// The values of a setting, unless there are none.
 fn list<T: DeserializeOwned>(config: &Value, key: &str) -> burn_moe_common::Result<Option<Vec<T>>> {
-    if config[key].is_array() {
-        Ok(read::<Vec<T>>(config, key)?.filter(|items| !items.is_empty()))
-    } else {
-        Ok(read::<T>(config, key)?.map(|item| vec![item]))
-    }
+    Ok(Some(one_or_many(config, key)?).filter(|items| !items.is_empty()))
 }
 
 /// The defaults in a GGUF file's `metadata`, as a `generation_config.json` without token ids.

@@ -162,7 +162,7 @@ fn top_k(config: &Value, key: &str) -> Result<Option<usize>> {
 }
 
 /// A setting that is one value or a list of them.
-fn one_or_many<T: DeserializeOwned>(config: &Value, key: &str) -> Result<Vec<T>> {
+pub fn one_or_many<T: DeserializeOwned>(config: &Value, key: &str) -> Result<Vec<T>> {
     if config[key].is_array() {
         Ok(read::<Vec<T>>(config, key)?.unwrap_or_default())
     } else {

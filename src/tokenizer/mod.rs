@@ -15,6 +15,8 @@ use serde_json::Value;
 use crate::contain::contain;
 use crate::{Error, Result};
 use defaults::Defaults;
+#[cfg(feature = "gguf")]
+pub(crate) use defaults::one_or_many;
 use settings::Settings;
 pub use stream::TextStream;
 pub(crate) use stream::settled_length;
