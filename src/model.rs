@@ -10,7 +10,7 @@ use burn_moe_granite::GraniteMoe;
 use burn_moe_qwen3::Qwen3;
 use serde_json::Value;
 
-use crate::session::Rehearsed;
+use crate::session::DryRunSizes;
 use crate::turn::in_turn;
 use crate::{Error, Implementation, LoadOptions, Ops, Plan, Result};
 
@@ -29,7 +29,7 @@ pub struct Model {
     #[module(skip)]
     stream: StreamId,
     #[module(skip)]
-    rehearsed: Rehearsed,
+    dry_run_sizes: DryRunSizes,
     #[module(skip)]
     files: MappedFiles,
 }
@@ -144,7 +144,7 @@ impl Model {
             ops,
             architecture,
             stream,
-            rehearsed: Rehearsed::default(),
+            dry_run_sizes: DryRunSizes::default(),
             files: MappedFiles::default(),
         })
     }
@@ -183,8 +183,8 @@ impl Model {
         self.network.as_dyn()
     }
 
-    pub(crate) fn rehearsed(&self) -> &Rehearsed {
-        &self.rehearsed
+    pub(crate) fn dry_run_sizes(&self) -> &DryRunSizes {
+        &self.dry_run_sizes
     }
 
     pub(crate) fn likeliest(&self, logits: Tensor<2>) -> Result<Tensor<1, Int>> {

@@ -65,5 +65,5 @@ pub fn largest_buffer(device: &Device) -> Option<u64> {
 #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
 pub fn compile_ahead(devices: &[Device], work: impl FnOnce()) {
     #[cfg(feature = "gpu")]
-    crate::gpu::ahead::rehearse(devices, work);
+    crate::gpu::ahead::dry_run(devices, work);
 }

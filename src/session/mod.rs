@@ -1,5 +1,5 @@
+mod dry_run;
 mod greedy;
-mod rehearsal;
 mod replay;
 
 use std::cell::RefCell;
@@ -18,7 +18,7 @@ use bytesize::ByteSize;
 use crate::eval::ExpertUse;
 use crate::rank::check_ids;
 use crate::{Error, Model, Result};
-pub(crate) use rehearsal::Rehearsed;
+pub(crate) use dry_run::DryRunSizes;
 use replay::Replay;
 
 /// The most tokens of prompts in a pass on the CPU. More would push an expert's inputs out of the processor's cache.
@@ -207,7 +207,7 @@ impl<'m> Session<'m> {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 let tokens = vec![(0, Place::SCRATCH); sequences];
-                rehearsal::prepare(self.model, &tokens, None, &mut self.state.borrow_mut());
+                dry_run::prepare(self.model, &tokens, None, &mut self.state.borrow_mut());
                 new.insert(Replay::capture(self.model, &self.state, &tokens)?)
             }
         }))
@@ -215,7 +215,7 @@ impl<'m> Session<'m> {
 
     fn forward(&mut self, tokens: &[(u32, Place)], outputs: Option<&[usize]>) -> Result<Tensor<2>> {
         let (pass, mut state) = (&pass(self.model, tokens, outputs)?, self.state.borrow_mut());
-        rehearsal::prepare(self.model, tokens, outputs, &mut state);
+        dry_run::prepare(self.model, tokens, outputs, &mut state);
         if self.counting {
             state.record_routes();
         }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use burn::tensor::{Device, Graph, Tensor, capture};
 use burn_moe_common::layers::Crossing;
 use burn_moe_common::{Boundary, Error, Pass, Reached, State};
-use burn_moe_rocm::{Inlet, Place};
+use burn_moe_rocm::{GraphInput, Place};
 
 use crate::contain::contain;
 use crate::{Model, Result};
@@ -26,7 +26,7 @@ pub struct Replay<'m> {
 struct Stage<'m> {
     graph: Graph<Option<Reached>, Step<'m>>,
     /// Its first layer and where the stream comes in, unless it starts from the ids.
-    from: Option<(usize, Rc<RefCell<Inlet>>)>,
+    from: Option<(usize, Rc<RefCell<GraphInput>>)>,
     /// Where the stream leaves, once that is known to be the same in every replay.
     exit: Option<Crossing>,
 }
@@ -38,8 +38,8 @@ impl<'m> Replay<'m> {
         let mut replay = Self { stages: Vec::new(), pass, failure: Rc::default() };
         let mut reached = replay.add_stage(model, state, &model.device(), None)?;
         while let Reached::Boundary(Boundary { layer, device, .. }) = reached {
-            let inlet = Inlet::new([tokens.len(), model.network().config().hidden_size], model.dtype(), &device);
-            reached = replay.add_stage(model, state, &device, Some((layer, Rc::new(RefCell::new(inlet)))))?;
+            let input = GraphInput::new([tokens.len(), model.network().config().hidden_size], model.dtype(), &device);
+            reached = replay.add_stage(model, state, &device, Some((layer, Rc::new(RefCell::new(input)))))?;
         }
         if !replay.is_hardware() {
             tracing::warn!("the decode step could not be captured as a graph, so its kernels are launched one by one");
@@ -52,11 +52,11 @@ impl<'m> Replay<'m> {
         model: &'m Model,
         state: &Rc<RefCell<State>>,
         device: &Device,
-        from: Option<(usize, Rc<RefCell<Inlet>>)>,
+        from: Option<(usize, Rc<RefCell<GraphInput>>)>,
     ) -> Result<Reached> {
-        let (pass, failure, state, inlet) = (self.pass.clone(), self.failure.clone(), state.clone(), from.clone());
+        let (pass, failure, state, input) = (self.pass.clone(), self.failure.clone(), state.clone(), from.clone());
         let step: Step = Box::new(move || {
-            let from = inlet.as_ref().map(|(layer, inlet)| (*layer, inlet.borrow().tensor()));
+            let from = input.as_ref().map(|(layer, input)| (*layer, input.borrow().tensor()));
             let reached = model.network().stage(from, &pass.borrow(), &mut state.borrow_mut());
             reached.map_err(|error| failure.replace(Some(error))).ok()
         });
@@ -73,10 +73,10 @@ impl<'m> Replay<'m> {
         overwrite(&mut self.pass.borrow_mut())?;
         let mut stream = None;
         for Stage { graph, from, exit } in &mut self.stages {
-            if let (Some(stream), Some((_, inlet))) = (stream.take(), from) {
-                inlet.borrow_mut().overwrite(stream).map_err(Error::from)?;
+            if let (Some(stream), Some((_, input))) = (stream.take(), from) {
+                input.borrow_mut().overwrite(stream).map_err(Error::from)?;
             }
-            // SAFETY: the step owns the pass, the inlet and the state and borrows the model, so every buffer that it
+            // SAFETY: the step owns the pass, the input and the state and borrows the model, so every buffer that it
             // touched is alive, and native ops never move them. `Replay` cannot leave this thread, and the
             // model's weights, which other threads may share, are only read.
             let replayed = contain(|| _ = unsafe { graph.replay() });

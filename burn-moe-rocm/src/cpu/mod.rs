@@ -5,9 +5,9 @@
 
 mod attention;
 mod decode;
-#[cfg(target_arch = "x86_64")]
-mod digits;
 mod gemm;
+#[cfg(target_arch = "x86_64")]
+mod int16;
 mod matrix;
 mod product;
 mod recurrent;

@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use burn_flex::{Flex, FlexTensor};
 
 #[cfg(target_arch = "x86_64")]
-use super::digits::{self, Digits};
+use super::int16::{self, Int16Rows};
 use super::matrix::Matrix;
 use super::product::product;
 use super::unpack::PackedRows;
@@ -29,7 +29,7 @@ pub struct Inputs<'a> {
     weight: &'a Stack,
     values: &'a [f32],
     #[cfg(target_arch = "x86_64")]
-    digits: Option<Digits>,
+    digits: Option<Int16Rows>,
 }
 
 impl Inputs<'_> {
@@ -43,7 +43,7 @@ impl Inputs<'_> {
         #[cfg(target_arch = "x86_64")]
         if let (Some(digits), Some(encoding)) = (&self.digits, weight.blocks)
             && chosen.len() <= FEW_INPUTS
-            && digits::reads(encoding)
+            && int16::reads(encoding)
         {
             let blocks = weight.block_rows(packing, expert, first, out[0].len());
             return chosen.iter().zip(out).for_each(|(&row, out)| digits.multiply_blocks(row, encoding, blocks, out));
@@ -118,7 +118,7 @@ impl Stack {
             weight: self,
             values,
             #[cfg(target_arch = "x86_64")]
-            digits: self.packing.filter(|_| relaxed).and_then(|packing| Digits::new(values, &packing)),
+            digits: self.packing.filter(|_| relaxed).and_then(|packing| Int16Rows::new(values, &packing)),
         }
     }
 

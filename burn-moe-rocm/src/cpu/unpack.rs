@@ -7,7 +7,7 @@ use super::decode::{Decoder, F32};
 use super::scales::{OFFSET, RowScales};
 use super::simd::round;
 use crate::packed::Packing;
-use crate::packed::packing::UNIT;
+use crate::packed::packing::SUB_BLOCK;
 use crate::pages::prefetch;
 
 /// Some rows of one expert of a packed weight.
@@ -80,16 +80,16 @@ impl<const DOT: bool> Unpack<'_, DOT> {
         let (units, last_group, second) = (packing.units(), packing.groups() - 1, usize::from(packing.scales_halves()));
         let (table, mut decoded) = (Table::new(packing.table.unwrap_or_default()), RowScales::new(packing));
         let shuffle = packing.shuffle(words, first / packing.shape[1]).unwrap_or_default();
-        let x = &x.as_chunks::<UNIT>().0[..if DOT { units } else { 0 }];
+        let x = &x.as_chunks::<SUB_BLOCK>().0[..if DOT { units } else { 0 }];
 
-        for (out, index) in out.chunks_exact_mut(if DOT { 1 } else { units * UNIT }).zip(first..) {
+        for (out, index) in out.chunks_exact_mut(if DOT { 1 } else { units * SUB_BLOCK }).zip(first..) {
             let row = &words[index * packing.row_words..];
             // A row's scales are read before the codes that precede them, which the processor does not foresee.
             prefetch(words, (index + 2) * packing.row_words, packing.row_words);
             decoded.read(simd, packing, row);
             let (lows, highs) = (&row.as_chunks::<LOW>().0[..units], &row[units * LOW..][..units * HIGH]);
             let (zeros, out_units) =
-                (&decoded.zeros[..units], &mut out.as_chunks_mut::<UNIT>().0[..if DOT { 0 } else { units }]);
+                (&decoded.zeros[..units], &mut out.as_chunks_mut::<SUB_BLOCK>().0[..if DOT { 0 } else { units }]);
             let scales = [&decoded.scales[0][..units], &decoded.scales[second][..units]];
             let minima = [&decoded.minima[0][..units], &decoded.minima[second][..units]];
             let mut sums = [simd.splat_f32s(0.0); 2];

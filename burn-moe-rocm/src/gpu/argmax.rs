@@ -17,7 +17,7 @@ pub fn launch(logits: CubeTensor) -> CubeTensor {
     let logits = into_contiguous(logits);
     let ([rows, width], hardware) = (logits.shape().dims(), Hardware::of(&logits));
     // Two larger workgroups would not fit one of AMD's compute units.
-    let count = (if hardware.is_roomy() { 1024 } else { 512 }).min(hardware.max_units) / hardware.plane;
+    let count = (if hardware.is_roomy() { 1024 } else { 512 }).min(hardware.max_threads) / hardware.plane;
     // One plane compares the results of all.
     let count = count.min(hardware.plane);
     let out = empty(&logits, [rows], DType::I32);

@@ -7,7 +7,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::launch::{UNITS, addresses, buffer, client, element, empty, grid, vector_width};
+use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use super::places::place;
 
 pub fn launch(
@@ -25,8 +25,8 @@ pub fn launch(
     unsafe {
         causal_conv::launch_unchecked(
             &client(&x),
-            grid((tokens * channels / vector).div_ceil(UNITS)),
-            CubeDim::new_1d(UNITS as u32),
+            grid((tokens * channels / vector).div_ceil(THREADS)),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&x, state]),
             vector,
             buffer(&x),
@@ -58,7 +58,7 @@ fn causal_conv<F: Float, N: Size>(
     #[comptime] row: usize,
     #[define(F)] _dtype: ElemType,
 ) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let (token, column) = (index / row, index % row);
     if token >= tokens {
         terminate!();

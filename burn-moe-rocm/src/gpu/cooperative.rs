@@ -15,7 +15,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use super::decode::fetch_row;
-use super::launch::{CHUNK, Chunk, UNITS, addresses, buffer, client, element, empty, grid, planes};
+use super::launch::{CHUNK, Chunk, THREADS, addresses, buffer, client, element, empty, grid, planes};
 use super::stored::{Stored, View};
 use super::sums::team_max;
 
@@ -119,8 +119,8 @@ impl ScaledRows {
         unsafe {
             scale_rows::launch_unchecked(
                 &client(&x.tensor),
-                grid(rows.div_ceil(UNITS / plane)),
-                planes(plane, UNITS / plane),
+                grid(rows.div_ceil(THREADS / plane)),
+                planes(plane, THREADS / plane),
                 addresses([&x.tensor, &values]),
                 x.view.width(1),
                 buffer(&x.tensor),
@@ -147,7 +147,7 @@ fn scale_rows<F: Float, N: Size>(
     #[comptime] plane: usize,
     #[define(F)] _dtype: ElemType,
 ) {
-    let row = CUBE_POS * comptime!(UNITS / plane) + UNIT_POS_Y as usize;
+    let row = CUBE_POS * comptime!(THREADS / plane) + UNIT_POS_Y as usize;
     if row >= rows {
         terminate!();
     }

@@ -3,7 +3,7 @@
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::launch::{UNITS, addresses, buffer, client, element, grid, vector_width};
+use super::launch::{THREADS, addresses, buffer, client, element, grid, vector_width};
 use crate::extension::Region;
 
 /// Both tensors are flat, and have one dtype.
@@ -16,8 +16,8 @@ pub fn launch(target: CubeTensor, source: &CubeTensor, region: Region) -> CubeTe
     unsafe {
         copy_region::launch_unchecked(
             &client(&target),
-            grid((count * length).div_ceil(UNITS)),
-            CubeDim::new_1d(UNITS as u32),
+            grid((count * length).div_ceil(THREADS)),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&target, source]),
             vector,
             buffer(source),
@@ -46,7 +46,7 @@ fn copy_region<E: Numeric, N: Size>(
     to_step: usize,
     #[define(E)] _dtype: ElemType,
 ) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let (piece, offset) = (index / length, index % length);
     if piece < count {
         target[to_start + piece * to_step + offset] = source[from_start + piece * from_step + offset];

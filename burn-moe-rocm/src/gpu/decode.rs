@@ -13,7 +13,7 @@ use half::{bf16, f16};
 use super::intrinsics::Dialect;
 use super::launch::{CHUNK, Chunk, Words, chunks};
 use super::stored::{Access, View};
-use super::unpack::{self, Origin, UNIT_CHUNKS, digits};
+use super::unpack::{self, Origin, SUB_BLOCK_CHUNKS, int16};
 
 /// One chunk of the row whose first element is at `start`.
 #[cube]
@@ -66,7 +66,7 @@ impl Portion {
     }
 
     fn units(&self) -> usize {
-        self.span / UNIT_CHUNKS
+        self.span / SUB_BLOCK_CHUNKS
     }
 
     /// Its stored dtype, if it is plain and read as words.
@@ -183,7 +183,7 @@ impl<W: Float> Fetched<W> {
                 let first = comptime!(at + i * portion.words() / portion.span);
                 out[i] = match comptime!(portion.plain_words()) {
                     None => plain::<W, F>(self.chunks[comptime!(i * portion.rows + row)], portion.view),
-                    Some(DType::BF16) => brain::<F>(&self.words, first, portion.view),
+                    Some(DType::BF16) => from_bf16::<F>(&self.words, first, portion.view),
                     Some(DType::F16) => convert::<f16, F>(join::<f16, Const<4>>(&self.words, first)),
                     Some(_) => convert::<f32, F>(join::<f32, Const<8>>(&self.words, first)),
                 };
@@ -192,11 +192,11 @@ impl<W: Float> Fetched<W> {
         out
     }
 
-    /// `sum` plus the dot product of one packed row's piece with staged [`digits`].
-    pub fn dot_digits(&self, inputs: &Array<Words>, spot: &Spot, sum: f32, #[comptime] row: usize) -> f32 {
+    /// `sum` plus the dot product of one packed row's piece with staged [`int16`].
+    pub fn dot_int16(&self, inputs: &Array<Words>, spot: &Spot, sum: f32, #[comptime] row: usize) -> f32 {
         let portion = comptime!(self.portion);
         let (at, units) = (comptime!(row * portion.words()), comptime!(portion.units()));
-        digits::dot(&self.words, spot.piece * units, inputs, sum, at, units, comptime!(portion.view.reader().unwrap()))
+        int16::dot(&self.words, spot.piece * units, inputs, sum, at, units, comptime!(portion.view.reader().unwrap()))
     }
 }
 
@@ -273,7 +273,7 @@ fn plain<W: Float, F: Float>(stored: Chunk<W>, #[comptime] view: View) -> Chunk<
 
 /// The chunk of BF16 from `words[at]` on.
 #[cube]
-fn brain<F: Float>(words: &Array<u32>, #[comptime] at: usize, #[comptime] view: View) -> Chunk<F> {
+fn from_bf16<F: Float>(words: &Array<u32>, #[comptime] at: usize, #[comptime] view: View) -> Chunk<F> {
     if comptime!(view.disguised) {
         plain::<f16, F>(join::<f16, Const<4>>(words, at), view)
     } else {

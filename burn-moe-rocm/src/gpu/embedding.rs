@@ -7,7 +7,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::decode::{Fetched, Portion, Spot, store_row, store_width};
-use super::launch::{Chunk, UNITS, addresses, buffer, client, element, empty, grid};
+use super::launch::{Chunk, THREADS, addresses, buffer, client, element, empty, grid};
 use super::stored::{Access, Stored, View};
 
 pub fn launch(table: &Stored, ids: CubeTensor, dtype: DType) -> CubeTensor {
@@ -21,8 +21,8 @@ pub fn launch(table: &Stored, ids: CubeTensor, dtype: DType) -> CubeTensor {
     unsafe {
         embedding::launch_unchecked(
             &client(&ids),
-            grid((tokens * view.chunks() / view.span()).div_ceil(UNITS)),
-            CubeDim::new_1d(UNITS as u32),
+            grid((tokens * view.chunks() / view.span()).div_ceil(THREADS)),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&table.tensor, &out]),
             view.width(1),
             store_width(view.depth),
@@ -46,7 +46,7 @@ fn embedding<F: Float, W: Float, I: Int, NW: Size, NO: Size>(
     #[comptime] view: View,
     #[define(F, W, I)] _dtypes: [ElemType; 3],
 ) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let (span, pieces) = (comptime!(view.span()), comptime!(view.chunks() / view.span()));
     let (token, piece) = (index / pieces, index % pieces);
     if token < tokens {

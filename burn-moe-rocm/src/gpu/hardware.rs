@@ -60,7 +60,7 @@ pub struct Hardware {
     pub multiprocessors: usize,
     /// The most that one workgroup may have.
     pub shared_bytes: usize,
-    pub max_units: usize,
+    pub max_threads: usize,
     /// The matrix instructions for the tensor's dtype.
     pub cores: Cores,
     /// Vulkan's way to matrix cores, if the driver has one that the kernels can use.
@@ -111,7 +111,7 @@ impl Hardware {
             plane: hardware.plane_size_min.min(64) as usize,
             multiprocessors: hardware.num_streaming_multiprocessors.unwrap_or(32) as usize,
             shared_bytes: hardware.max_shared_memory_size,
-            max_units: hardware.max_units_per_cube as usize,
+            max_threads: hardware.max_units_per_cube as usize,
             cores,
             matrices: is_vulkan(activations).then(|| matrices(properties)).flatten(),
             copies: cores == Cores::Mma && properties.features.copy_async,

@@ -16,7 +16,7 @@ pub type Chunk<E> = Vector<E, Const<8>>;
 pub type Words = Vector<f32, Const<4>>;
 
 /// Threads in a workgroup of an element-wise kernel.
-pub const UNITS: usize = 256;
+pub const THREADS: usize = 256;
 
 pub fn element(dtype: DType) -> ElemType {
     dtype_to_storage_type(dtype)

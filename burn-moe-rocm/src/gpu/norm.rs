@@ -6,7 +6,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::hardware::Hardware;
-use super::launch::{UNITS, addresses, buffer, client, element, empty, grid, planes, vector_width};
+use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, planes, vector_width};
 use super::rounding::widen;
 use super::sums::{element_sum, team_sum};
 
@@ -35,14 +35,14 @@ pub fn launch(
     let (branch, branch_scale) = branch.map(|(branch, scale)| (into_contiguous(branch), scale)).unzip();
     let (sum, out) = (branch.as_ref().map(|_| empty(&x, x.shape(), x.dtype)), empty(&x, x.shape(), x.dtype));
     let vectors = width / vector_width(width);
-    let parts = vectors.div_ceil(plane).next_power_of_two().min(UNITS / plane);
-    let plan = Plan { width, vectors, plane, parts, rows: UNITS / plane / parts };
+    let parts = vectors.div_ceil(plane).next_power_of_two().min(THREADS / plane);
+    let plan = Plan { width, vectors, plane, parts, rows: THREADS / plane / parts };
     // SAFETY: reads clamp their row and vector, and writes check both.
     unsafe {
         rms_norm::launch_unchecked(
             &client(&x),
             grid(rows.div_ceil(plan.rows)),
-            planes(plane, UNITS / plane),
+            planes(plane, THREADS / plane),
             addresses([&x]),
             vector_width(width),
             buffer(&x),

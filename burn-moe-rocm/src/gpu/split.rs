@@ -5,7 +5,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::launch::{UNITS, addresses, buffer, client, element, empty, grid, vector_width};
+use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 
 pub fn launch(x: CubeTensor, widths @ [first, second]: [usize; 2]) -> (CubeTensor, CubeTensor) {
     let (x, vector) = (into_contiguous(x), vector_width(first | second));
@@ -16,8 +16,8 @@ pub fn launch(x: CubeTensor, widths @ [first, second]: [usize; 2]) -> (CubeTenso
     unsafe {
         split_heads::launch_unchecked(
             &client(&x),
-            grid(vectors.div_ceil(UNITS)),
-            CubeDim::new_1d(UNITS as u32),
+            grid(vectors.div_ceil(THREADS)),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&x]),
             vector,
             buffer(&x),
@@ -42,7 +42,7 @@ fn split_heads<F: Float, N: Size>(
     #[comptime] second: usize,
     #[define(F)] _dtype: ElemType,
 ) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    let index = CUBE_POS * THREADS + UNIT_POS as usize;
     if index < vectors {
         let (head, column) = (index / (first + second), index % (first + second));
         if column < first {

@@ -8,7 +8,7 @@ use burn_cubecl::tensor::CubeTensor;
 
 use super::hardware::{dialect, is_vulkan};
 use super::launch::CHUNK;
-use super::unpack::{Reader, UNIT_CHUNKS};
+use super::unpack::{Reader, SUB_BLOCK_CHUNKS};
 use crate::extension::{Operand, Rows};
 use crate::packed::Packing;
 
@@ -67,12 +67,12 @@ impl View {
 
     /// The fewest chunks in a piece.
     pub fn span(&self) -> usize {
-        self.packing().map_or(1, |_| UNIT_CHUNKS)
+        self.packing().map_or(1, |_| SUB_BLOCK_CHUNKS)
     }
 
     /// The chunks in a piece whose codes fill a 128-bit load.
     pub fn wide_span(&self) -> usize {
-        self.packing().map_or(1, |packing| UNIT_CHUNKS * (4 / packing.bits[0]).max(1))
+        self.packing().map_or(1, |packing| SUB_BLOCK_CHUNKS * (4 / packing.bits[0]).max(1))
     }
 
     /// The dtype that a kernel declares `tensor` as.

@@ -5,11 +5,12 @@ pub mod attention;
 pub mod cache;
 mod embedding;
 pub mod experts;
+pub mod graph_io;
 pub mod ids;
 mod linear;
 mod norm;
 pub mod places;
-pub mod ports;
+
 pub mod recurrent;
 pub mod router;
 pub mod sparse;

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use crate::{Encoding, Error, Integers, Result, Weight};
 pub use packing::Packing;
-use packing::UNIT;
+use packing::SUB_BLOCK;
 use row::{Row, quads};
 
 /// A quantised matrix or stack of matrices on the host, in the layout that every device reads.
@@ -80,7 +80,7 @@ impl Packed {
             let (mut codes, mut scales) = (vec![0; shape[2]], vec![0.0; count]);
             let mut zeros = vec![0; if format.zeros { count } else { 0 }];
             row(index, IntegerRow { codes: &mut codes, scales: &mut scales, zeros: &mut zeros });
-            for (unit, codes) in codes.chunks(UNIT).enumerate() {
+            for (unit, codes) in codes.chunks(SUB_BLOCK).enumerate() {
                 let write = if format.bits == 4 { Row::codes::<4> } else { Row::codes::<8> };
                 write(&mut target, 0, unit, quads(codes, 0));
             }

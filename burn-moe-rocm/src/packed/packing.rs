@@ -16,13 +16,13 @@ use half::{bf16, f16};
 use crate::{Encoding, Error, Integers, Result};
 
 /// Values in a unit.
-pub const UNIT: usize = 32;
+pub const SUB_BLOCK: usize = 32;
 /// Units in a block of the K types.
 pub const BLOCK: usize = 8;
 
 /// Relaxed products scale a unit of activations to this: the largest multiple of 256 that two signed bytes hold.
 #[cfg(any(feature = "gpu", target_arch = "x86_64"))]
-pub const LARGEST_DIGITS: f32 = 32_512.0;
+pub const LARGEST_INT16: f32 = 32_512.0;
 
 /// IQ4's values, plus 128.
 const IQ4: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
@@ -101,7 +101,7 @@ pub struct Affine {
 impl Packing {
     pub fn new(encoding: Encoding, shape @ [experts, out, depth]: [usize; 3]) -> Result<Self> {
         let refuse = |problem: &str| Err(Error::Weight(format!("{encoding} of shape {shape:?} {problem}")));
-        let per_unit = Scales::Grouped(Integers::new(8, UNIT, DType::F16));
+        let per_unit = Scales::Grouped(Integers::new(8, SUB_BLOCK, DType::F16));
         let (bits, table, zero, scales) = match encoding {
             Encoding::Q4_0 => ([4, 0], None, 8, per_unit),
             Encoding::Q4_1 => ([4, 0], None, 0, Scales::WithMinimum),
@@ -119,7 +119,7 @@ impl Packing {
             Encoding::Integers(format @ Integers { bits, group, scales, .. }) => {
                 if ![4, 8].contains(&bits) || Encoding::of(scales).is_none() {
                     return refuse("must have codes of 4 or 8 bits, and F16, BF16 or F32 scales");
-                } else if !(1..=MAX_DEPTH).contains(&group) || !group.is_multiple_of(UNIT) {
+                } else if !(1..=MAX_DEPTH).contains(&group) || !group.is_multiple_of(SUB_BLOCK) {
                     return refuse("must have groups that are a multiple of 32");
                 }
                 ([bits, 0], None, 1 << (bits - 1), Scales::Grouped(format))
@@ -128,11 +128,11 @@ impl Packing {
         };
         let (entries, multiple) = match scales {
             Scales::Grouped(Integers { group, scales, zeros, .. }) => {
-                ([scales.size(), zeros.into()].map(|bytes| (bytes, group / UNIT)), UNIT)
+                ([scales.size(), zeros.into()].map(|bytes| (bytes, group / SUB_BLOCK)), SUB_BLOCK)
             }
-            Scales::WithMinimum => ([(4, 1), (0, 1)], UNIT),
-            Scales::Exponent => ([(1, 1), (0, 1)], UNIT),
-            Scales::Nested(fine) => ([(4, BLOCK), (if fine == Fine::Scale { 1 } else { 2 }, 1)], BLOCK * UNIT),
+            Scales::WithMinimum => ([(4, 1), (0, 1)], SUB_BLOCK),
+            Scales::Exponent => ([(1, 1), (0, 1)], SUB_BLOCK),
+            Scales::Nested(fine) => ([(4, BLOCK), (if fine == Fine::Scale { 1 } else { 2 }, 1)], BLOCK * SUB_BLOCK),
         };
         if !depth.is_multiple_of(multiple) {
             return refuse(&format!("must have rows that are a multiple of {multiple}"));
@@ -140,10 +140,10 @@ impl Packing {
             return refuse("is empty or too large");
         }
 
-        let mut end = depth / UNIT * (bits[0] + bits[1]);
+        let mut end = depth / SUB_BLOCK * (bits[0] + bits[1]);
         let fields = entries.map(|(bytes, units)| {
             let field = Field { start: end, bytes, units };
-            end += ((depth / UNIT).div_ceil(units) * bytes).div_ceil(4);
+            end += ((depth / SUB_BLOCK).div_ceil(units) * bytes).div_ceil(4);
             field
         });
         Ok(Self { shape, bits, table, zero, scales, fields, row_words: end.next_multiple_of(4) })
@@ -151,7 +151,7 @@ impl Packing {
 
     /// Units in a row.
     pub fn units(&self) -> usize {
-        self.shape[2] / UNIT
+        self.shape[2] / SUB_BLOCK
     }
 
     /// Entries in a row's first field.
@@ -241,7 +241,7 @@ impl Packing {
     pub fn decode_row(&self, words: &[u32], index: usize, out: &mut [f32]) {
         let (row, shuffle) = (&words[index * self.row_words..], self.shuffle(words, index / self.shape[1]));
         let [low, high] = self.bits;
-        for (unit, out) in out.chunks_mut(UNIT).enumerate() {
+        for (unit, out) in out.chunks_mut(SUB_BLOCK).enumerate() {
             let mut affine = self.affine(row, unit / self.fields[0].units, unit);
             for (column, out) in out.iter_mut().enumerate() {
                 let part = |start: usize, bits: usize| {
@@ -251,7 +251,8 @@ impl Packing {
                 let code = part(0, low) | if high > 0 { part(self.units() * low, high) << low } else { 0 };
                 let code = self.table.map_or(code as u8, |table| table[code as usize]);
                 if let Some(groups) = shuffle {
-                    affine = self.affine(row, usize::from(groups[unit * UNIT + column]).min(self.groups() - 1), unit);
+                    affine =
+                        self.affine(row, usize::from(groups[unit * SUB_BLOCK + column]).min(self.groups() - 1), unit);
                 }
                 *out = (f32::from(code) - affine.zero) * affine.scale[column / 16] + affine.minimum[column / 16];
             }

@@ -189,7 +189,7 @@ fn no_kernel_spills_or_crowds_out_a_second_workgroup() {
         launches.iter().for_each(Launch::check_resources);
         launches
             .iter()
-            .filter(|launch| launch.kernel.starts_with("tiled") || launch.kernel.starts_with("attend_in_squares"))
+            .filter(|launch| launch.kernel.starts_with("tiled") || launch.kernel.starts_with("flash_attention_matrix"))
             .for_each(|launch| launch.check_matrix_instruction(dtype));
     }
     every_kernel_is_in_the_report();
@@ -262,9 +262,9 @@ fn every_kernel_is_in_the_report() {
     for kernel in kernels {
         let expected = match kernel.as_str() {
             // That target has no matrix cores.
-            "attend_in_squares" => report[0].target != "gfx1030",
+            "flash_attention_matrix" => report[0].target != "gfx1030",
             // These are Vulkan's way to matrix cores. `.ci/vulkan` checks that they run.
-            "scale_rows" | "cooperative_tiles" | "cache_exponents" | "cooperative_attention" => false,
+            "scale_rows" | "cooperative_tiles" | "cache_exponents" | "flash_attention_cooperative" => false,
             _ => true,
         };
         let found = launched.iter().any(|name| name.starts_with(&format!("{kernel}_")));

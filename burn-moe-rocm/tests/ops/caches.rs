@@ -2,7 +2,7 @@
 
 use burn::tensor::DType::{F32, I32};
 use burn::tensor::TensorData;
-use burn_moe_rocm::{Cache, Ids, Inlet, Outlet, Place, Places};
+use burn_moe_rocm::{Cache, GraphInput, GraphOutput, Ids, Place, Places};
 
 use crate::support::{On, integers, values};
 
@@ -12,18 +12,18 @@ fn overwriting_gives_new_values(on: &On) {
     assert_eq!(integers(ids.tensor()), (0..300).collect::<Vec<_>>());
 }
 
-fn an_inlet_takes_values_and_an_outlet_gives_them_back(on: &On) {
-    let (mut inlet, data) =
-        (Inlet::new([2, 3], F32, &on.device), TensorData::from([[1f32, 2.0, 3.0], [4.0, 5.0, 6.0]]));
-    inlet.overwrite(data.clone()).unwrap();
-    let floats = vec![inlet.tensor(), inlet.tensor() * 2.0];
-    let read = Outlet::new(floats, vec![on.ids(&[7, -1], [2, 1], I32)]).read().unwrap();
+fn a_graph_input_takes_values_and_a_graph_output_gives_them_back(on: &On) {
+    let (mut input, data) =
+        (GraphInput::new([2, 3], F32, &on.device), TensorData::from([[1f32, 2.0, 3.0], [4.0, 5.0, 6.0]]));
+    input.overwrite(data.clone()).unwrap();
+    let floats = vec![input.tensor(), input.tensor() * 2.0];
+    let read = GraphOutput::new(floats, vec![on.ids(&[7, -1], [2, 1], I32)]).read().unwrap();
     assert_eq!(read, [data, TensorData::from([[2f32, 4.0, 6.0], [8.0, 10.0, 12.0]]), TensorData::from([[7], [-1]])]);
 
-    let error = inlet.overwrite(TensorData::from([[1f32, 2.0]])).unwrap_err();
+    let error = input.overwrite(TensorData::from([[1f32, 2.0]])).unwrap_err();
     assert!(error.to_string().ends_with("([1, 2], F32) cannot replace those of ([2, 3], F32)"), "{error}");
     // A view has no buffer of its own to read.
-    let turned = Outlet::new(vec![inlet.tensor().transpose()], Vec::new()).read().unwrap();
+    let turned = GraphOutput::new(vec![input.tensor().transpose()], Vec::new()).read().unwrap();
     assert_eq!(turned, [TensorData::from([[1f32, 4.0], [2.0, 5.0], [3.0, 6.0]])]);
 }
 
@@ -46,7 +46,7 @@ fn a_clone_and_a_snapshot_are_copies(on: &On) {
 
 tests!([cpu_native | gpu_native] for
     overwriting_gives_new_values,
-    an_inlet_takes_values_and_an_outlet_gives_them_back,
+    a_graph_input_takes_values_and_a_graph_output_gives_them_back,
     a_clone_and_a_snapshot_are_copies,
 );
 

@@ -14,7 +14,7 @@ enum Fault {
 }
 
 const LENGTH: usize = 100;
-const UNITS: usize = 128;
+const THREADS: usize = 128;
 
 /// Gives every element the sum of all of them.
 #[cube(launch_unchecked)]
@@ -25,7 +25,7 @@ fn total(values: &mut [f32], #[comptime] plane: usize, #[comptime] fault: Fault)
     if inside {
         own = values[unit];
     }
-    let mut sums = Shared::<[f32]>::new_slice(comptime!(UNITS / plane));
+    let mut sums = Shared::<[f32]>::new_slice(comptime!(THREADS / plane));
     let sum = plane_sum(own);
     if unit.is_multiple_of(plane) {
         sums[unit / plane] = sum;
@@ -34,7 +34,7 @@ fn total(values: &mut [f32], #[comptime] plane: usize, #[comptime] fault: Fault)
         sync_cube();
     }
     let mut all = 0.0f32;
-    for index in 0..comptime!(UNITS / plane) {
+    for index in 0..comptime!(THREADS / plane) {
         all += sums[index];
     }
     if inside {
@@ -54,7 +54,7 @@ fn run(fault: Fault) -> Option<Vec<f32>> {
         total::launch_unchecked(
             &client,
             CubeCount::Static(1, 1, 1),
-            CubeDim::new_1d(UNITS as u32),
+            CubeDim::new_1d(THREADS as u32),
             buffer,
             plane,
             fault,

@@ -1,6 +1,6 @@
 //! Compiling kernels before they are needed, side by side.
 //!
-//! CubeCL compiles a kernel at its first launch, on the device's one thread. In a *rehearsal*, our launches go to a
+//! CubeCL compiles a kernel at its first launch, on the device's one thread. In a *dry run*, our launches go to a
 //! stand-in for the device instead. It has them compiled into CubeCL's kernel cache, where the device then finds them.
 
 #[cfg(any(feature = "rocm", feature = "cuda"))]
@@ -17,28 +17,28 @@ use cubecl::device::DeviceId;
 use cubecl::prelude::Client;
 
 #[derive(Default)]
-struct Rehearsals {
+struct DryRuns {
     streams: Vec<StreamId>,
     stand_ins: HashMap<DeviceId, Option<Client>>,
 }
 
-fn rehearsals() -> MutexGuard<'static, Rehearsals> {
-    static ALL: LazyLock<Mutex<Rehearsals>> = LazyLock::new(Mutex::default);
+fn dry_runs() -> MutexGuard<'static, DryRuns> {
+    static ALL: LazyLock<Mutex<DryRuns>> = LazyLock::new(Mutex::default);
     ALL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What takes the launches for `device`, if the current stream is rehearsing.
+/// What takes the launches for `device`, if the current stream is in a dry run.
 pub fn stand_in(device: &CubeDevice) -> Option<Client> {
-    let all = rehearsals();
+    let all = dry_runs();
     all.streams.contains(&StreamId::current()).then(|| all.stand_ins.get(&device.to_id())?.clone())?
 }
 
 /// See [`compile_ahead`](crate::compile_ahead).
-pub fn rehearse(devices: &[Device], work: impl FnOnce()) {
+pub fn dry_run(devices: &[Device], work: impl FnOnce()) {
     let Some(stand_ins) = devices.iter().map(start).collect::<Option<Vec<_>>>() else { return };
-    let rehearsal = Rehearsal::begin(devices);
+    let dry_run = DryRun::begin(devices);
     work();
-    drop(rehearsal);
+    drop(dry_run);
     // A kernel that failed here fails again when it is launched, with its cause.
     stand_ins.iter().for_each(|stand_in| drop(stand_in.flush()));
 }
@@ -56,25 +56,25 @@ fn start(device: &Device) -> Option<Client> {
         _ => None,
     };
     // Not under the lock, which a launch on the device's thread may be waiting for.
-    let known = rehearsals().stand_ins.get(&device.to_id()).cloned();
+    let known = dry_runs().stand_ins.get(&device.to_id()).cloned();
     known.unwrap_or_else(|| {
         let started = new();
-        rehearsals().stand_ins.entry(device.to_id()).or_insert(started).clone()
+        dry_runs().stand_ins.entry(device.to_id()).or_insert(started).clone()
     })
 }
 
 /// Fusion launches ops some time after they are called, so both ends wait for it.
-struct Rehearsal<'a> {
+struct DryRun<'a> {
     devices: &'a [Device],
     stream: StreamId,
 }
 
-impl<'a> Rehearsal<'a> {
+impl<'a> DryRun<'a> {
     fn begin(devices: &'a [Device]) -> Self {
-        let rehearsal = Self { devices, stream: StreamId::current() };
-        rehearsal.wait();
-        rehearsals().streams.push(rehearsal.stream);
-        rehearsal
+        let dry_run = Self { devices, stream: StreamId::current() };
+        dry_run.wait();
+        dry_runs().streams.push(dry_run.stream);
+        dry_run
     }
 
     /// A failure shows at the next read.
@@ -83,9 +83,9 @@ impl<'a> Rehearsal<'a> {
     }
 }
 
-impl Drop for Rehearsal<'_> {
+impl Drop for DryRun<'_> {
     fn drop(&mut self) {
         self.wait();
-        rehearsals().streams.retain(|&stream| stream != self.stream);
+        dry_runs().streams.retain(|&stream| stream != self.stream);
     }
 }

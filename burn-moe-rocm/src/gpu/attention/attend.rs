@@ -7,9 +7,9 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::{Past, cooperative, lanes, squares};
+use super::{Past, flash_cooperative, flash_lanes, flash_matrix};
 use crate::gpu::hardware::Hardware;
-use crate::gpu::launch::{CHUNK, Chunk, UNITS, buffer, client, element, empty, grid};
+use crate::gpu::launch::{CHUNK, Chunk, THREADS, buffer, client, element, empty, grid};
 use crate::gpu::sums::team_max;
 
 /// The fewest positions of the cache for each split.
@@ -68,12 +68,14 @@ pub fn launch(q: CubeTensor, past: &Past, values: Values) -> CubeTensor {
         Parts { splits, results: scratch(value_width).unwrap_or_else(|| out.clone()), stats: scratch(2) }
     };
     let matrices = hardware.matrices_for(q.dtype, past.call.relaxed);
-    let parts = if let Some(plan) = squares::Plan::new(heads, past.call.pass, &hardware) {
-        squares::launch(&q, past, plan, parts)
-    } else if let Some(plan) = matrices.and_then(|matrices| cooperative::Plan::new(heads, past.call.pass, matrices)) {
-        cooperative::launch(&q, past, plan, hardware.plane, parts)
+    let parts = if let Some(plan) = flash_matrix::Plan::new(heads, past.call.pass, &hardware) {
+        flash_matrix::launch(&q, past, plan, parts)
+    } else if let Some(plan) =
+        matrices.and_then(|matrices| flash_cooperative::Plan::new(heads, past.call.pass, matrices))
+    {
+        flash_cooperative::launch(&q, past, plan, hardware.plane, parts)
     } else {
-        lanes::launch(&q, past, lanes::Plan::new(heads, &hardware), parts)
+        flash_lanes::launch(&q, past, flash_lanes::Plan::new(heads, &hardware), parts)
     };
     if let Some(stats) = &parts.stats {
         // SAFETY: each workgroup is checked against the number of heads, and reads its own head's splits.
@@ -81,7 +83,7 @@ pub fn launch(q: CubeTensor, past: &Past, values: Values) -> CubeTensor {
             merge::launch_unchecked(
                 &client(&q),
                 grid(tokens * queries),
-                CubeDim::new_1d(UNITS as u32),
+                CubeDim::new_1d(THREADS as u32),
                 buffer(&parts.results),
                 buffer(stats),
                 buffer(&out),
@@ -117,16 +119,16 @@ fn merge<F: Float>(
     if CUBE_POS >= heads {
         terminate!();
     }
-    let (unit, first, teams) = (UNIT_POS as usize, CUBE_POS * splits, comptime!(UNITS / chunks));
+    let (thread, first, teams) = (UNIT_POS as usize, CUBE_POS * splits, comptime!(THREADS / chunks));
     let mut peak = f32::MIN.runtime();
-    for split in range_stepped(unit % plane, splits, plane) {
+    for split in range_stepped(thread % plane, splits, plane) {
         peak = max(peak, stats[first + split].extract(0usize));
     }
     peak = team_max::<f32>(peak, plane);
 
     let mut total = 0.0f32;
     let mut mixed = Chunk::<f32>::new(0.0);
-    for round in range_stepped(unit / chunks, splits, comptime!(4 * teams)) {
+    for round in range_stepped(thread / chunks, splits, comptime!(4 * teams)) {
         #[unroll]
         for i in 0..4usize {
             let split = round + comptime!(i * teams);
@@ -134,19 +136,19 @@ fn merge<F: Float>(
             let share = stats[row].extract(1usize) * (stats[row].extract(0usize) - peak).exp();
             let share = select(split < splits, share, 0.0f32);
             total += share;
-            mixed = fma(Chunk::<f32>::new(share), parts[row * chunks + unit % chunks], mixed);
+            mixed = fma(Chunk::<f32>::new(share), parts[row * chunks + thread % chunks], mixed);
         }
     }
-    let mut mixes = Shared::<[Chunk<f32>]>::new_slice(UNITS);
-    let mut totals = Shared::<[f32]>::new_slice(UNITS);
-    mixes[unit] = mixed;
-    totals[unit] = total;
+    let mut mixes = Shared::<[Chunk<f32>]>::new_slice(THREADS);
+    let mut totals = Shared::<[f32]>::new_slice(THREADS);
+    mixes[thread] = mixed;
+    totals[thread] = total;
     sync_cube();
-    if unit < chunks {
+    if thread < chunks {
         for team in 1..teams {
-            mixed += mixes[team * chunks + unit];
-            total += totals[team * chunks + unit];
+            mixed += mixes[team * chunks + thread];
+            total += totals[team * chunks + thread];
         }
-        out[CUBE_POS * chunks + unit] = Chunk::<F>::cast_from(mixed * Chunk::<f32>::new(normalizer(total)));
+        out[CUBE_POS * chunks + thread] = Chunk::<F>::cast_from(mixed * Chunk::<f32>::new(normalizer(total)));
     }
 }

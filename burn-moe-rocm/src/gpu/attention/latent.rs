@@ -5,7 +5,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::Past;
-use crate::gpu::launch::{UNITS, addresses, buffer, client, element, empty, grid};
+use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid};
 use crate::gpu::places::locate;
 
 type Pair<F> = Vector<F, Const<2>>;
@@ -19,8 +19,8 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
     unsafe {
         join_and_store::launch_unchecked(
             &client(&q),
-            grid((tokens * (heads + 1) * width / 2).div_ceil(UNITS)),
-            CubeDim::new_1d(UNITS as u32),
+            grid((tokens * (heads + 1) * width / 2).div_ceil(THREADS)),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&out, &past.cache]),
             buffer(&q),
             buffer(&q_rotated),
@@ -59,7 +59,7 @@ fn join_and_store<F: Float>(
     #[comptime] pairs: [usize; 2],
     #[define(F)] _dtype: ElemType,
 ) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let width = comptime!(pairs[0] + pairs[1]);
     let (token, head, column) = (index / width / (heads + 1), index / width % (heads + 1), index % width);
     if token < tokens {

@@ -1,11 +1,11 @@
 //! Attention in two steps: rotation with the cache write, then the sum over the cache.
 
 mod attend;
-mod cooperative;
-mod lanes;
+mod flash_cooperative;
+mod flash_lanes;
+mod flash_matrix;
 mod latent;
 mod rotary;
-mod squares;
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::CubeBackend;

@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::Past;
 use crate::extension::HeadNorms;
-use crate::gpu::launch::{UNITS, addresses, buffer, client, element, empty, grid, vector_width};
+use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::places::locate;
 use crate::gpu::rounding::widen;
 use crate::gpu::sums::element_sum;
@@ -38,8 +38,8 @@ pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &
     unsafe {
         rotate_and_store::launch_unchecked(
             &client(&q),
-            grid((tokens * (heads.queries + heads.keys) * heads.width).div_ceil(UNITS)),
-            CubeDim::new_1d(UNITS as u32),
+            grid((tokens * (heads.queries + heads.keys) * heads.width).div_ceil(THREADS)),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&q, &past.cache]),
             vector,
             buffer(&q),
@@ -81,7 +81,7 @@ fn rotate_and_store<F: Float, N: Size>(
     #[comptime] heads: Heads,
     #[define(F)] _dtype: ElemType,
 ) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let all = comptime!(heads.queries + heads.keys);
     let (token, head, column) = (index / heads.width / all, index / heads.width % all, index % heads.width);
     if token < tokens {

@@ -80,8 +80,8 @@ pub fn execute<F: Float>(
     #[comptime] b_at: usize,
     #[comptime] first: usize,
 ) {
-    let (own, brain) = (elem_type_of::<F>(), elem_type_of::<bf16>());
-    let dtype = comptime!(if own == brain { "bf16" } else { "f16" });
+    let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    let dtype = comptime!(if own == bf16_type { "bf16" } else { "f16" });
     let (a0, a1, a2, a3) = (a[comptime!(a_at[0])], a[comptime!(a_at[1])], a[comptime!(a_at[2])], a[comptime!(a_at[3])]);
     let (b0, b1) = (b[b_at], b[b_at + 1]);
     let (c0, c1, c2, c3) = (sums[first], sums[first + 1], sums[first + 2], sums[first + 3]);

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 
 use super::{Heads, Operands, gates_of, key_scale, query_at, query_scale, value_at};
 use crate::extension::Delta;
-use crate::gpu::launch::{Chunk, UNITS, addresses, buffer, client, element, grid};
+use crate::gpu::launch::{Chunk, THREADS, addresses, buffer, client, element, grid};
 use crate::gpu::places::{entry, place};
 use crate::gpu::sums::{dot, team_sum};
 
@@ -16,8 +16,8 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
     unsafe {
         delta_recurrent::launch_unchecked(
             &client(qkv),
-            grid((call.pass.runs * sizes.heads * sizes.width * sizes.chunks).div_ceil(UNITS)),
-            CubeDim::new_1d(UNITS as u32),
+            grid((call.pass.runs * sizes.heads * sizes.width * sizes.chunks).div_ceil(THREADS)),
+            CubeDim::new_1d(THREADS as u32),
             addresses([qkv, *state]),
             buffer(qkv),
             buffer(qkv),
@@ -55,7 +55,7 @@ fn delta_recurrent<F: Float>(
     #[comptime] sizes: Heads,
     #[define(F)] _dtype: ElemType,
 ) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let per_run = comptime!(sizes.heads * sizes.width * sizes.chunks);
     if index / per_run >= runs {
         terminate!();

@@ -11,7 +11,7 @@ use cubecl::wgpu::{WgpuDeviceKind, wgpu};
 
 use super::kernel_cache;
 use crate::gpu::hardware::SHARED_BYTES;
-use crate::gpu::launch::{CHUNK, UNITS, element};
+use crate::gpu::launch::{CHUNK, THREADS, element};
 use crate::gpus::Driver;
 use crate::{Api, Error, Gpu, GpuKind, GpuMemory};
 
@@ -148,7 +148,7 @@ pub fn check(device: &CubeDevice, dtype: DType) -> Result<(), String> {
             "16-bit floats, and 16-bit and 64-bit integers",
         ),
         (hardware.plane_size_min as usize >= CHUNK, "subgroups of at least 8 lanes"),
-        (hardware.max_units_per_cube as usize >= UNITS, "workgroups of 256 threads"),
+        (hardware.max_units_per_cube as usize >= THREADS, "workgroups of 256 threads"),
         (hardware.max_shared_memory_size >= SHARED_BYTES, "32 KiB of shared memory"),
     ];
     needs.iter().find(|(has, _)| !has).map_or(Ok(()), |(_, what)| Err(format!("the kernels need {what}")))

@@ -4,7 +4,7 @@ use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use crate::gpu::launch::{UNITS, addresses, buffer, client, element, empty, grid, vector_width};
+use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::rounding::round;
 
 /// A shared expert's contiguous `[tokens, width]` result, and the `[tokens, 1]` logits of its gate.
@@ -44,8 +44,8 @@ pub fn launch(routes: CubeTensor, top_k: usize, addend: Option<&Addend>) -> Cube
     unsafe {
         combine::launch_unchecked(
             &client(&routes),
-            grid(vectors.div_ceil(UNITS)),
-            CubeDim::new_1d(UNITS as u32),
+            grid(vectors.div_ceil(THREADS)),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&routes]),
             vector,
             buffer(&routes),
@@ -72,7 +72,7 @@ fn combine<F: Float, N: Size>(
     #[comptime] row: usize,
     #[define(F)] _dtype: ElemType,
 ) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    let index = CUBE_POS * THREADS + UNIT_POS as usize;
     if index < vectors {
         let first = index / row * top_k * row + index % row;
         let mut sum = Vector::<f32, N>::new(0.0);

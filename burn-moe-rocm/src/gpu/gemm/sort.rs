@@ -30,7 +30,7 @@ pub fn launch(ids: &CubeTensor, experts: usize, tile: usize, hardware: &Hardware
     let routes = ids.shape().num_elements();
     let tiles = routes.min(experts + routes.div_ceil(tile));
     let sorted = Sorted { order: empty(ids, [routes], DType::U32), tiles: empty(ids, [tiles, 4], DType::U32) };
-    let units = hardware.max_units.min(if routes > 2048 { 1024 } else { 256 });
+    let units = hardware.max_threads.min(if routes > 2048 { 1024 } else { 256 });
     // SAFETY: ids are clamped to a bucket; the counts add up to `routes`; and at most one tile of each
     // of the `experts + 1` buckets is not full, so `tiles` is enough.
     unsafe {

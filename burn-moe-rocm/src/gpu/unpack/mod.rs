@@ -1,6 +1,6 @@
 //! The decoder of packed weights, whose layout [`Packing`] describes. A thread takes whole units.
 
-pub mod digits;
+pub mod int16;
 mod pairs;
 mod scales;
 mod words;
@@ -11,12 +11,12 @@ use half::bf16;
 use super::intrinsics::{Dialect, in_register, permute, prmt};
 use super::launch::{CHUNK, Chunk};
 use crate::packed::Packing;
-use crate::packed::packing::{UNIT, quad_mask};
+use crate::packed::packing::{SUB_BLOCK, quad_mask};
 use scales::{of_half, shuffled};
 pub use words::{load_low, load_tail, load_words, registers};
 
 /// Chunks in a unit.
-pub const UNIT_CHUNKS: usize = UNIT / CHUNK;
+pub const SUB_BLOCK_CHUNKS: usize = SUB_BLOCK / CHUNK;
 
 /// What a decoder is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,8 +57,8 @@ impl Reader {
 /// its time on keeping NaN. This one keeps only a [`plain_nan`], whose payload no carry can overflow.
 #[cube]
 fn narrow<F: Float>(values: Chunk<f32>, #[comptime] dialect: Dialect) -> Chunk<F> {
-    let (to, brain) = (elem_type_of::<F>(), elem_type_of::<bf16>());
-    if comptime!(dialect == Dialect::Amd && to == brain) {
+    let (to, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    if comptime!(dialect == Dialect::Amd && to == bf16_type) {
         let bits = Chunk::<u32>::reinterpret(values);
         let carried =
             bits + Chunk::<u32>::new(0x7fffu32) + ((bits >> Chunk::<u32>::new(16u32)) & Chunk::<u32>::new(1u32));
@@ -147,8 +147,8 @@ fn codes(
     let offset = comptime!(reader.offset().to_bits()).runtime();
     let mut out = Chunk::<f32>::empty();
     #[unroll]
-    for q in comptime!(chunk % UNIT_CHUNKS * 2)..comptime!(chunk % UNIT_CHUNKS * 2 + 2) {
-        let four = quad(words, at, units, comptime!(chunk / UNIT_CHUNKS), q, reader);
+    for q in comptime!(chunk % SUB_BLOCK_CHUNKS * 2)..comptime!(chunk % SUB_BLOCK_CHUNKS * 2 + 2) {
+        let four = quad(words, at, units, comptime!(chunk / SUB_BLOCK_CHUNKS), q, reader);
         #[unroll]
         for byte in 0..4usize {
             let selectors =
@@ -182,7 +182,7 @@ pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
     #[comptime] reader: Reader,
 ) {
     let (packing, offset, dialect) = (comptime!(reader.packing), comptime!(reader.offset()), comptime!(reader.dialect));
-    let (to, brain) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    let (to, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
     #[unroll]
     for half in 0..comptime!(2 * units) {
         let shared = of_half(words, origin.unit, at, units, half, packing);
@@ -190,7 +190,7 @@ pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
         let zero = Chunk::<f32>::new(shared.zero + offset);
         #[unroll]
         for chunk in comptime!(2 * half)..comptime!(2 * half + 2) {
-            if comptime!(reader.decodes_in_pairs() && to == brain) {
+            if comptime!(reader.decodes_in_pairs() && to == bf16_type) {
                 out[chunk] = pairs::decode::<F>(words, &shared, at, units, chunk, reader);
             } else {
                 let mut decoded = codes(words, at, units, chunk, reader);
@@ -198,7 +198,7 @@ pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
                     #[unroll]
                     for i in 0..CHUNK {
                         let (unit, column) =
-                            (origin.unit + comptime!(half / 2), comptime!(chunk % UNIT_CHUNKS * CHUNK + i));
+                            (origin.unit + comptime!(half / 2), comptime!(chunk % SUB_BLOCK_CHUNKS * CHUNK + i));
                         let own = shuffled::<W, N, T, M>(values, tails, origin, unit, column, reader);
                         decoded.insert(i, (decoded.extract(i) - (own.zero + offset)) * plain_nan(own.scale, dialect));
                     }

@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use half::bf16;
 
 use super::scales::Affine;
-use super::{Reader, UNIT_CHUNKS, look_up_run, quad};
+use super::{Reader, SUB_BLOCK_CHUNKS, look_up_run, quad};
 use crate::gpu::intrinsics::{in_register, prmt};
 use crate::gpu::launch::Chunk;
 use crate::packed::packing::Scales;
@@ -60,7 +60,7 @@ pub fn decode<F: Float>(
     let mut out = Vector::<u32, Const<4>>::empty();
     #[unroll]
     for pair in 0..4usize {
-        let (nth, q) = (comptime!(chunk / UNIT_CHUNKS), comptime!(chunk % UNIT_CHUNKS * 2 + pair / 2));
+        let (nth, q) = (comptime!(chunk / SUB_BLOCK_CHUNKS), comptime!(chunk % SUB_BLOCK_CHUNKS * 2 + pair / 2));
         // Under the upper byte of 128, a code counts in ones.
         let codes = if comptime!(reader.looks_up_runs()) {
             let run = look_up_run(words[comptime!(at + 4 * nth + q % 4)], comptime!(pair % 2 == 1), reader);

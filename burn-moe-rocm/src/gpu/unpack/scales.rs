@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use super::words::{entry, field_word};
-use super::{Origin, Reader, UNIT_CHUNKS};
+use super::{Origin, Reader, SUB_BLOCK_CHUNKS};
 use crate::packed::Packing;
 use crate::packed::packing::{Fine, Scales};
 
@@ -88,7 +88,8 @@ pub fn shuffled<W: Float, N: Size, T: Float, M: Size>(
 ) -> Affine {
     let packing = comptime!(reader.packing);
     let (first, second) = (comptime!(packing.fields[0]), comptime!(packing.fields[1]));
-    let table = comptime!(packing.rows_end() / 4) + (origin.expert * comptime!(packing.units()) + unit) * UNIT_CHUNKS;
+    let table =
+        comptime!(packing.rows_end() / 4) + (origin.expert * comptime!(packing.units()) + unit) * SUB_BLOCK_CHUNKS;
     let pair = u32::reinterpret(values[table + comptime!(column / 8)].extract(comptime!(column % 8 / 2)));
     let group = min(((pair >> comptime!(column as u32 % 2 * 16)) & 0xffff) as usize, comptime!(packing.groups() - 1));
     affine(

@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Device, Element, ElementConversion, Tensor, TensorData, bf16, f16};
 use burn_moe_checkpoint::one_line;
-use burn_moe_rocm::{Experts, Ops, Outlet, Routes};
+use burn_moe_rocm::{Experts, GraphOutput, Ops, Routes};
 
 use crate::{Error, Result};
 
@@ -21,7 +21,7 @@ pub(super) struct HostExperts {
 #[derive(Debug)]
 pub struct Crossing {
     /// The stream. With experts, then their input, route weights, any shared result, and ids.
-    outlet: Outlet,
+    output: GraphOutput,
     /// And the scale of their result.
     experts: Option<(Experts, Ops, f32)>,
 }
@@ -29,15 +29,15 @@ pub struct Crossing {
 impl Crossing {
     pub(super) fn new(stream: Tensor<2>, waiting: Option<(HostExperts, f32)>) -> Self {
         let Some((HostExperts { experts, ops, x, routes, shared }, scale)) = waiting else {
-            return Self { outlet: Outlet::new(vec![stream], Vec::new()), experts: None };
+            return Self { output: GraphOutput::new(vec![stream], Vec::new()), experts: None };
         };
         let floats = [stream, x, routes.weights()].into_iter().chain(shared).collect();
-        Self { outlet: Outlet::new(floats, vec![routes.ids()]), experts: Some((experts, ops, scale)) }
+        Self { output: GraphOutput::new(floats, vec![routes.ids()]), experts: Some((experts, ops, scale)) }
     }
 
     /// The whole stream. It waits for the device once, and then runs any experts.
     pub fn fetch(&self) -> Result<TensorData> {
-        let mut read = self.outlet.read().map_err(|error| Error::Device(one_line(&error)))?;
+        let mut read = self.output.read().map_err(|error| Error::Device(one_line(&error)))?;
         let stream = read.remove(0);
         let Some((experts, ops, scale)) = &self.experts else { return Ok(stream) };
         let host = Device::flex();

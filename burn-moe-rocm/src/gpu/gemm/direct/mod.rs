@@ -11,7 +11,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::Product;
-use crate::gpu::launch::{UNITS, Words, addresses, buffer, client, empty, grid};
+use crate::gpu::launch::{THREADS, Words, addresses, buffer, client, empty, grid};
 pub use plan::Plan;
 
 /// A product, planned, and where its result goes.
@@ -73,7 +73,7 @@ pub fn launch(jobs: &[Job]) {
             direct::launch_unchecked(
                 &client(&jobs[0].out),
                 grid(jobs.iter().map(|job| job.items * job.plan.workgroups()).sum()),
-                CubeDim::new_1d(UNITS as u32),
+                CubeDim::new_1d(THREADS as u32),
                 addresses(tensors),
                 x_width,
                 weight_width,

@@ -2,9 +2,9 @@
 
 use crate::gpu::gemm::{Epilogue, Problem};
 use crate::gpu::hardware::Hardware;
-use crate::gpu::launch::{CHUNK, UNITS};
+use crate::gpu::launch::{CHUNK, THREADS};
 use crate::gpu::stored::Access;
-use crate::gpu::unpack::{UNIT_CHUNKS, digits};
+use crate::gpu::unpack::{SUB_BLOCK_CHUNKS, int16};
 
 /// Lanes in a team: a plane of RDNA for plain rows, and one cache line of packed ones, which are shorter.
 const TEAM: usize = 32;
@@ -27,8 +27,8 @@ pub struct Plan {
     pub rows: usize,
     /// Teams that take parts of the same rows' depth.
     pub splits: usize,
-    /// Whether inputs are staged as [`digits`].
-    pub digits: bool,
+    /// Whether inputs are staged as [`int16`].
+    pub int16: bool,
 }
 
 impl Plan {
@@ -37,12 +37,12 @@ impl Plan {
         let views = [problem.weight, problem.up];
         let span = problem.weight.wide_span().max(problem.up.wide_span());
         let relaxed = views.iter().all(|view| view.reader().is_some_and(|it| it.relaxed) && !view.is_shuffled());
-        let mut plan = Self { problem, span, team: 1, rows: 1, splits: 1, digits: relaxed };
+        let mut plan = Self { problem, span, team: 1, rows: 1, splits: 1, int16: relaxed };
 
         // Slots that do not divide a workgroup leave fewer lanes idle in small teams.
         let widest = (if span == 1 && plan.slots().is_power_of_two() { TEAM } else { SMALL_TEAM })
             .min(plan.pieces().next_power_of_two().max(4));
-        plan.team = widest.min(problem.plane).min(UNITS / plan.slots().next_power_of_two()).max(1);
+        plan.team = widest.min(problem.plane).min(THREADS / plan.slots().next_power_of_two()).max(1);
         let transposed = views.iter().any(|view| view.access == Access::AcrossRows);
         plan.rows = match span {
             _ if transposed => CHUNK,
@@ -52,14 +52,14 @@ impl Plan {
             _ => (if relaxed { 16 } else { 8 } / span / problem.operands()).max(1),
         };
         plan.team = plan.team.max(plan.rows);
-        if plan.parts() > UNITS / plan.team {
+        if plan.parts() > THREADS / plan.team {
             return None;
         }
 
         let fill = |mut plan: Self, room: usize| {
             while let Some(finer) = plan.split() {
                 let sparse = items * plan.workgroups() < 2 * hardware.multiprocessors;
-                let pays = !plan.digits || finer.outputs() * problem.operands() >= SHARING_ROWS;
+                let pays = !plan.int16 || finer.outputs() * problem.operands() >= SHARING_ROWS;
                 // AMD's compiler may keep all of a lane's plain pieces in registers at once.
                 let long = plan.steps() > if plan.span > 1 { 4 } else { 2 * IN_FLIGHT } && plan.slots() == 1;
                 if plan.shared_bytes() <= room && !((sparse || long) && pays) {
@@ -73,7 +73,7 @@ impl Plan {
             Some(plan).filter(|plan| plan.shared_bytes() <= room)
         };
         let usual = (hardware.shared_bytes / 2).min(MOST_SHARED);
-        let plain = Self { digits: false, rows: if transposed { CHUNK } else { 1 }, ..plan };
+        let plain = Self { int16: false, rows: if transposed { CHUNK } else { 1 }, ..plan };
         fill(plan, usual).or_else(|| fill(plain, usual)).or_else(|| fill(plain, hardware.shared_bytes))
     }
 
@@ -94,7 +94,7 @@ impl Plan {
 
     /// Sets of those in a workgroup.
     pub fn groups(&self) -> usize {
-        UNITS / self.team / self.parts()
+        THREADS / self.team / self.parts()
     }
 
     /// Rows of each weight that a workgroup takes.
@@ -125,15 +125,15 @@ impl Plan {
     pub fn batch(&self) -> usize {
         let bits = self.problem.weight.packing().map_or(4, |packing| packing.bits[0].max(4));
         let loads = self.problem.operands() * self.rows * bits / 4;
-        let most = if self.span > 1 && !self.digits { 1 } else { (IN_FLIGHT / loads).max(1) };
+        let most = if self.span > 1 && !self.int16 { 1 } else { (IN_FLIGHT / loads).max(1) };
         self.steps().div_ceil(self.steps().div_ceil(most))
     }
 
     /// Where in shared memory an operand's tails start, in vectors. They follow the digits, as `[group, slot, row]`.
     pub fn tails(&self, operand: usize) -> usize {
-        let units = if self.digits { self.slots() * self.problem.x.chunks() / UNIT_CHUNKS } else { 0 };
+        let units = if self.int16 { self.slots() * self.problem.x.chunks() / SUB_BLOCK_CHUNKS } else { 0 };
         let before: usize = [self.problem.weight, self.problem.up][..operand].iter().map(|it| it.tail_vectors()).sum();
-        units * digits::VECTORS + before * self.slots() * self.outputs()
+        units * int16::VECTORS + before * self.slots() * self.outputs()
     }
 
     /// Vectors of shared memory for digits and tails.
@@ -148,6 +148,6 @@ impl Plan {
 
     /// Another product of the same launch may have more terms, but never more than this leaves room for.
     fn shared_bytes(&self) -> usize {
-        16 * self.staged() + 12 * UNITS
+        16 * self.staged() + 12 * THREADS
     }
 }

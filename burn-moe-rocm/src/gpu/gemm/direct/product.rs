@@ -11,11 +11,11 @@ use super::{Buffers, Plan};
 use crate::gpu::decode::{fetch_row, row_start};
 use crate::gpu::gemm::combine::with_addend;
 use crate::gpu::gemm::{Epilogue, route_weight, swiglu};
-use crate::gpu::launch::{Chunk, UNITS, Words};
+use crate::gpu::launch::{Chunk, THREADS, Words};
 use crate::gpu::rounding::round;
 use crate::gpu::stored::View;
 use crate::gpu::sums::team_sum;
-use crate::gpu::unpack::digits;
+use crate::gpu::unpack::int16;
 
 #[cube]
 pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
@@ -55,8 +55,8 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         }
     }
     let scale = route_weight(&job.route_weights, route, has_expert);
-    if comptime!(plan.digits) {
-        stage_digits::<F, NX>(&job.x, item, staged, plan);
+    if comptime!(plan.int16) {
+        stage_int16::<F, NX>(&job.x, item, staged, plan);
     }
     if comptime!(plan.staged() > 0) {
         sync_cube();
@@ -144,7 +144,7 @@ fn stage_tails<W: Float, N: Size>(
 
 /// The workgroup turns the inputs of all its slots into digits, a thread for each half of a unit.
 #[cube]
-fn stage_digits<F: Float, N: Size>(
+fn stage_int16<F: Float, N: Size>(
     x: &[Vector<F, N>],
     item: usize,
     staged: &mut Shared<[Words]>,
@@ -154,7 +154,7 @@ fn stage_digits<F: Float, N: Size>(
     let halves = comptime!(plan.slots() * in_row);
     // Whole planes go round together, since lanes exchange values.
     let lane = UNIT_POS as usize % problem.plane;
-    for first in range_stepped(UNIT_POS as usize - lane, halves, UNITS) {
+    for first in range_stepped(UNIT_POS as usize - lane, halves, THREADS) {
         let half = min(first + lane, halves - 1);
         let start = (item * comptime!(plan.slots()) + half / in_row) / problem.routes_per_row * problem.x.row_stride;
         let mut values = Array::<Chunk<f32>>::new(2usize);
@@ -162,12 +162,6 @@ fn stage_digits<F: Float, N: Size>(
         for i in 0..2usize {
             values[i] = Chunk::<f32>::cast_from(fetch_row::<F, N>(x, start, half % in_row * 2 + i, problem.x));
         }
-        digits::stage(
-            &values,
-            half,
-            first + lane < halves,
-            staged,
-            comptime!(problem.weight.reader().unwrap().dialect),
-        );
+        int16::stage(&values, half, first + lane < halves, staged, comptime!(problem.weight.reader().unwrap().dialect));
     }
 }

@@ -8,7 +8,7 @@ use crate::gpu::launch::{CHUNK, Chunk, Words, chunks};
 use crate::gpu::rounding::widen;
 use crate::gpu::stored::View;
 use crate::gpu::sums::dot;
-use crate::gpu::unpack::{UNIT_CHUNKS, digits};
+use crate::gpu::unpack::{SUB_BLOCK_CHUNKS, int16};
 
 /// Where a lane starts reading.
 #[derive(CubeType)]
@@ -69,7 +69,7 @@ impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
                     self.ups.index_mut(step).load_low::<NU>(&job.up, &spot);
                 }
                 #[unroll]
-                for i in 0..comptime!(if plan.digits { 0 } else { plan.span }) {
+                for i in 0..comptime!(if plan.int16 { 0 } else { plan.span }) {
                     self.inputs[comptime!(step * plan.span + i)] =
                         fetch_row::<F, NX>(&job.x, place.x_start, spot.piece * plan.span + i, plan.problem.x);
                 }
@@ -149,9 +149,9 @@ impl Inputs {
         #[comptime] plan: Plan,
     ) -> Inputs {
         let mut chunks = Array::<Chunk<f32>>::new(plan.span);
-        let mut read = Array::<Words>::new(comptime!(plan.span.div_ceil(UNIT_CHUNKS) * digits::VECTORS));
-        if comptime!(plan.digits) {
-            let count = comptime!(plan.span / UNIT_CHUNKS * digits::VECTORS);
+        let mut read = Array::<Words>::new(comptime!(plan.span.div_ceil(SUB_BLOCK_CHUNKS) * int16::VECTORS));
+        if comptime!(plan.int16) {
+            let count = comptime!(plan.span / SUB_BLOCK_CHUNKS * int16::VECTORS);
             #[unroll]
             for i in 0..count {
                 read[i] = staged[(place.slot * comptime!(plan.pieces()) + spot.piece) * count + i];
@@ -183,8 +183,8 @@ impl Inputs {
             let tail = 4 * (comptime!(plan.tails(operand)) + (place.staged_row + row) * comptime!(view.tail_vectors()));
             let at = comptime!(operand * plan.rows + row);
             fetched.load_tail::<f32, Const<4>>(staged, tail, spot, row);
-            if comptime!(plan.digits) {
-                sums[at] = fetched.dot_digits(&self.digits, spot, sums[at], row);
+            if comptime!(plan.int16) {
+                sums[at] = fetched.dot_int16(&self.digits, spot, sums[at], row);
             } else {
                 let decoded = fetched.decode_with::<F, N, f32, Const<4>>(values, staged, tail, spot, row);
                 #[unroll]

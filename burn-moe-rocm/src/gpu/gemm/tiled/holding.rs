@@ -14,7 +14,7 @@ use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{CHUNK, Chunk};
 use crate::gpu::staging::copy;
 use crate::gpu::stored::View;
-use crate::gpu::unpack::UNIT_CHUNKS;
+use crate::gpu::unpack::SUB_BLOCK_CHUNKS;
 
 /// A lane's rows of one weight: [`Cores::rows`](crate::gpu::cores::Cores::rows) for each square.
 #[derive(CubeType)]
@@ -42,7 +42,7 @@ impl<W: Float> Held<W> {
         #[comptime] tile: Tile,
     ) -> Self {
         let count = comptime!(squares * tile.cores.rows());
-        let portion = comptime!(Portion { view, rows: 1, span: UNIT_CHUNKS });
+        let portion = comptime!(Portion { view, rows: 1, span: SUB_BLOCK_CHUNKS });
         let mut rows = Sequence::<Fetched<W>>::new();
         let mut next = Sequence::<Fetched<W>>::new();
         #[unroll]
@@ -90,7 +90,7 @@ impl<W: Float> Held<W> {
 }
 
 /// Words in a decoded unit.
-pub const UNIT_WORDS: usize = UNIT_CHUNKS * CHUNK / 2;
+pub const UNIT_WORDS: usize = SUB_BLOCK_CHUNKS * CHUNK / 2;
 
 /// The `nth` row that this lane supplies, among its plane's rows of one weight.
 #[cube]
@@ -105,7 +105,7 @@ pub fn own_unit(step: usize, #[comptime] view: View, #[comptime] tile: Tile) -> 
     if comptime!(view.chunks().is_multiple_of(tile.chunks)) {
         unit
     } else {
-        min(unit, comptime!(view.chunks() / UNIT_CHUNKS - 1))
+        min(unit, comptime!(view.chunks() / SUB_BLOCK_CHUNKS - 1))
     }
 }
 
@@ -121,7 +121,7 @@ pub fn put_unit<F: Float>(
     let rows = comptime!(tile.cores.rows());
     let at = comptime!((first + nth / rows) * rows * UNIT_WORDS);
     #[unroll]
-    for chunk in 0..UNIT_CHUNKS {
+    for chunk in 0..SUB_BLOCK_CHUNKS {
         fragment::put::<F>(unit[chunk], out, at, comptime!(nth % rows), chunk, tile.cores);
     }
 }
@@ -185,7 +185,8 @@ pub fn stage<F: Float>(
 ) {
     let (loader, own) = loader(tile);
     let chunk = step * tile.chunks + own;
-    let first = step % tile.stages * comptime!(tile.stage()) + staged_chunk(own / UNIT_CHUNKS, own % UNIT_CHUNKS, tile);
+    let first = step % tile.stages * comptime!(tile.stage())
+        + staged_chunk(own / SUB_BLOCK_CHUNKS, own % SUB_BLOCK_CHUNKS, tile);
     #[unroll]
     for i in 0..comptime!(tile.tokens_per_loader()) {
         let token = loader + comptime!(i * tile.loaders());
@@ -220,7 +221,7 @@ pub fn multiply<F: Float>(
         if comptime!(i == 0) || work.count > comptime!(i * SIDE) {
             let mut inputs = Array::<u32>::new(square);
             #[unroll]
-            for chunk in 0..UNIT_CHUNKS {
+            for chunk in 0..SUB_BLOCK_CHUNKS {
                 #[unroll]
                 for row in 0..comptime!(cores.rows() * tile.present / tile.tokens) {
                     let token = comptime!(i * SIDE) + fragment::row(row, cores);

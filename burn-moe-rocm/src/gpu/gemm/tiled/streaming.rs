@@ -15,7 +15,7 @@ use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{Chunk, Words};
 use crate::gpu::staging::{commit, copy, copy_alone, wait};
 use crate::gpu::stored::View;
-use crate::gpu::unpack::{self, Origin, UNIT_CHUNKS};
+use crate::gpu::unpack::{self, Origin, SUB_BLOCK_CHUNKS};
 
 /// The fewest words in a window: a sector of the cache.
 const SECTOR: usize = 8;
@@ -163,7 +163,7 @@ impl Stream {
                     words[at] = 0u32;
                 }
             }
-            let mut unit = Array::<Chunk<F>>::new(UNIT_CHUNKS);
+            let mut unit = Array::<Chunk<F>>::new(SUB_BLOCK_CHUNKS);
             unpack::decode::<F, f32, Const<4>, f32, Const<4>>(
                 values, values, &origin, &words, &mut unit, 0usize, 1usize, reader,
             );

@@ -8,7 +8,7 @@ use crate::gpu::gemm::Problem;
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::CHUNK;
 use crate::gpu::stored::{Access, View};
-use crate::gpu::unpack::UNIT_CHUNKS;
+use crate::gpu::unpack::SUB_BLOCK_CHUNKS;
 
 /// How weights reach the matrix cores. Each has its module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,7 +76,7 @@ impl Tile {
         let shuffled = problem.weight.is_shuffled() || problem.up.is_shuffled();
         let tokens = present.max(SIDE);
         if let Some(way) = packed_way(problem, hardware) {
-            let (chunks, copies) = (cores.parts() * UNIT_CHUNKS, way == Way::Streaming);
+            let (chunks, copies) = (cores.parts() * SUB_BLOCK_CHUNKS, way == Way::Streaming);
             // The inputs of a larger tile leave no room for a third stage.
             let stages = if copies { 2 + usize::from(tokens <= 32) } else { 1 };
             let (rows, planes) = (128, [1, 4]);

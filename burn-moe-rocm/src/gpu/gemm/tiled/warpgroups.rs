@@ -73,10 +73,10 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
 /// Starts one slice, given the descriptors of its two operands.
 #[cube]
 fn multiply<F: Float>(routes: u64, rows: u64, #[comptime] tile: Tile) {
-    let (own, brain) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
     let instruction = comptime!({
         let (dtype, sums) =
-            (if own == brain { "bf16" } else { "f16" }, (0..tile.block().sums()).map(|i| format!("sum{i}")));
+            (if own == bf16_type { "bf16" } else { "f16" }, (0..tile.block().sums()).map(|i| format!("sum{i}")));
         let sums = sums.collect::<Vec<_>>().join(", ");
         format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{dtype}.{dtype} {{{sums}}}", tile.rows)
     });

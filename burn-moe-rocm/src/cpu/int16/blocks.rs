@@ -89,7 +89,7 @@ impl<B: Bytes> Work<B> for Product<'_, B> {
 impl<B: Bytes> Product<'_, B> {
     #[inline(always)]
     fn run<F: Format>(self, bytes: B) {
-        let length = self.inputs.groups * B::UNITS / BLOCK * F::BYTES;
+        let length = self.inputs.groups * B::SUB_BLOCKS / BLOCK * F::BYTES;
         let zero = Sum::new(bytes, self.inputs, self.chosen);
         for (out, row) in self.out.iter_mut().zip(self.blocks.chunks_exact(length)) {
             let mut sum = zero;
@@ -120,9 +120,10 @@ impl<B: Bytes, F: Format> Block<B> for Stored<'_, F> {
     #[inline(always)]
     fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2] {
         let (simd, mut codes) =
-            (bytes.simd(), const { Gather::new(&F::LOW, N, B::UNITS, !F::MINIMA) }.read(bytes, self.0));
-        let high =
-            const { if let Some(part) = &F::HIGH { Some(Gather::new(part, N, B::UNITS, !F::MINIMA)) } else { None } };
+            (bytes.simd(), const { Gather::new(&F::LOW, N, B::SUB_BLOCKS, !F::MINIMA) }.read(bytes, self.0));
+        let high = const {
+            if let Some(part) = &F::HIGH { Some(Gather::new(part, N, B::SUB_BLOCKS, !F::MINIMA)) } else { None }
+        };
         if let Some(high) = high {
             for (codes, high) in codes.iter_mut().zip(high.read(bytes, self.0)) {
                 *codes = cast(simd.or_u32s(cast(*codes), simd.wrapping_dyn_shl_u32s(cast(high), simd.splat_u32s(4))));

@@ -137,7 +137,7 @@ pub const fn each_word(per_unit: usize, run: usize, modulus: usize) -> [u32; 16]
 fn bits<B: Bytes, const N: usize, const UP: usize>(bytes: B, words: &[u32]) -> [B::Vector; 2] {
     let (simd, mut loaded) = (bytes.simd(), bytes.load(words));
     if N == 8 {
-        return bytes.deal([loaded, bytes.load(&words[4 * B::UNITS..])]);
+        return bytes.deal([loaded, bytes.load(&words[4 * B::SUB_BLOCKS..])]);
     } else if N < 4 {
         let spread = bytes.spread_words(words, bytes.load(&const { each_word(N, 1, N) }));
         let shifts = bytes.load(&const { each_word(0, if N == 0 { 1 } else { N }, 0) });

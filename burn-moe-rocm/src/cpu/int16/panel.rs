@@ -75,7 +75,7 @@ impl<'a, B: Bytes> Panel<'a, B> {
         let room = runs.next_multiple_of(B::LANES);
         Self {
             packing,
-            codes: bytemuck::zeroed_vec(packing.units().div_ceil(B::UNITS) * B::LANES * B::OPERANDS),
+            codes: bytemuck::zeroed_vec(packing.units().div_ceil(B::SUB_BLOCKS) * B::LANES * B::OPERANDS),
             runs,
             affine: bytemuck::zeroed_vec(room),
             decoded: RowScales::new(packing),
@@ -125,7 +125,7 @@ impl<B: Bytes> ByWidth<B> for Fill<'_, '_, B> {
             }
             for (group, out) in codes.chunks_exact_mut(B::LANES * B::OPERANDS).enumerate() {
                 for lane in 0..B::LANES {
-                    [read[0][lane], read[1][lane]] = rows[lane].read(bytes, group * B::UNITS);
+                    [read[0][lane], read[1][lane]] = rows[lane].read(bytes, group * B::SUB_BLOCKS);
                 }
                 for vector in 0..2 {
                     let words = bytes.transpose(read[vector]);

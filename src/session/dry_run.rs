@@ -9,23 +9,23 @@ use burn_moe_rocm::{Place, compile_ahead};
 
 use crate::{Model, Result};
 
-/// The sizes of pass that a model has rehearsed. Passes of about one size share nearly all their kernels, and any
+/// The sizes of pass that have had a dry run. Passes of about one size share nearly all their kernels, and any
 /// other is compiled when it is launched.
 #[derive(Clone, Debug, Default)]
-pub struct Rehearsed(Arc<Mutex<BTreeSet<[u32; 2]>>>);
+pub struct DryRunSizes(Arc<Mutex<BTreeSet<[u32; 2]>>>);
 
-/// Rehearses a pass that gives logits for `outputs` or else for all its tokens, if it is the first of its size.
+/// Makes a dry run of a pass that gives logits for `outputs` or else for all its tokens, if it is the first of its size.
 pub fn prepare(model: &Model, tokens: &[(u32, Place)], outputs: Option<&[usize]>, state: &mut State) {
     let size = [tokens.len(), outputs.map_or(0, <[_]>::len)].map(|count| usize::BITS - count.leading_zeros());
-    let is_new = model.rehearsed().0.lock().unwrap_or_else(PoisonError::into_inner).insert(size);
+    let is_new = model.dry_run_sizes().0.lock().unwrap_or_else(PoisonError::into_inner).insert(size);
     // Composable ops would write the caches in earnest.
     if is_new && model.can_be_captured() {
         // The real pass meets the same error.
-        compile_ahead(&model.network().stage_devices(), || drop(rehearse(model, tokens, outputs, state)));
+        compile_ahead(&model.network().stage_devices(), || drop(dry_run(model, tokens, outputs, state)));
     }
 }
 
-fn rehearse(model: &Model, tokens: &[(u32, Place)], outputs: Option<&[usize]>, state: &mut State) -> Result<()> {
+fn dry_run(model: &Model, tokens: &[(u32, Place)], outputs: Option<&[usize]>, state: &mut State) -> Result<()> {
     let (pass, mut from) = (super::pass(model, tokens, outputs)?, None);
     loop {
         match model.network().stage(from, &pass, state)? {

@@ -45,7 +45,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
     // SAFETY: each plane is checked against the amount of work, each place against the cache, and each
     // position and chunk is clamped to the token's own.
     unsafe {
-        attend_in_lanes::launch_unchecked(
+        flash_attention_lanes::launch_unchecked(
             &client(q),
             grid((work * parts.splits).div_ceil(PLANES)),
             planes(plan.plane, PLANES),
@@ -77,7 +77,7 @@ struct Head {
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn attend_in_lanes<F: Float, O: Float>(
+fn flash_attention_lanes<F: Float, O: Float>(
     q: &[Chunk<F>],
     cache: &[Chunk<F>],
     places: &[i32],

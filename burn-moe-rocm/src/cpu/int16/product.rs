@@ -11,7 +11,7 @@ use super::vectors::{Bytes, Floats, Work};
 use crate::Integers;
 use crate::cpu::scales::RowScales;
 use crate::cpu::unpack::PackedRows;
-use crate::packed::packing::{Fine, Scales, UNIT};
+use crate::packed::packing::{Fine, SUB_BLOCK, Scales};
 use crate::pages::prefetch;
 
 /// The fewest words between what is read and what is prefetched.
@@ -35,8 +35,8 @@ impl<B: Bytes> Work<B> for Product<'_, '_, B> {
             (1, Scales::Nested(Fine::ScaleAndMinimum), [4, 1]) => by_blocks::<B, 1>(self, bytes),
             (1, Scales::Nested(Fine::TwoScales), [4, 2]) => by_blocks::<B, 2>(self, bytes),
             (1, Scales::Grouped(format), _)
-                if format == Integers::new(format.bits, UNIT, DType::F16)
-                    && packing.units().is_multiple_of(B::UNITS) =>
+                if format == Integers::new(format.bits, SUB_BLOCK, DType::F16)
+                    && packing.units().is_multiple_of(B::SUB_BLOCKS) =>
             {
                 ByUnits(self).run_for(packing, bytes);
             }
@@ -65,7 +65,7 @@ impl<B: Bytes> ByWidth<B> for Product<'_, '_, B> {
                 let (own, affine) = (&stored[row * packing.row_words..], &mut all[kept * row * size..][..size]);
                 if done == 0 {
                     decoded.read(bytes.simd(), packing, own);
-                    let (scales, bases) = cast_slice_mut(affine).split_at_mut(4 * B::UNITS * sums);
+                    let (scales, bases) = cast_slice_mut(affine).split_at_mut(4 * B::SUB_BLOCKS * sums);
                     flatten(&decoded, packing, scales, bases);
                 }
                 match taken {
@@ -108,8 +108,8 @@ impl<B: Bytes> Product<'_, '_, B> {
         let (ahead, step) = (packing.row_words.max(AHEAD), packing.row_words.div_ceil(groups));
         for group in 0..groups {
             // A little at a time: a whole row at once would stall for as long as the work takes.
-            prefetch(words, ahead + group * step, B::UNITS * (LOW + HIGH + 1));
-            let unit = group * B::UNITS;
+            prefetch(words, ahead + group * step, B::SUB_BLOCKS * (LOW + HIGH + 1));
+            let unit = group * B::SUB_BLOCKS;
             let (codes, scale) =
                 (codes.read(bytes, unit), cast(bytes.spread_words(&scales[per_unit * unit..], owners)));
             for t in 0..T {

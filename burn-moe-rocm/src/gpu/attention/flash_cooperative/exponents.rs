@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 
 use crate::gpu::attention::Past;
 use crate::gpu::cooperative::largest_exponent;
-use crate::gpu::launch::{CHUNK, Chunk, UNITS, addresses, buffer, client, element, empty, grid};
+use crate::gpu::launch::{CHUNK, Chunk, THREADS, addresses, buffer, client, element, empty, grid};
 use crate::gpu::places::{entry, locate, place};
 
 /// Workgroups that share a head of the cache, each with a result of its own.
@@ -23,7 +23,7 @@ pub fn launch(past: &Past) -> CubeTensor {
         cache_exponents::launch_unchecked(
             &client(&past.cache),
             grid(workgroups),
-            CubeDim::new_1d(UNITS as u32),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&past.cache]),
             buffer(&past.cache),
             buffer(&past.places),
@@ -66,7 +66,7 @@ fn cache_exponents<F: Float>(
     let part = CUBE_POS % PARTS;
 
     let mut largest = 0u32;
-    for index in range_stepped(part * UNITS + UNIT_POS as usize, length * chunks, comptime!(PARTS * UNITS)) {
+    for index in range_stepped(part * THREADS + UNIT_POS as usize, length * chunks, comptime!(PARTS * THREADS)) {
         largest = largest_exponent(Chunk::<f32>::cast_from(cache[head * context * chunks + index]), largest);
     }
     let of_all = Shared::<[Atomic<u32>]>::new_slice(1usize);

@@ -5,7 +5,7 @@ use crate::gpu::attention::attend::Heads;
 use crate::gpu::cooperative::Matrices;
 use crate::gpu::cores::SIDE;
 use crate::gpu::hardware::SHARED_BYTES;
-use crate::gpu::launch::{CHUNK, UNITS};
+use crate::gpu::launch::{CHUNK, THREADS};
 
 /// The mean number of tokens in a chunk from which its square, which has a row for each of 16, is full enough.
 const FEWEST_TOKENS: usize = 4;
@@ -30,13 +30,13 @@ impl Plan {
         if !whole || pass.tokens < FEWEST_TOKENS * pass.chunks {
             return None;
         }
-        let (side, workers) = (matrices.side, matrices.workers(UNITS));
+        let (side, workers) = (matrices.side, matrices.workers(THREADS));
         let plans = [4, 2, 1]
             .into_iter()
             .filter(|&together| heads.sharing().is_multiple_of(together))
             .flat_map(|together| [64, 32, 16].map(|positions| Self { heads, together, positions, side, workers }));
         plans.into_iter().find(|plan| {
-            plan.queries() * heads.value_chunks * CHUNK <= MOST_SUMS * UNITS && plan.shared_bytes() <= SHARED_BYTES
+            plan.queries() * heads.value_chunks * CHUNK <= MOST_SUMS * THREADS && plan.shared_bytes() <= SHARED_BYTES
         })
     }
 
@@ -47,7 +47,7 @@ impl Plan {
 
     /// Threads that share the softmax of one query.
     pub fn team(&self) -> usize {
-        UNITS / self.queries()
+        THREADS / self.queries()
     }
 
     /// Whether the cache holds values apart from keys.
@@ -87,6 +87,6 @@ impl Plan {
 
     fn shared_bytes(&self) -> usize {
         let stage = 16 * self.positions * self.stage_pitch();
-        stage + 4 * self.scores() + 2 * self.queries() * self.weight_pitch() + 4 * UNITS
+        stage + 4 * self.scores() + 2 * self.queries() * self.weight_pitch() + 4 * THREADS
     }
 }

@@ -5,7 +5,7 @@ use crate::gpu::attention::attend::Heads;
 use crate::gpu::cores::{Cores, SIDE};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::intrinsics::Dialect;
-use crate::gpu::launch::UNITS;
+use crate::gpu::launch::THREADS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Plan {
@@ -38,7 +38,7 @@ impl Plan {
         let shares = if decoding { fitting.next_back() } else { fitting.next() }.filter(|_| cores != Cores::Plain)?;
 
         let squares = (heads.sharing() * if decoding { 1 } else { DELTA_CHUNK }).div_ceil(SIDE);
-        let blocks = squares.div_ceil(UNITS / plane / shares);
+        let blocks = squares.div_ceil(THREADS / plane / shares);
         let groups = squares.div_ceil(blocks);
         let plan = |span| Self { heads, blocks, groups, shares, span, copies: roomy, cores, dialect, plane };
         let spans: &[usize] = if roomy && registers <= 100 * shares { &[4, 2, 1] } else { &[2, 1] };
@@ -46,7 +46,7 @@ impl Plan {
         spans.iter().map(|&span| plan(span)).find(|plan| 16 * plan.staged() + 4 * plan.exchanged() <= room)
     }
 
-    pub fn units(&self) -> usize {
+    pub fn threads(&self) -> usize {
         self.groups * self.shares * self.plane
     }
 
@@ -91,6 +91,6 @@ impl Plan {
 
     /// Floats of shared memory in which planes add up their shares of the scores.
     pub fn exchanged(&self) -> usize {
-        if self.shares > 1 { self.units() * self.scores() } else { 1 }
+        if self.shares > 1 { self.threads() * self.scores() } else { 1 }
     }
 }

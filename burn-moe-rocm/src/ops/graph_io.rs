@@ -9,7 +9,7 @@ use crate::{Error, Op, Result, device_name};
 
 /// Activations that can be replaced in their own buffer, as [`Ids`](crate::Ids) can.
 #[derive(Debug)]
-pub struct Inlet {
+pub struct GraphInput {
     /// Flat, so that no backend pads it.
     values: Tensor<1>,
     shape: [usize; 2],
@@ -17,7 +17,7 @@ pub struct Inlet {
     buffer: Option<Buffers>,
 }
 
-impl Inlet {
+impl GraphInput {
     /// Zeros.
     pub fn new(shape: [usize; 2], dtype: DType, device: &Device) -> Self {
         let values = Tensor::zeros([shape[0] * shape[1]], (device, dtype));
@@ -53,14 +53,14 @@ impl Inlet {
 
 /// Some tensors of one device that are read together, as often as a graph has written them again.
 #[derive(Debug)]
-pub struct Outlet {
+pub struct GraphOutput {
     floats: Vec<Tensor<2>>,
     ints: Vec<Tensor<2, Int>>,
     #[cfg(feature = "gpu")]
     buffers: Option<Buffers>,
 }
 
-impl Outlet {
+impl GraphOutput {
     /// Finds their buffers, which is the slow part of a read.
     pub fn new(floats: Vec<Tensor<2>>, ints: Vec<Tensor<2, Int>>) -> Self {
         Self {
@@ -75,7 +75,7 @@ impl Outlet {
     pub fn read(&self) -> Result<Vec<TensorData>> {
         let mut devices = self.floats.iter().map(Tensor::device).chain(self.ints.iter().map(Tensor::device));
         let Some(device) = devices.next() else { return Ok(Vec::new()) };
-        require!(Op::Copy, devices.all(|other| other == device), "an outlet's tensors must be on one device");
+        require!(Op::Copy, devices.all(|other| other == device), "a graph output's tensors must be on one device");
         let failed = |cause| Error::Device(format!("{} failed: {cause}", device_name(&device)));
         #[cfg(feature = "gpu")]
         if let Some(buffers) = &self.buffers {

@@ -19,7 +19,7 @@ use super::Past;
 use super::attend::{Parts, normalizer};
 use crate::extension::DELTA_CHUNK;
 use crate::gpu::cooperative::{ScaledRows, left, right, scaling, store, zero_sums};
-use crate::gpu::launch::{CHUNK, Chunk, UNITS, addresses, buffer, client, element, grid};
+use crate::gpu::launch::{CHUNK, Chunk, THREADS, addresses, buffer, client, element, grid};
 use crate::gpu::places::{entry, locate, place};
 use crate::gpu::stored::Stored;
 pub use plan::Plan;
@@ -41,10 +41,10 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, plane: usize, parts: impl
     // SAFETY: each workgroup is checked against the number of chunks and each place against the cache. Positions are
     // clamped to the chunk's own, and queries past its end are read from spare rows and not stored.
     unsafe {
-        cooperative_attention::launch_unchecked(
+        flash_attention_cooperative::launch_unchecked(
             &client(q),
             grid(workgroups * parts.splits),
-            CubeDim::new_1d(UNITS as u32),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&queries.values, &parts.results, &past.cache]),
             buffer(&queries.values),
             buffer(&queries.scales),
@@ -67,7 +67,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, plane: usize, parts: impl
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn cooperative_attention<F: Float, O: Float>(
+fn flash_attention_cooperative<F: Float, O: Float>(
     q: &[Chunk<f16>],
     q_scales: &[f32],
     cache: &[Chunk<F>],
@@ -108,7 +108,7 @@ fn cooperative_attention<F: Float, O: Float>(
     let mut staged = Shared::<[Chunk<f16>]>::new_aligned_slice(comptime!(plan.positions * plan.stage_pitch()), 32usize);
     let mut scores = Shared::<[f32]>::new_aligned_slice(comptime!(plan.scores()), 32usize);
     let mut weights = Shared::<[f16]>::new_aligned_slice(comptime!(plan.queries() * plan.weight_pitch()), 32usize);
-    let mut partial = Shared::<[f32]>::new_slice(UNITS);
+    let mut partial = Shared::<[f32]>::new_slice(THREADS);
 
     // This thread's part in the softmax: every `team`th position of one query.
     let team = comptime!(plan.team());
@@ -189,7 +189,7 @@ fn cooperative_attention<F: Float, O: Float>(
             store(scores.as_mut_slice(), PLANE_POS as usize * area, &mixed[round], plan.side);
         }
         sync_cube();
-        for index in range_stepped(UNIT_POS as usize, comptime!(plan.workers * area), UNITS) {
+        for index in range_stepped(UNIT_POS as usize, comptime!(plan.workers * area), THREADS) {
             let square = comptime!(round * plan.workers) + index / area;
             let query = square / comptime!(plan.result_columns()) * plan.side + index % area / plan.side;
             let column = square % comptime!(plan.result_columns()) * plan.side + index % plan.side;
@@ -234,9 +234,9 @@ fn stage<F: Float>(
 ) {
     let chunks = comptime!(plan.heads.key_chunks);
     #[unroll]
-    for round in 0..comptime!((plan.positions * chunks).div_ceil(UNITS)) {
-        let index = comptime!(round * UNITS) + UNIT_POS as usize;
-        if comptime!((round + 1) * UNITS <= plan.positions * chunks) || index < comptime!(plan.positions * chunks) {
+    for round in 0..comptime!((plan.positions * chunks).div_ceil(THREADS)) {
+        let index = comptime!(round * THREADS) + UNIT_POS as usize;
+        if comptime!((round + 1) * THREADS <= plan.positions * chunks) || index < comptime!(plan.positions * chunks) {
             let (position, chunk) = (index / chunks, index % chunks);
             let stored = cache[(head.first + min(first + position, head.length - 1)) * chunks + chunk];
             staged[position * comptime!(plan.stage_pitch()) + chunk] =

@@ -9,7 +9,7 @@ use super::scales::of_half;
 use super::{Reader, look_up_run, quad};
 use crate::gpu::intrinsics::{Dialect, dot4, permute, prmt};
 use crate::gpu::launch::{CHUNK, Chunk, Words};
-use crate::packed::packing::LARGEST_DIGITS;
+use crate::packed::packing::LARGEST_INT16;
 
 /// The vectors that a unit takes: the high and the low digits of each half, then its scale and the sum of each
 /// half. An odd number puts neighbouring units in different banks.
@@ -33,7 +33,7 @@ pub fn stage(
         peak = max(peak, u32::reinterpret(values[comptime!(i / CHUNK)].extract(comptime!(i % CHUNK))) & 0x7fff_ffff);
     }
     let largest = f32::reinterpret(max(peak, plane_shuffle_xor(peak, 1u32)));
-    let (factor, scale) = (LARGEST_DIGITS / largest, largest * comptime!(LARGEST_DIGITS.recip()));
+    let (factor, scale) = (LARGEST_INT16 / largest, largest * comptime!(LARGEST_INT16.recip()));
 
     let mut highs = Bits::empty();
     let mut lows = Bits::empty();
@@ -75,7 +75,7 @@ pub fn stage(
 #[cube]
 fn partners(digits: &Array<Words>, #[comptime] first: usize, #[comptime] q: usize, #[comptime] reader: Reader) -> u32 {
     if comptime!(reader.looks_up_runs()) {
-        // A run alternates between the halves. Digits serve several rows, so it is cheaper to reorder them.
+        // A run alternates between the halves. Int16Rows serve several rows, so it is cheaper to reorder them.
         let (early, late) = (digits[first].extract(comptime!(q % 4)), digits[first + 2].extract(comptime!(q % 4)));
         prmt(
             u32::reinterpret(early),

@@ -28,7 +28,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
     // SAFETY: each workgroup is checked against the number of chunks, each place against the cache, and queries
     // and positions are clamped to the chunk's own.
     unsafe {
-        attend_in_squares::launch_unchecked(
+        flash_attention_matrix::launch_unchecked(
             &client(q),
             grid(workgroups * parts.splits),
             planes(plan.plane, plan.groups * plan.shares),
@@ -52,7 +52,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn attend_in_squares<F: Float, O: Float>(
+fn flash_attention_matrix<F: Float, O: Float>(
     q: &[Vector<F, Const<2>>],
     cache: &[Chunk<F>],
     places: &[i32],
@@ -190,7 +190,7 @@ fn stage<F: Float>(
     #[comptime] plan: Plan,
 ) {
     // Eight lanes take a cache line of one position.
-    let (chunks, loaders) = (comptime!(plan.heads.key_chunks), comptime!(plan.units() / 8));
+    let (chunks, loaders) = (comptime!(plan.heads.key_chunks), comptime!(plan.threads() / 8));
     let own = UNIT_POS as usize % 8;
     if first < keys.length {
         for position in range_stepped(UNIT_POS as usize / 8, comptime!(plan.positions()), loaders) {
@@ -244,19 +244,19 @@ fn score<F: Float>(
 /// Gives every plane of a group the sum of their shares. The next stage's barrier guards the next call.
 #[cube]
 fn add_shares(scores: &mut Array<f32>, exchange: &mut Shared<[f32]>, #[comptime] plan: Plan) {
-    let units = comptime!(plan.units());
+    let threads = comptime!(plan.threads());
     #[unroll]
     for i in 0..comptime!(plan.scores()) {
-        exchange[comptime!(i * units) + UNIT_POS as usize] = scores[i];
+        exchange[comptime!(i * threads) + UNIT_POS as usize] = scores[i];
     }
     sync_cube();
     let first = UNIT_POS_Y as usize / plan.shares * comptime!(plan.shares * plan.plane) + UNIT_POS_X as usize;
     #[unroll]
     for i in 0..comptime!(plan.scores()) {
-        scores[i] = exchange[comptime!(i * units) + first];
+        scores[i] = exchange[comptime!(i * threads) + first];
         #[unroll]
         for share in 1..plan.shares {
-            scores[i] += exchange[comptime!(i * units + share * plan.plane) + first];
+            scores[i] += exchange[comptime!(i * threads + share * plan.plane) + first];
         }
     }
 }

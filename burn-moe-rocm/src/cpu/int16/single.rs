@@ -76,9 +76,9 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Row<'
 
     #[inline(always)]
     fn add_group(&self, bytes: B, group: usize, x: &[B::Vector; GROUP], sum: Floats<B>) -> Floats<B> {
-        prefetch(self.next, AHEAD + group * self.share, B::UNITS * (LOW + HIGH + 1));
-        let unit = group * B::UNITS;
-        let scales = bytes.spread_halves(&cast_slice(self.fields[0])[unit..][..B::UNITS]);
+        prefetch(self.next, AHEAD + group * self.share, B::SUB_BLOCKS * (LOW + HIGH + 1));
+        let unit = group * B::SUB_BLOCKS;
+        let scales = bytes.spread_halves(&cast_slice(self.fields[0])[unit..][..B::SUB_BLOCKS]);
         bytes.simd().mul_add_e_f32s(bytes.product(self.codes.read(bytes, unit), x), scales, sum)
     }
 }
@@ -109,6 +109,6 @@ impl<B: Bytes, const HIGH: usize> Block<B> for PackedBlock<'_, B, HIGH> {
 
     #[inline(always)]
     fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2] {
-        self.codes.read(bytes, N * B::UNITS)
+        self.codes.read(bytes, N * B::SUB_BLOCKS)
     }
 }

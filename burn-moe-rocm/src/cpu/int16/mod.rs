@@ -21,12 +21,12 @@ use product::Product;
 use vectors::{Avx2, Bytes, Vnni};
 
 /// Rows of activations, ready for the processor's best instructions.
-pub enum Digits {
+pub enum Int16Rows {
     Vnni(Inputs<Vnni>),
     Avx2(Inputs<Avx2>),
 }
 
-impl Digits {
+impl Int16Rows {
     /// `None` if it has none for weights of this packing.
     pub fn new(x: &[f32], packing: &Packing) -> Option<Self> {
         if packing.is_shuffled() {
@@ -71,8 +71,8 @@ mod tests {
     use super::*;
     use crate::packed::{Packed, expand, row_bytes};
 
-    fn avx2(x: &[f32], packing: &Packing) -> Digits {
-        Digits::Avx2(Inputs::new(Avx2::try_new().expect("an x86 processor of the last decade"), x, packing))
+    fn avx2(x: &[f32], packing: &Packing) -> Int16Rows {
+        Int16Rows::Avx2(Inputs::new(Avx2::try_new().expect("an x86 processor of the last decade"), x, packing))
     }
 
     #[track_caller]
@@ -105,7 +105,7 @@ mod tests {
             // Whole panels and part of one, against counts of inputs that take every path.
             let packing = &Packing::new(encoding, [1, 35, depth]).unwrap();
             let (words, x) = (&random_words(packing), (0..11 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>());
-            let sets = [avx2(&x, packing), Digits::new(&x, packing).unwrap()];
+            let sets = [avx2(&x, packing), Int16Rows::new(&x, packing).unwrap()];
             for (digits, count) in sets.iter().flat_map(|set| (1..=11).map(move |count| (set, count))) {
                 let (chosen, mut found): (Vec<_>, _) = ((11 - count..11).rev().collect(), vec![0.0; 35 * count]);
                 let rows = PackedRows { packing, words, first: 0, dtype: DType::F32 };

@@ -50,7 +50,7 @@ impl<'a, B: Bytes> Sum<'a, B> {
     /// Adds the row's block number `at`.
     #[inline(always)]
     pub fn add<K: Block<B>>(&mut self, at: usize, block: &K) {
-        let (bytes, simd, per_block) = (self.bytes, self.bytes.simd(), BLOCK / B::UNITS);
+        let (bytes, simd, per_block) = (self.bytes, self.bytes.simd(), BLOCK / B::SUB_BLOCKS);
         let (x, (scales, factors)) = (&self.digits[at * per_block..][..per_block], block.scales());
         let scales = bytes.repeat(scales);
         if matches!(K::ORDER, Order::Halves) {
@@ -90,7 +90,8 @@ impl<'a, B: Bytes> Sum<'a, B> {
         let two = simd.add_u32s(cast(low), cast(high));
         let whole = simd.add_u32s(two, cast(bytes.look_up(cast(two), bytes.repeat(NEIGHBOURS))));
         let values = simd.mul_add_e_f32s(bytes.to_floats(cast(whole)), cast(factor), cast(term));
-        let small = bytes.look_up(scales, bytes.load(&const { scales_and_minima(N * B::UNITS, B::UNITS, K::ORDER) }));
+        let small =
+            bytes.look_up(scales, bytes.load(&const { scales_and_minima(N * B::SUB_BLOCKS, B::SUB_BLOCKS, K::ORDER) }));
         self.total = simd.mul_add_e_f32s(values, simd.mul_f32s(bytes.to_floats(small), factors), self.total);
     }
 
@@ -109,7 +110,7 @@ fn by_halves<B: Bytes, K: Block<B>, const N: usize>(
     x: &[[B::Vector; GROUP]],
     sum: Floats<B>,
 ) -> Floats<B> {
-    let scale = bytes.look_up(scales, bytes.load(&const { scale_of_each_word(N * B::UNITS) }));
+    let scale = bytes.look_up(scales, bytes.load(&const { scale_of_each_word(N * B::SUB_BLOCKS) }));
     bytes.simd().mul_add_e_f32s(bytes.product(block.codes::<N>(bytes), &x[N]), bytes.to_floats(scale), sum)
 }
 

@@ -7,7 +7,7 @@ use pulp::Simd;
 use pulp::x86::{V3, V4};
 
 use super::inputs::GROUP;
-use crate::packed::packing::UNIT;
+use crate::packed::packing::SUB_BLOCK;
 
 pub const MOST_LANES: usize = 16;
 /// Indices of bytes.
@@ -20,9 +20,9 @@ pub trait Bytes: Copy + Send + Sync {
     type Simd: Simd;
     type Vector: Pod + Send + Sync;
     /// Units in a vector.
-    const UNITS: usize = size_of::<Self::Vector>() / 16;
+    const SUB_BLOCKS: usize = size_of::<Self::Vector>() / 16;
     /// Words in a vector.
-    const LANES: usize = 4 * Self::UNITS;
+    const LANES: usize = 4 * Self::SUB_BLOCKS;
     /// The [`operands`](Self::operands) that two vectors of codes make.
     const OPERANDS: usize;
     /// Whether those can be negative.
@@ -43,7 +43,7 @@ pub trait Bytes: Copy + Send + Sync {
     /// Those of the first `2 · UNITS` words that `indices` name.
     fn spread_words(self, words: &[u32], indices: Self::Vector) -> Self::Vector;
     /// A unit's digits, as [`dot`](Self::dot) takes them: 128 bits of each of four vectors.
-    fn arrange(digits: &[i32; UNIT]) -> [[u64; 2]; 4];
+    fn arrange(digits: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4];
     /// For each word, its eight products of an unsigned code and a value's digits. In each 128 bits, the first vector
     /// of codes meets the first 16 digits that were [`arrange`](Self::arrange)d, and the second the rest.
     fn dot(self, codes: [Self::Vector; 2], digits: [Self::Vector; 4]) -> Self::Vector;
@@ -73,12 +73,12 @@ pub trait Bytes: Copy + Send + Sync {
     /// The square of words in the first `LANES` vectors.
     #[inline(always)]
     fn transpose(self, mut words: [Self::Vector; MOST_LANES]) -> [Self::Vector; MOST_LANES] {
-        for four in &mut words.as_chunks_mut().0[..Self::UNITS] {
+        for four in &mut words.as_chunks_mut().0[..Self::SUB_BLOCKS] {
             let [a, b, c, d] = *four;
             let ([a, b], [c, d]) = (self.interleave_words([a, b]), self.interleave_words([c, d]));
             *four = cast([self.interleave([a, c]), self.interleave([b, d])]);
         }
-        for _ in 0..Self::UNITS.ilog2() {
+        for _ in 0..Self::SUB_BLOCKS.ilog2() {
             let old = words;
             for at in 0..Self::LANES / 2 {
                 let from = at / 4 * 8 + at % 4;
@@ -168,7 +168,7 @@ impl Bytes for Avx2 {
     }
 
     #[inline(always)]
-    fn arrange(digits: &[i32; UNIT]) -> [[u64; 2]; 4] {
+    fn arrange(digits: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4] {
         let mut out = [[0i16; 8]; 4];
         for (at, &digit) in digits.iter().enumerate() {
             out[at / 16 * 2 + at % 2][at % 16 / 2] = digit as i16;
@@ -280,8 +280,8 @@ impl Bytes for Vnni {
     }
 
     #[inline(always)]
-    fn arrange(digits: &[i32; UNIT]) -> [[u64; 2]; 4] {
-        let (mut high, mut low) = ([0u8; UNIT], [0u8; UNIT]);
+    fn arrange(digits: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4] {
+        let (mut high, mut low) = ([0u8; SUB_BLOCK], [0u8; SUB_BLOCK]);
         for (at, &whole) in digits.iter().enumerate() {
             (high[at], low[at]) = ((whole.wrapping_add(128) >> 8) as u8, whole as u8);
         }

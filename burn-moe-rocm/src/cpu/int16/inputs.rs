@@ -4,7 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
 use super::vectors::{Bytes, Work};
-use crate::packed::packing::{Fine, LARGEST_DIGITS, Packing, Scales, UNIT};
+use crate::packed::packing::{Fine, LARGEST_INT16, Packing, SUB_BLOCK, Scales};
 use crate::pages;
 
 /// The vectors that a group of units takes: four of digits, each word's scale, and what the packing's zero takes from
@@ -31,7 +31,7 @@ pub struct Inputs<B: Bytes> {
 
 impl<B: Bytes> Inputs<B> {
     pub fn new(bytes: B, x: &[f32], packing: &Packing) -> Self {
-        let (depth, groups) = (packing.shape[2], packing.units().div_ceil(B::UNITS));
+        let (depth, groups) = (packing.shape[2], packing.units().div_ceil(B::SUB_BLOCKS));
         let sums = groups.div_ceil(if packing.scales_halves() { 2 } else { 4 });
         let pairs = if packing.scales == Scales::Nested(Fine::ScaleAndMinimum) { groups } else { 0 };
         let pitch = GROUP * groups + sums + pairs;
@@ -71,15 +71,15 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
         let (sums, pairs) = rest.split_at_mut(self.sums);
         let pairs: &mut [[f32; 2]] = cast_slice_mut(pairs);
         let (runs, sums): (&mut [[u64; 2]], &mut [f32]) = (cast_slice_mut(groups), cast_slice_mut(sums));
-        for (unit, values) in self.x.as_chunks::<UNIT>().0.iter().enumerate() {
+        for (unit, values) in self.x.as_chunks::<SUB_BLOCK>().0.iter().enumerate() {
             // Compared as integers, so that NaN wins, and reaches the result through the scale.
             let mut peak = 1e-30f32.to_bits();
             for value in values {
                 peak = peak.max(value.abs().to_bits());
             }
-            let (factor, scale) = (LARGEST_DIGITS / f32::from_bits(peak), f32::from_bits(peak) / LARGEST_DIGITS);
-            let mut whole = [0i32; UNIT];
-            for i in 0..UNIT {
+            let (factor, scale) = (LARGEST_INT16 / f32::from_bits(peak), f32::from_bits(peak) / LARGEST_INT16);
+            let mut whole = [0i32; SUB_BLOCK];
+            for i in 0..SUB_BLOCK {
                 // Adding 1.5·2²³ rounds to an integer in the low bits.
                 whole[i] = values[i].mul_add(factor, 12_582_912.0).to_bits().wrapping_sub(0x4b40_0000).cast_signed();
             }
@@ -88,7 +88,7 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
             }
             let mut taken = [0.0f32; 4];
             for (word, taken) in taken.iter_mut().enumerate() {
-                let own = whole[4 * word..][..4].iter().chain(&whole[UNIT / 2 + 4 * word..][..4]);
+                let own = whole[4 * word..][..4].iter().chain(&whole[SUB_BLOCK / 2 + 4 * word..][..4]);
                 *taken = own.fold(0i32, |sum, &value| sum.wrapping_add(value)) as f32 * scale;
             }
             let halves = [taken[0] + taken[1], taken[2] + taken[3]];
@@ -98,14 +98,14 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
                 sums[unit] = halves[0] + halves[1];
             }
             if !pairs.is_empty() {
-                let (group, within) = (unit / B::UNITS, unit % B::UNITS);
+                let (group, within) = (unit / B::SUB_BLOCKS, unit % B::SUB_BLOCKS);
                 let at = group / 2 * B::LANES + 2 * within + group % 2;
                 (pairs[at], pairs[at + B::LANES / 2]) = ([scale, 0.0], [0.0, -sums[unit]]);
             }
             let ([a, b, c, d], taken) = (B::arrange(&whole), taken.map(|sum| sum * -f32::from(self.packing.zero)));
             let own = [a, b, c, d, bytemuck::cast([scale; 4]), bytemuck::cast(taken)];
             for (vector, run) in own.into_iter().enumerate() {
-                runs[(unit / B::UNITS * GROUP + vector) * B::UNITS + unit % B::UNITS] = run;
+                runs[(unit / B::SUB_BLOCKS * GROUP + vector) * B::SUB_BLOCKS + unit % B::SUB_BLOCKS] = run;
             }
         }
     }
