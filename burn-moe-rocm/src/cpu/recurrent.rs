@@ -61,15 +61,15 @@ pub fn delta_rule(inputs: &DeltaInputs, state: &mut FlexTensor, runs: &[Run], ca
         for (token, out) in (run.first..).zip(outs) {
             let row = &inputs.qkv[token * channels..];
             let [q, k] = [0, keys].map(|start| &row[start + key_head * key_width..][..key_width]);
-            let unit = |x| (simd::sum_of_squares(x) + 1e-6).sqrt().recip();
+            let inverse_norm = |x| (simd::sum_of_squares(x) + 1e-6).sqrt().recip();
             let shifted = inputs.a[token * heads + head] + inputs.bias[head];
             pulp::Arch::new().dispatch(Step {
                 state,
                 q,
                 k,
                 v: &row[2 * keys + head * width..][..width],
-                q_scale: unit(q) / (key_width as f32).sqrt(),
-                k_scale: unit(k),
+                q_scale: inverse_norm(q) / (key_width as f32).sqrt(),
+                k_scale: inverse_norm(k),
                 decay: (inputs.rate[head] * (shifted.max(0.0) + (-shifted.abs()).exp().ln_1p())).exp(),
                 beta: (1.0 + (-inputs.b[token * heads + head]).exp()).recip(),
                 out,

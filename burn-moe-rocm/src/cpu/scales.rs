@@ -1,5 +1,5 @@
-//! A packed row's scales, zeros and minima, decoded for each unit before its codes are read. These loops
-//! compile to vector code, where decoding them unit by unit would take longer than the codes do.
+//! A packed row's scales, zeros and minima, decoded for each sub-block before its codes are read. These loops
+//! compile to vector code, where decoding them sub-block by sub-block would take longer than the codes do.
 
 use burn::tensor::DType;
 use pulp::Simd;
@@ -15,9 +15,10 @@ pub const OFFSET: f32 = 8_388_608.0;
 pub struct RowScales {
     /// The first field, widened.
     groups: Vec<f32>,
-    /// Plus [`OFFSET`]. These and the scales are by group, not by unit, if columns are shuffled.
+    /// Plus [`OFFSET`]. These and the scales are by group, not by sub-block, if columns are shuffled.
     pub zeros: Vec<f32>,
-    /// For the first half of each unit, and for the second if that has its own. The first has room for an overhang.
+    /// For the first half of each sub-block, and for the second if that has its own. The first has room for an
+    /// overhang.
     pub scales: [Vec<f32>; 2],
     pub minima: [Vec<f32>; 2],
 }
@@ -25,25 +26,25 @@ pub struct RowScales {
 // Everything here must be inlined into the caller's `with_simd`, hence the plain loops.
 impl RowScales {
     pub fn new(packing: &Packing) -> Self {
-        let (units, zeros) = (packing.units(), || vec![0.0; packing.units()]);
+        let (sub_blocks, zeros) = (packing.sub_blocks(), || vec![0.0; packing.sub_blocks()]);
         Self {
-            // Room for two floats a unit, and for a last vector to overhang.
-            groups: vec![0.0; 2 * units + 16],
-            zeros: vec![f32::from(packing.zero) + OFFSET; units],
-            scales: [vec![0.0; units + 16], zeros()],
+            // Room for two floats a sub-block, and for a last vector to overhang.
+            groups: vec![0.0; 2 * sub_blocks + 16],
+            zeros: vec![f32::from(packing.zero) + OFFSET; sub_blocks],
+            scales: [vec![0.0; sub_blocks + 16], zeros()],
             minima: [zeros(), zeros()],
         }
     }
 
     #[inline(always)]
     pub fn read<S: Simd>(&mut self, simd: S, packing: &Packing, row: &[u32]) {
-        let (units, groups) = (packing.units(), packing.groups());
+        let (sub_blocks, groups) = (packing.sub_blocks(), packing.groups());
         let (first, second) = (&row[packing.fields[0].start..], &row[packing.fields[1].start..]);
         let (halves, bytes): (&[u16], &[u8]) = (bytemuck::cast_slice(first), bytemuck::cast_slice(second));
         let Self { groups: floats, zeros, scales: [scales, second_scales], minima: [minima, second_minima] } = self;
         match packing.scales {
             Scales::Grouped(format) => {
-                let shared = if format.shuffled { 1 } else { packing.fields[0].units };
+                let shared = if format.shuffled { 1 } else { packing.fields[0].sub_blocks };
                 let out = if shared == 1 { &mut *scales } else { &mut *floats };
                 match format.scales {
                     DType::F16 => widen::<S, F16>(simd, halves, groups, out),
@@ -61,7 +62,7 @@ impl RowScales {
                 }
             }
             Scales::WithMinimum => {
-                widen::<S, F16>(simd, halves, 2 * units, floats);
+                widen::<S, F16>(simd, halves, 2 * sub_blocks, floats);
                 for ((scale, minimum), pair) in scales.iter_mut().zip(minima).zip(floats.as_chunks::<2>().0) {
                     [*scale, *minimum] = *pair;
                 }
@@ -78,8 +79,8 @@ impl RowScales {
                     let mut pairs = [0u16; BLOCK];
                     if fine == Fine::Scale {
                         let own = bytes.as_chunks::<BLOCK>().0[block];
-                        for unit in 0..BLOCK {
-                            pairs[unit] = own[unit].into();
+                        for sub_block in 0..BLOCK {
+                            pairs[sub_block] = own[sub_block].into();
                         }
                     } else {
                         pairs = bytemuck::cast(bytes.as_chunks::<16>().0[block]);

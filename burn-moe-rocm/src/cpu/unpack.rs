@@ -77,31 +77,35 @@ impl<const DOT: bool> Unpack<'_, DOT> {
     #[inline(always)]
     fn run<S: Simd, const LOW: usize, const HIGH: usize, const KIND: u8>(self, simd: S, dtype: DType) {
         let Self { rows: PackedRows { packing, words, first, .. }, x, out } = self;
-        let (units, last_group, second) = (packing.units(), packing.groups() - 1, usize::from(packing.scales_halves()));
+        let (sub_blocks, last_group, second) =
+            (packing.sub_blocks(), packing.groups() - 1, usize::from(packing.scales_halves()));
         let (table, mut decoded) = (Table::new(packing.table.unwrap_or_default()), RowScales::new(packing));
         let shuffle = packing.shuffle(words, first / packing.shape[1]).unwrap_or_default();
-        let x = &x.as_chunks::<SUB_BLOCK>().0[..if DOT { units } else { 0 }];
+        let x = &x.as_chunks::<SUB_BLOCK>().0[..if DOT { sub_blocks } else { 0 }];
 
-        for (out, index) in out.chunks_exact_mut(if DOT { 1 } else { units * SUB_BLOCK }).zip(first..) {
+        for (out, index) in out.chunks_exact_mut(if DOT { 1 } else { sub_blocks * SUB_BLOCK }).zip(first..) {
             let row = &words[index * packing.row_words..];
             // A row's scales are read before the codes that precede them, which the processor does not foresee.
             prefetch(words, (index + 2) * packing.row_words, packing.row_words);
             decoded.read(simd, packing, row);
-            let (lows, highs) = (&row.as_chunks::<LOW>().0[..units], &row[units * LOW..][..units * HIGH]);
-            let (zeros, out_units) =
-                (&decoded.zeros[..units], &mut out.as_chunks_mut::<SUB_BLOCK>().0[..if DOT { 0 } else { units }]);
-            let scales = [&decoded.scales[0][..units], &decoded.scales[second][..units]];
-            let minima = [&decoded.minima[0][..units], &decoded.minima[second][..units]];
+            let (lows, highs) =
+                (&row.as_chunks::<LOW>().0[..sub_blocks], &row[sub_blocks * LOW..][..sub_blocks * HIGH]);
+            let (zeros, out_sub_blocks) = (
+                &decoded.zeros[..sub_blocks],
+                &mut out.as_chunks_mut::<SUB_BLOCK>().0[..if DOT { 0 } else { sub_blocks }],
+            );
+            let scales = [&decoded.scales[0][..sub_blocks], &decoded.scales[second][..sub_blocks]];
+            let minima = [&decoded.minima[0][..sub_blocks], &decoded.minima[second][..sub_blocks]];
             let mut sums = [simd.splat_f32s(0.0); 2];
-            for unit in 0..units {
+            for sub_block in 0..sub_blocks {
                 for side in 0..2 {
-                    let mut low = spread::<LOW>(&lows[unit], side);
+                    let mut low = spread::<LOW>(&lows[sub_block], side);
                     if KIND == TABLE {
                         low = table.look_up(low, side);
                     }
-                    let (mut own_zeros, mut own_scales) = ([zeros[unit]; 16], [scales[side][unit]; 16]);
+                    let (mut own_zeros, mut own_scales) = ([zeros[sub_block]; 16], [scales[side][sub_block]; 16]);
                     if KIND == SHUFFLED {
-                        for (lane, &group) in shuffle.as_chunks::<16>().0[2 * unit + side].iter().enumerate() {
+                        for (lane, &group) in shuffle.as_chunks::<16>().0[2 * sub_block + side].iter().enumerate() {
                             let group = usize::from(group).min(last_group);
                             (own_zeros[lane], own_scales[lane]) = (zeros[group], scales[0][group]);
                         }
@@ -114,7 +118,7 @@ impl<const DOT: bool> Unpack<'_, DOT> {
                             bits::<S, LOW, 0>(simd, &low, column)
                         };
                         if HIGH > 0 {
-                            let high = spread::<HIGH>(&highs[unit * HIGH..][..HIGH], side);
+                            let high = spread::<HIGH>(&highs[sub_block * HIGH..][..HIGH], side);
                             code = simd.or_u32s(code, bits::<S, HIGH, LOW>(simd, &high, column));
                         }
                         let code = bytemuck::cast(simd.or_u32s(code, simd.splat_u32s(OFFSET.to_bits())));
@@ -126,13 +130,14 @@ impl<const DOT: bool> Unpack<'_, DOT> {
                         let centred = simd.sub_f32s(code, zero);
                         let values = round(
                             simd,
-                            simd.mul_add_e_f32s(centred, scale, simd.splat_f32s(minima[side][unit])),
+                            simd.mul_add_e_f32s(centred, scale, simd.splat_f32s(minima[side][sub_block])),
                             dtype,
                         );
                         if DOT {
-                            sums[side] = simd.mul_add_e_f32s(values, lanes(simd, &x[unit][column..]), sums[side]);
+                            sums[side] = simd.mul_add_e_f32s(values, lanes(simd, &x[sub_block][column..]), sums[side]);
                         } else {
-                            out_units[unit][column..][..S::F32_LANES].copy_from_slice(bytemuck::cast_slice(&[values]));
+                            out_sub_blocks[sub_block][column..][..S::F32_LANES]
+                                .copy_from_slice(bytemuck::cast_slice(&[values]));
                         }
                     }
                 }
@@ -149,7 +154,7 @@ fn lanes<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
     F32::decode(simd, &values[..S::F32_LANES])
 }
 
-/// For each code of one half of a unit, the byte of the unit's `N` words that holds it.
+/// For each code of one half of a sub-block, the byte of the sub-block's `N` words that holds it.
 #[inline(always)]
 fn spread<const N: usize>(words: &[u32], side: usize) -> [u8; 16] {
     let first = 4 * side;

@@ -29,10 +29,10 @@ pub struct Matrices {
 }
 
 impl Matrices {
-    /// The subgroups that multiply in a workgroup of `units` threads. Subgroups of under 32 lanes take a share as
+    /// The subgroups that multiply in a workgroup of `threads` threads. Subgroups of under 32 lanes take a share as
     /// large as one of 32 would.
-    pub fn workers(&self, units: usize) -> usize {
-        units / self.widest.max(32)
+    pub fn workers(&self, threads: usize) -> usize {
+        threads / self.widest.max(32)
     }
 }
 

@@ -4,7 +4,7 @@
 //! [`Fetched::load`] loads stored words, and [`Fetched::decode`] turns them into the value dtype. Both
 //! schedules and the embedding read through here. A chunk is always eight values along the depth, whatever
 //! the layout, so sums run in the same order for every plain encoding. A *piece* is the `span` chunks of a row
-//! that a thread takes together: one, or whole units of a packed weight.
+//! that a thread takes together: one, or whole sub-blocks of a packed weight.
 
 use burn::tensor::DType;
 use cubecl::prelude::*;
@@ -59,13 +59,13 @@ impl Portion {
     /// The words that one row's piece takes, if it is read as words.
     fn words(&self) -> usize {
         match self.view.access {
-            Access::Packed(reader) => self.units() * unpack::registers(&reader.packing),
+            Access::Packed(reader) => self.sub_blocks() * unpack::registers(&reader.packing),
             Access::InWords(dtype) => self.span * CHUNK * dtype.size() / 4,
             _ => 0,
         }
     }
 
-    fn units(&self) -> usize {
+    fn sub_blocks(&self) -> usize {
         self.span / SUB_BLOCK_CHUNKS
     }
 
@@ -121,8 +121,17 @@ impl<W: Float> Fetched<W> {
                     let first = start / comptime!(4 / portion.plain_words().unwrap().size()) + spot.piece * words;
                     unpack::load_words::<W, N>(values, first, &mut self.words, at, words, Dialect::Portable);
                 } else {
-                    let (units, reader) = (comptime!(portion.units()), comptime!(portion.view.reader().unwrap()));
-                    unpack::load_low::<W, N>(values, start, spot.piece * units, &mut self.words, at, units, reader);
+                    let (sub_blocks, reader) =
+                        (comptime!(portion.sub_blocks()), comptime!(portion.view.reader().unwrap()));
+                    unpack::load_low::<W, N>(
+                        values,
+                        start,
+                        spot.piece * sub_blocks,
+                        &mut self.words,
+                        at,
+                        sub_blocks,
+                        reader,
+                    );
                 }
             }
         }
@@ -138,9 +147,9 @@ impl<W: Float> Fetched<W> {
     ) {
         let portion = comptime!(self.portion);
         if comptime!(portion.view.packing().is_some()) {
-            let (units, reader) = (comptime!(portion.units()), comptime!(portion.view.reader().unwrap()));
+            let (sub_blocks, reader) = (comptime!(portion.sub_blocks()), comptime!(portion.view.reader().unwrap()));
             let at = comptime!(row * portion.words());
-            unpack::load_tail::<T, M>(tails, tail, spot.piece * units, &mut self.words, at, units, reader);
+            unpack::load_tail::<T, M>(tails, tail, spot.piece * sub_blocks, &mut self.words, at, sub_blocks, reader);
         }
     }
 
@@ -171,12 +180,12 @@ impl<W: Float> Fetched<W> {
         #[comptime] row: usize,
     ) -> Array<Chunk<F>> {
         let portion = comptime!(self.portion);
-        let (at, units) = (comptime!(row * portion.words()), comptime!(portion.units()));
+        let (at, sub_blocks) = (comptime!(row * portion.words()), comptime!(portion.sub_blocks()));
         let mut out = Array::<Chunk<F>>::new(portion.span);
         if comptime!(portion.view.packing().is_some()) {
-            let origin = Origin { expert: spot.expert, tail, unit: spot.piece * units };
+            let origin = Origin { expert: spot.expert, tail, sub_block: spot.piece * sub_blocks };
             let reader = comptime!(portion.view.reader().unwrap());
-            unpack::decode::<F, W, N, T, M>(values, tails, &origin, &self.words, &mut out, at, units, reader);
+            unpack::decode::<F, W, N, T, M>(values, tails, &origin, &self.words, &mut out, at, sub_blocks, reader);
         } else {
             #[unroll]
             for i in 0..portion.span {
@@ -195,8 +204,16 @@ impl<W: Float> Fetched<W> {
     /// `sum` plus the dot product of one packed row's piece with staged [`int16`].
     pub fn dot_int16(&self, inputs: &Array<Words>, spot: &Spot, sum: f32, #[comptime] row: usize) -> f32 {
         let portion = comptime!(self.portion);
-        let (at, units) = (comptime!(row * portion.words()), comptime!(portion.units()));
-        int16::dot(&self.words, spot.piece * units, inputs, sum, at, units, comptime!(portion.view.reader().unwrap()))
+        let (at, sub_blocks) = (comptime!(row * portion.words()), comptime!(portion.sub_blocks()));
+        int16::dot(
+            &self.words,
+            spot.piece * sub_blocks,
+            inputs,
+            sum,
+            at,
+            sub_blocks,
+            comptime!(portion.view.reader().unwrap()),
+        )
     }
 }
 

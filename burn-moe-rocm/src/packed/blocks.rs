@@ -31,8 +31,8 @@ fn block_bytes(encoding: Encoding) -> Option<usize> {
 
 /// The bytes in a row of them.
 pub fn row_bytes(encoding: Encoding, packing: &Packing) -> Option<usize> {
-    let units = if matches!(packing.scales, Scales::Nested(_)) { BLOCK } else { 1 };
-    block_bytes(encoding).map(|size| packing.units() / units * size)
+    let sub_blocks = if matches!(packing.scales, Scales::Nested(_)) { BLOCK } else { 1 };
+    block_bytes(encoding).map(|size| packing.sub_blocks() / sub_blocks * size)
 }
 
 /// Writes whole rows of blocks to `words`.
@@ -92,7 +92,7 @@ fn centred(low: u8, high: u8) -> u8 {
     (low & 15 | (high & 3) << 4).wrapping_sub(32)
 }
 
-/// The units' six-bit scales, and their minima. The last four keep their high bits above those of the first four.
+/// The sub-blocks' six-bit scales, and their minima. The last four keep their high bits above those of the first four.
 #[inline(always)]
 pub fn scales_and_minima(bytes: &[u8]) -> [[u8; BLOCK]; 2] {
     let [scales, minima, low]: [u32; 3] = bytemuck::pod_read_unaligned(&bytes[..12]);
@@ -161,9 +161,13 @@ fn repack(encoding: Encoding, block: &[u8], at: usize, row: &mut Row) {
         // A factor, 2 bytes of the scales' high bits, 4 of their low bits, 128 of codes.
         Encoding::Iq4Xs => {
             row.entry(0, at, number::<2>(block));
-            for (unit, j) in (at * BLOCK..).zip(0..BLOCK) {
-                row.entry(1, unit, centred(block[4 + j / 2] >> (j % 2 * 4), block[2 + j / 4] >> (j % 4 * 2)).into());
-                row.codes::<4>(0, unit, nibbles(&block[8 + 16 * j..]));
+            for (sub_block, j) in (at * BLOCK..).zip(0..BLOCK) {
+                row.entry(
+                    1,
+                    sub_block,
+                    centred(block[4 + j / 2] >> (j % 2 * 4), block[2 + j / 4] >> (j % 4 * 2)).into(),
+                );
+                row.codes::<4>(0, sub_block, nibbles(&block[8 + 16 * j..]));
             }
         }
         _ => unreachable!("{encoding} has no blocks"),

@@ -80,9 +80,9 @@ impl Packed {
             let (mut codes, mut scales) = (vec![0; shape[2]], vec![0.0; count]);
             let mut zeros = vec![0; if format.zeros { count } else { 0 }];
             row(index, IntegerRow { codes: &mut codes, scales: &mut scales, zeros: &mut zeros });
-            for (unit, codes) in codes.chunks(SUB_BLOCK).enumerate() {
+            for (sub_block, codes) in codes.chunks(SUB_BLOCK).enumerate() {
                 let write = if format.bits == 4 { Row::codes::<4> } else { Row::codes::<8> };
-                write(&mut target, 0, unit, quads(codes, 0));
+                write(&mut target, 0, sub_block, quads(codes, 0));
             }
             for (group, scale) in scales.into_iter().enumerate() {
                 let bits = match format.scales {

@@ -1,13 +1,13 @@
 //! The one layout that every packed encoding takes, on every device and in records.
 //!
 //! A value is `(code − zero) · scale + minimum`, where a code may first index a table. A row is cut into
-//! *units* of 32 values, and is stored as 32-bit words in four runs, then padded to 128 bits:
+//! *sub-blocks* of 32 values, and is stored as 32-bit words in four runs, then padded to 128 bits:
 //!
-//! 1. the low bits of each unit's codes;
+//! 1. the low bits of each sub-block's codes;
 //! 2. their high bits, if codes have 3, 5 or 6;
 //! 3. and 4. two [`Field`]s of scales, as [`Scales`] describes.
 //!
-//! A *quad* is four neighbouring codes, one in each byte of a word. A unit's `n` bits take `n` words, with
+//! A *quad* is four neighbouring codes, one in each byte of a word. A sub-block's `n` bits take `n` words, with
 //! quad `i` in word `i % n`, shifted up by `n · (i / n)`. So one shift and one mask yield four codes.
 
 use burn::tensor::DType;
@@ -15,12 +15,12 @@ use half::{bf16, f16};
 
 use crate::{Encoding, Error, Integers, Result};
 
-/// Values in a unit.
+/// Values in a sub-block.
 pub const SUB_BLOCK: usize = 32;
-/// Units in a block of the K types.
+/// Sub-blocks in a block of the K types.
 pub const BLOCK: usize = 8;
 
-/// Relaxed products scale a unit of activations to this: the largest multiple of 256 that two signed bytes hold.
+/// Relaxed products scale a sub-block of activations to this: the largest multiple of 256 that two signed bytes hold.
 #[cfg(any(feature = "gpu", target_arch = "x86_64"))]
 pub const LARGEST_INT16: f32 = 32_512.0;
 
@@ -34,11 +34,11 @@ const FP4: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
 pub enum Scales {
     /// For each group: a float, and a zero of one byte if groups have their own.
     Grouped(Integers),
-    /// For each unit: an F16 scale and an F16 minimum, in one word.
+    /// For each sub-block: an F16 scale and an F16 minimum, in one word.
     WithMinimum,
-    /// For each unit: a byte `e`, meaning `2^(e − 128)`.
+    /// For each sub-block: a byte `e`, meaning `2^(e − 128)`.
     Exponent,
-    /// For each block: F16 factors of the scale and of the negated minimum, in one word. For each unit:
+    /// For each block: F16 factors of the scale and of the negated minimum, in one word. For each sub-block:
     /// the small integers that they multiply.
     Nested(Fine),
 }
@@ -48,11 +48,11 @@ pub enum Scales {
 pub enum Fine {
     /// A signed byte.
     Scale,
-    /// A signed byte for each half of the unit.
+    /// A signed byte for each half of the sub-block.
     TwoScales,
     /// A byte of scale and a byte of minimum.
     ScaleAndMinimum,
-    /// A byte for each half of the unit: four bits of scale, then four of minimum.
+    /// A byte for each half of the sub-block: four bits of scale, then four of minimum.
     TwoPairs,
 }
 
@@ -63,8 +63,8 @@ pub struct Field {
     pub start: usize,
     /// The size of an entry: 1, 2 or 4, or 0 if the field is absent.
     pub bytes: usize,
-    /// Units that share an entry.
-    pub units: usize,
+    /// Sub-blocks that share an entry.
+    pub sub_blocks: usize,
 }
 
 impl Field {
@@ -91,7 +91,7 @@ pub struct Packing {
     pub row_words: usize,
 }
 
-/// What turns codes into values: for each half of a unit, or for the whole of a group.
+/// What turns codes into values: for each half of a sub-block, or for the whole of a group.
 pub struct Affine {
     pub zero: f32,
     pub scale: [f32; 2],
@@ -101,19 +101,19 @@ pub struct Affine {
 impl Packing {
     pub fn new(encoding: Encoding, shape @ [experts, out, depth]: [usize; 3]) -> Result<Self> {
         let refuse = |problem: &str| Err(Error::Weight(format!("{encoding} of shape {shape:?} {problem}")));
-        let per_unit = Scales::Grouped(Integers::new(8, SUB_BLOCK, DType::F16));
+        let per_sub_block = Scales::Grouped(Integers::new(8, SUB_BLOCK, DType::F16));
         let (bits, table, zero, scales) = match encoding {
-            Encoding::Q4_0 => ([4, 0], None, 8, per_unit),
+            Encoding::Q4_0 => ([4, 0], None, 8, per_sub_block),
             Encoding::Q4_1 => ([4, 0], None, 0, Scales::WithMinimum),
-            Encoding::Q5_0 => ([4, 1], None, 16, per_unit),
+            Encoding::Q5_0 => ([4, 1], None, 16, per_sub_block),
             Encoding::Q5_1 => ([4, 1], None, 0, Scales::WithMinimum),
-            Encoding::Q8_0 => ([8, 0], None, 128, per_unit),
+            Encoding::Q8_0 => ([8, 0], None, 128, per_sub_block),
             Encoding::Q2K => ([2, 0], None, 0, Scales::Nested(Fine::TwoPairs)),
             Encoding::Q3K => ([2, 1], None, 4, Scales::Nested(Fine::TwoScales)),
             Encoding::Q4K => ([4, 0], None, 0, Scales::Nested(Fine::ScaleAndMinimum)),
             Encoding::Q5K => ([4, 1], None, 0, Scales::Nested(Fine::ScaleAndMinimum)),
             Encoding::Q6K => ([4, 2], None, 32, Scales::Nested(Fine::TwoScales)),
-            Encoding::Iq4Nl => ([4, 0], Some(IQ4), 128, per_unit),
+            Encoding::Iq4Nl => ([4, 0], Some(IQ4), 128, per_sub_block),
             Encoding::Iq4Xs => ([4, 0], Some(IQ4), 128, Scales::Nested(Fine::Scale)),
             Encoding::Mxfp4 => ([4, 0], Some(FP4), 12, Scales::Exponent),
             Encoding::Integers(format @ Integers { bits, group, scales, .. }) => {
@@ -141,22 +141,22 @@ impl Packing {
         }
 
         let mut end = depth / SUB_BLOCK * (bits[0] + bits[1]);
-        let fields = entries.map(|(bytes, units)| {
-            let field = Field { start: end, bytes, units };
-            end += ((depth / SUB_BLOCK).div_ceil(units) * bytes).div_ceil(4);
+        let fields = entries.map(|(bytes, sub_blocks)| {
+            let field = Field { start: end, bytes, sub_blocks };
+            end += ((depth / SUB_BLOCK).div_ceil(sub_blocks) * bytes).div_ceil(4);
             field
         });
         Ok(Self { shape, bits, table, zero, scales, fields, row_words: end.next_multiple_of(4) })
     }
 
-    /// Units in a row.
-    pub fn units(&self) -> usize {
+    /// Sub-blocks in a row.
+    pub fn sub_blocks(&self) -> usize {
         self.shape[2] / SUB_BLOCK
     }
 
     /// Entries in a row's first field.
     pub fn groups(&self) -> usize {
-        self.units().div_ceil(self.fields[0].units)
+        self.sub_blocks().div_ceil(self.fields[0].sub_blocks)
     }
 
     pub fn is_shuffled(&self) -> bool {
@@ -169,7 +169,7 @@ impl Packing {
         self.table.map_or(u8::MAX >> (8 - self.bits[0] - self.bits[1]), |table| table.into_iter().fold(0, u8::max))
     }
 
-    /// Whether the halves of a unit have scales of their own.
+    /// Whether the halves of a sub-block have scales of their own.
     pub fn scales_halves(&self) -> bool {
         matches!(self.scales, Scales::Nested(Fine::TwoScales | Fine::TwoPairs))
     }
@@ -182,7 +182,7 @@ impl Packing {
     /// The first word of a row's *tail*: its high bits and its fields. It is a multiple of 4.
     #[cfg(feature = "gpu")]
     pub fn tail(&self) -> usize {
-        self.units() * self.bits[0]
+        self.sub_blocks() * self.bits[0]
     }
 
     /// The first word after the rows.
@@ -200,9 +200,9 @@ impl Packing {
         self.is_shuffled().then(|| &bytemuck::cast_slice(&words[self.rows_end()..])[expert * depth..][..depth])
     }
 
-    /// The scales of `unit`, whose entry in the first field is number `group`.
+    /// The scales of `sub_block`, whose entry in the first field is number `group`.
     #[inline(always)]
-    pub fn affine(&self, row: &[u32], group: usize, unit: usize) -> Affine {
+    pub fn affine(&self, row: &[u32], group: usize, sub_block: usize) -> Affine {
         let half = |bits: u32| f16::from_bits(bits as u16).to_f32_const();
         let first = self.fields[0].entry(row, group);
         let mut affine = Affine { zero: self.zero.into(), scale: [0.0; 2], minimum: [0.0; 2] };
@@ -220,7 +220,7 @@ impl Packing {
             Scales::WithMinimum => (affine.scale, affine.minimum) = ([half(first); 2], [half(first >> 16); 2]),
             Scales::Exponent => affine.scale = [exponent_scale(first as u8); 2],
             Scales::Nested(fine) => {
-                let [a, b, ..] = self.fields[1].entry(row, unit).to_le_bytes();
+                let [a, b, ..] = self.fields[1].entry(row, sub_block).to_le_bytes();
                 let (scale, minimum) = match fine {
                     Fine::Scale => ([a, a], [0, 0]),
                     Fine::TwoScales => ([a, b], [0, 0]),
@@ -241,18 +241,21 @@ impl Packing {
     pub fn decode_row(&self, words: &[u32], index: usize, out: &mut [f32]) {
         let (row, shuffle) = (&words[index * self.row_words..], self.shuffle(words, index / self.shape[1]));
         let [low, high] = self.bits;
-        for (unit, out) in out.chunks_mut(SUB_BLOCK).enumerate() {
-            let mut affine = self.affine(row, unit / self.fields[0].units, unit);
+        for (sub_block, out) in out.chunks_mut(SUB_BLOCK).enumerate() {
+            let mut affine = self.affine(row, sub_block / self.fields[0].sub_blocks, sub_block);
             for (column, out) in out.iter_mut().enumerate() {
                 let part = |start: usize, bits: usize| {
                     let (quad, byte) = (column / 4, column % 4);
-                    row[start + unit * bits + quad % bits] >> (8 * byte + bits * (quad / bits)) & ((1 << bits) - 1)
+                    row[start + sub_block * bits + quad % bits] >> (8 * byte + bits * (quad / bits)) & ((1 << bits) - 1)
                 };
-                let code = part(0, low) | if high > 0 { part(self.units() * low, high) << low } else { 0 };
+                let code = part(0, low) | if high > 0 { part(self.sub_blocks() * low, high) << low } else { 0 };
                 let code = self.table.map_or(code as u8, |table| table[code as usize]);
                 if let Some(groups) = shuffle {
-                    affine =
-                        self.affine(row, usize::from(groups[unit * SUB_BLOCK + column]).min(self.groups() - 1), unit);
+                    affine = self.affine(
+                        row,
+                        usize::from(groups[sub_block * SUB_BLOCK + column]).min(self.groups() - 1),
+                        sub_block,
+                    );
                 }
                 *out = (f32::from(code) - affine.zero) * affine.scale[column / 16] + affine.minimum[column / 16];
             }

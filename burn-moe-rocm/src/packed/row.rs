@@ -2,7 +2,7 @@
 
 use super::packing::{BLOCK, Packing, quad_mask};
 
-/// A unit's codes, four to a word.
+/// A sub-block's codes, four to a word.
 pub type Quads = [u32; 8];
 
 /// A row's words, whose fields start as zeros.
@@ -12,24 +12,24 @@ pub struct Row<'a> {
 }
 
 impl Row<'_> {
-    /// Writes the low `N` bits of a unit's codes as their low part (0) or their high part (1).
+    /// Writes the low `N` bits of a sub-block's codes as their low part (0) or their high part (1).
     #[inline(always)]
-    pub fn codes<const N: usize>(&mut self, part: usize, unit: usize, quads: Quads) {
-        self.units::<N, 1>(part, unit)[0] = merged(quads);
+    pub fn codes<const N: usize>(&mut self, part: usize, sub_block: usize, quads: Quads) {
+        self.sub_blocks::<N, 1>(part, sub_block)[0] = merged(quads);
     }
 
-    /// The same for every unit of a block.
+    /// The same for every sub-block of a block.
     #[inline(always)]
     pub fn block_codes<const N: usize>(&mut self, part: usize, block: usize, quads: impl Fn(usize) -> Quads) {
-        let units = self.units::<N, BLOCK>(part, block * BLOCK);
-        // Written out, so that each unit's offset and shift are constants.
-        units[..4].copy_from_slice(&[merged(quads(0)), merged(quads(1)), merged(quads(2)), merged(quads(3))]);
-        units[4..].copy_from_slice(&[merged(quads(4)), merged(quads(5)), merged(quads(6)), merged(quads(7))]);
+        let sub_blocks = self.sub_blocks::<N, BLOCK>(part, block * BLOCK);
+        // Written out, so that each sub-block's offset and shift are constants.
+        sub_blocks[..4].copy_from_slice(&[merged(quads(0)), merged(quads(1)), merged(quads(2)), merged(quads(3))]);
+        sub_blocks[4..].copy_from_slice(&[merged(quads(4)), merged(quads(5)), merged(quads(6)), merged(quads(7))]);
     }
 
     #[inline(always)]
-    fn units<const N: usize, const COUNT: usize>(&mut self, part: usize, first: usize) -> &mut [[u32; N]] {
-        let start = part * self.packing.units() * self.packing.bits[0] + first * N;
+    fn sub_blocks<const N: usize, const COUNT: usize>(&mut self, part: usize, first: usize) -> &mut [[u32; N]] {
+        let start = part * self.packing.sub_blocks() * self.packing.bits[0] + first * N;
         self.words[start..][..COUNT * N].as_chunks_mut().0
     }
 
@@ -48,7 +48,7 @@ impl Row<'_> {
     }
 }
 
-/// The low `N` bits of a unit's codes, as they are stored.
+/// The low `N` bits of a sub-block's codes, as they are stored.
 #[inline(always)]
 fn merged<const N: usize>(quads: Quads) -> [u32; N] {
     let mut words = [0; N];

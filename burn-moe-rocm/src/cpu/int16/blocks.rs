@@ -14,11 +14,11 @@ use crate::packed::blocks::{AHEAD, scales_and_minima};
 use crate::packed::packing::{BLOCK, quad_mask};
 use crate::pages::prefetch;
 
-/// Where some bits of a block's codes are. Each unit's are in a run of 32 bytes, one in each byte.
+/// Where some bits of a block's codes are. Each sub-block's are in a run of 32 bytes, one in each byte.
 struct Part {
     start: usize,
     bits: usize,
-    /// For each unit: its run, and the first of its bits there.
+    /// For each sub-block: its run, and the first of its bits there.
     runs: [usize; BLOCK],
     shifts: [u32; BLOCK],
 }
@@ -28,7 +28,7 @@ trait Format {
     const LOW: Part;
     const HIGH: Option<Part>;
     /// Whether it starts with two factors and 12 bytes of scales and minima. If not, it ends with a signed scale for
-    /// each half of a unit, and their factor.
+    /// each half of a sub-block, and their factor.
     const MINIMA: bool;
 }
 
@@ -147,17 +147,17 @@ struct Gather {
 }
 
 impl Gather {
-    const fn new(part: &Part, group: usize, units: usize, splits: bool) -> Self {
-        let (first, in_vector) = (group * units % BLOCK, units / 2);
+    const fn new(part: &Part, group: usize, sub_blocks: usize, splits: bool) -> Self {
+        let (first, in_vector) = (group * sub_blocks % BLOCK, sub_blocks / 2);
         let base = part.runs[first] / in_vector * in_vector;
         let (start, mask) = (part.start + 32 * base, quad_mask(part.bits));
         let (mut gather, mut word) =
             (Self { start, spills: false, splits, words: [[0; 16]; 2], shifts: [0; 16], mask }, 0);
-        while word < 4 * units {
-            let (unit, run) = (first + word / 4, part.runs[first + word / 4] - base);
+        while word < 4 * sub_blocks {
+            let (sub_block, run) = (first + word / 4, part.runs[first + word / 4] - base);
             let [a, b] = if splits { [[0, 2], [1, 3], [4, 6], [5, 7]][word % 4] } else { [word % 4, word % 4 + 4] };
             (gather.words[0][word], gather.words[1][word]) = ((8 * run + a) as u32, (8 * run + b) as u32);
-            gather.shifts[word] = part.shifts[unit];
+            gather.shifts[word] = part.shifts[sub_block];
             gather.spills |= run >= in_vector;
             word += 1;
         }

@@ -7,11 +7,11 @@ use super::vectors::{Bytes, Work};
 use crate::packed::packing::{Fine, LARGEST_INT16, Packing, SUB_BLOCK, Scales};
 use crate::pages;
 
-/// The vectors that a group of units takes: four of digits, each word's scale, and what the packing's zero takes from
-/// that word's product.
+/// The vectors that a group of sub-blocks takes: four of digits, each word's scale, and what the packing's zero takes
+/// from that word's product.
 pub const GROUP: usize = 6;
 
-/// Whether codes of these widths can have a scale for each half of a unit. Its second and third eights then change
+/// Whether codes of these widths can have a scale for each half of a sub-block. Its second and third eights then change
 /// places, in codes and digits alike, so that two of its words hold one half and two the other.
 pub const fn splits_words([low, high]: [usize; 2]) -> bool {
     low == 2 || high == 2
@@ -31,7 +31,7 @@ pub struct Inputs<B: Bytes> {
 
 impl<B: Bytes> Inputs<B> {
     pub fn new(bytes: B, x: &[f32], packing: &Packing) -> Self {
-        let (depth, groups) = (packing.shape[2], packing.units().div_ceil(B::SUB_BLOCKS));
+        let (depth, groups) = (packing.shape[2], packing.sub_blocks().div_ceil(B::SUB_BLOCKS));
         let sums = groups.div_ceil(if packing.scales_halves() { 2 } else { 4 });
         let pairs = if packing.scales == Scales::Nested(Fine::ScaleAndMinimum) { groups } else { 0 };
         let pitch = GROUP * groups + sums + pairs;
@@ -48,8 +48,8 @@ impl<B: Bytes> Inputs<B> {
         (&groups.as_chunks().0[..self.groups], cast_slice(sums))
     }
 
-    /// For Q4_K and Q5_K, a factor and a term for every two groups. Each 128 bits have two words for a unit of either
-    /// group. They turn its product, in both, into the scaled product and the negated sum of its values.
+    /// For Q4_K and Q5_K, a factor and a term for every two groups. Each 128 bits have two words for a sub-block of
+    /// either group. They turn its product, in both, into the scaled product and the negated sum of its values.
     #[inline(always)]
     pub fn pairs(&self, index: usize) -> &[[B::Vector; 2]] {
         self.vectors[index * self.pitch..][GROUP * self.groups + self.sums..self.pitch].as_chunks().0
@@ -71,7 +71,7 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
         let (sums, pairs) = rest.split_at_mut(self.sums);
         let pairs: &mut [[f32; 2]] = cast_slice_mut(pairs);
         let (runs, sums): (&mut [[u64; 2]], &mut [f32]) = (cast_slice_mut(groups), cast_slice_mut(sums));
-        for (unit, values) in self.x.as_chunks::<SUB_BLOCK>().0.iter().enumerate() {
+        for (sub_block, values) in self.x.as_chunks::<SUB_BLOCK>().0.iter().enumerate() {
             // Compared as integers, so that NaN wins, and reaches the result through the scale.
             let mut peak = 1e-30f32.to_bits();
             for value in values {
@@ -93,19 +93,19 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
             }
             let halves = [taken[0] + taken[1], taken[2] + taken[3]];
             if self.packing.scales_halves() {
-                sums[2 * unit..][..2].copy_from_slice(&halves);
+                sums[2 * sub_block..][..2].copy_from_slice(&halves);
             } else {
-                sums[unit] = halves[0] + halves[1];
+                sums[sub_block] = halves[0] + halves[1];
             }
             if !pairs.is_empty() {
-                let (group, within) = (unit / B::SUB_BLOCKS, unit % B::SUB_BLOCKS);
+                let (group, within) = (sub_block / B::SUB_BLOCKS, sub_block % B::SUB_BLOCKS);
                 let at = group / 2 * B::LANES + 2 * within + group % 2;
-                (pairs[at], pairs[at + B::LANES / 2]) = ([scale, 0.0], [0.0, -sums[unit]]);
+                (pairs[at], pairs[at + B::LANES / 2]) = ([scale, 0.0], [0.0, -sums[sub_block]]);
             }
             let ([a, b, c, d], taken) = (B::arrange(&whole), taken.map(|sum| sum * -f32::from(self.packing.zero)));
             let own = [a, b, c, d, bytemuck::cast([scale; 4]), bytemuck::cast(taken)];
             for (vector, run) in own.into_iter().enumerate() {
-                runs[(unit / B::SUB_BLOCKS * GROUP + vector) * B::SUB_BLOCKS + unit % B::SUB_BLOCKS] = run;
+                runs[(sub_block / B::SUB_BLOCKS * GROUP + vector) * B::SUB_BLOCKS + sub_block % B::SUB_BLOCKS] = run;
             }
         }
     }

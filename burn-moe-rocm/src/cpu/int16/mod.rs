@@ -1,7 +1,7 @@
 //! Relaxed products in integers, on x86.
 //!
-//! As on a GPU, a unit of activations becomes one scale and 16-bit integers, their *digits*. Codes are multiplied as
-//! they are, and scales, zeros and minima are applied to the sums.
+//! As on a GPU, a sub-block of activations becomes one scale and 16-bit integers, their *digits*. Codes are multiplied
+//! as they are, and scales, zeros and minima are applied to the sums.
 
 mod blocks;
 mod inputs;

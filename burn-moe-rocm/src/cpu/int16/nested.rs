@@ -11,10 +11,10 @@ use crate::packed::packing::BLOCK;
 /// What a block's 16 small integers are.
 #[derive(Clone, Copy)]
 pub enum Order {
-    /// A signed scale for each half of a unit.
+    /// A signed scale for each half of a sub-block.
     Halves,
     ScalesThenMinima,
-    /// Each unit's scale and minimum.
+    /// Each sub-block's scale and minimum.
     Pairs,
 }
 
@@ -23,7 +23,7 @@ pub trait Block<B: Bytes> {
 
     /// The small integers, and the F16 factors of the scales and of the negated minima.
     fn scales(&self) -> (u128, [u16; 2]);
-    /// Those of its group of units number `N`, as [`Bytes::dot`] takes them.
+    /// Those of its group of sub-blocks number `N`, as [`Bytes::dot`] takes them.
     fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2];
 }
 
@@ -71,8 +71,8 @@ impl<'a, B: Bytes> Sum<'a, B> {
         }
     }
 
-    /// Adds a block's groups of units number `N` and `NEXT`. With a word for each unit's scale and one for its minimum,
-    /// both groups take a single vector of floats.
+    /// Adds a block's groups of sub-blocks number `N` and `NEXT`. With a word for each sub-block's scale and one for
+    /// its minimum, both groups take a single vector of floats.
     #[inline(always)]
     fn add_pair<K: Block<B>, const N: usize, const NEXT: usize>(
         &mut self,
@@ -101,7 +101,7 @@ impl<'a, B: Bytes> Sum<'a, B> {
     }
 }
 
-/// Adds the products of a block's group of units number `N`, each times its scale.
+/// Adds the products of a block's group of sub-blocks number `N`, each times its scale.
 #[inline(always)]
 fn by_halves<B: Bytes, K: Block<B>, const N: usize>(
     bytes: B,
@@ -119,7 +119,7 @@ const fn on_top(byte: usize) -> u32 {
     (byte as u32) << 24 | 0x0080_8080
 }
 
-/// For a group of units from `first` on. The last two words of a unit are its second half's.
+/// For a group of sub-blocks from `first` on. The last two words of a sub-block are its second half's.
 const fn scale_of_each_word(first: usize) -> [u32; 16] {
     let (mut words, mut word) = ([0; 16], 0);
     while word < 16 {
@@ -129,12 +129,13 @@ const fn scale_of_each_word(first: usize) -> [u32; 16] {
     words
 }
 
-/// For two groups of `units` from `first` on, in the order of [`Inputs::pairs`].
-const fn scales_and_minima(first: usize, units: usize, order: Order) -> [u32; 16] {
+/// For two groups of `sub_blocks` from `first` on, in the order of [`Inputs::pairs`].
+const fn scales_and_minima(first: usize, sub_blocks: usize, order: Order) -> [u32; 16] {
     let (mut words, mut word) = ([0; 16], 0);
     while word < 16 {
-        let (unit, minimum) = (first + word / 2 % 2 * units + word / 4, word % 2);
-        words[word] = on_top(if matches!(order, Order::Pairs) { 2 * unit + minimum } else { minimum * BLOCK + unit });
+        let (sub_block, minimum) = (first + word / 2 % 2 * sub_blocks + word / 4, word % 2);
+        words[word] =
+            on_top(if matches!(order, Order::Pairs) { 2 * sub_block + minimum } else { minimum * BLOCK + sub_block });
         word += 1;
     }
     words

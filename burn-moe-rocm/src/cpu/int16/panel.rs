@@ -1,5 +1,5 @@
 //! Packed rows times many rows of digits. Two vectors' worth of rows at a time are turned into a panel, where each lane
-//! is a row. A scale then costs one step for a whole unit, and nothing is added across lanes.
+//! is a row. A scale then costs one step for a whole sub-block, and nothing is added across lanes.
 
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 use pulp::Simd;
@@ -60,7 +60,7 @@ struct Panel<'a, B: Bytes> {
     packing: &'a Packing,
     /// For each word of a group, the [`Bytes::operands`] of its codes.
     codes: Vec<Column<B::Vector>>,
-    /// Units, or halves of them if those have scales of their own.
+    /// Sub-blocks, or halves of them if those have scales of their own.
     runs: usize,
     /// For each run: the scales, then the bases.
     affine: Vec<[Column<B::Vector>; 2]>,
@@ -71,11 +71,11 @@ struct Panel<'a, B: Bytes> {
 
 impl<'a, B: Bytes> Panel<'a, B> {
     fn new(packing: &'a Packing) -> Self {
-        let runs = packing.units() << usize::from(packing.scales_halves());
+        let runs = packing.sub_blocks() << usize::from(packing.scales_halves());
         let room = runs.next_multiple_of(B::LANES);
         Self {
             packing,
-            codes: bytemuck::zeroed_vec(packing.units().div_ceil(B::SUB_BLOCKS) * B::LANES * B::OPERANDS),
+            codes: bytemuck::zeroed_vec(packing.sub_blocks().div_ceil(B::SUB_BLOCKS) * B::LANES * B::OPERANDS),
             runs,
             affine: bytemuck::zeroed_vec(room),
             decoded: RowScales::new(packing),

@@ -6,7 +6,7 @@ use pulp::Simd;
 
 use super::inputs::{GROUP, Inputs};
 use super::rows::{ByWidth, Codes, each_word, flatten, has_bases, padded};
-use super::single::{ByUnits, by_blocks};
+use super::single::{BySubBlocks, by_blocks};
 use super::vectors::{Bytes, Floats, Work};
 use crate::Integers;
 use crate::cpu::scales::RowScales;
@@ -36,9 +36,9 @@ impl<B: Bytes> Work<B> for Product<'_, '_, B> {
             (1, Scales::Nested(Fine::TwoScales), [4, 2]) => by_blocks::<B, 2>(self, bytes),
             (1, Scales::Grouped(format), _)
                 if format == Integers::new(format.bits, SUB_BLOCK, DType::F16)
-                    && packing.units().is_multiple_of(B::SUB_BLOCKS) =>
+                    && packing.sub_blocks().is_multiple_of(B::SUB_BLOCKS) =>
             {
-                ByUnits(self).run_for(packing, bytes);
+                BySubBlocks(self).run_for(packing, bytes);
             }
             _ => self.run_for(packing, bytes),
         }
@@ -102,16 +102,16 @@ impl<B: Bytes> Product<'_, '_, B> {
                 sums[t] = simd.mul_add_e_f32s(cast(bytes.load(half)), cast(base), sums[t]);
             }
         }
-        let per_unit = 1 + usize::from(packing.scales_halves());
-        let owners = bytes.load(&const { [each_word(1, 4, 0), each_word(2, 2, 0)] }[per_unit - 1]);
+        let per_sub_block = 1 + usize::from(packing.scales_halves());
+        let owners = bytes.load(&const { [each_word(1, 4, 0), each_word(2, 2, 0)] }[per_sub_block - 1]);
         let (codes, scales) = (Codes::<B, LOW, HIGH, TABLE>::new(bytes, packing, words), cast_slice(affine));
         let (ahead, step) = (packing.row_words.max(AHEAD), packing.row_words.div_ceil(groups));
         for group in 0..groups {
             // A little at a time: a whole row at once would stall for as long as the work takes.
             prefetch(words, ahead + group * step, B::SUB_BLOCKS * (LOW + HIGH + 1));
-            let unit = group * B::SUB_BLOCKS;
+            let sub_block = group * B::SUB_BLOCKS;
             let (codes, scale) =
-                (codes.read(bytes, unit), cast(bytes.spread_words(&scales[per_unit * unit..], owners)));
+                (codes.read(bytes, sub_block), cast(bytes.spread_words(&scales[per_sub_block * sub_block..], owners)));
             for t in 0..T {
                 sums[t] = simd.mul_add_e_f32s(bytes.product(codes, &x[t][group]), scale, sums[t]);
             }

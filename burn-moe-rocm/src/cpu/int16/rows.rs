@@ -1,4 +1,4 @@
-//! Packed rows, read a group of units at a time. Everything here must be inlined into [`Bytes::run`].
+//! Packed rows, read a group of sub-blocks at a time. Everything here must be inlined into [`Bytes::run`].
 
 use std::borrow::Cow;
 
@@ -43,10 +43,10 @@ pub fn padded(PackedRows { packing, words, first, .. }: PackedRows, count: usize
 /// One row's codes.
 #[derive(Clone, Copy)]
 pub struct Codes<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> {
-    /// Both have the words of `units` units, and `OVERHANG` more.
+    /// Both have the words of `sub_blocks` sub-blocks, and `OVERHANG` more.
     lows: &'a [u32],
     highs: &'a [u32],
-    units: usize,
+    sub_blocks: usize,
     table: B::Vector,
 }
 
@@ -54,25 +54,26 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
     /// `words` must be [`padded`].
     #[inline(always)]
     pub fn new(bytes: B, packing: &Packing, words: &'a [u32]) -> Self {
-        let (units, table) = (packing.units(), bytes.repeat(u128::from_le_bytes(packing.table.unwrap_or_default())));
-        Self { lows: words, highs: &words[units * LOW..], units, table }.narrow(0, units)
+        let (sub_blocks, table) =
+            (packing.sub_blocks(), bytes.repeat(u128::from_le_bytes(packing.table.unwrap_or_default())));
+        Self { lows: words, highs: &words[sub_blocks * LOW..], sub_blocks, table }.narrow(0, sub_blocks)
     }
 
-    /// `units` units, from `first` on.
+    /// `sub_blocks` sub-blocks, from `first` on.
     #[inline(always)]
-    pub fn narrow(self, first: usize, units: usize) -> Self {
-        let lows = &self.lows[first * LOW..][..units * LOW + OVERHANG];
-        let highs = if HIGH > 0 { &self.highs[first * HIGH..][..units * HIGH + OVERHANG] } else { lows };
-        Self { lows, highs, units, ..self }
+    pub fn narrow(self, first: usize, sub_blocks: usize) -> Self {
+        let lows = &self.lows[first * LOW..][..sub_blocks * LOW + OVERHANG];
+        let highs = if HIGH > 0 { &self.highs[first * HIGH..][..sub_blocks * HIGH + OVERHANG] } else { lows };
+        Self { lows, highs, sub_blocks, ..self }
     }
 
-    /// Those of the group that starts at `unit`, as [`Bytes::dot`] takes them.
+    /// Those of the group that starts at `sub_block`, as [`Bytes::dot`] takes them.
     #[inline(always)]
-    pub fn read(&self, bytes: B, unit: usize) -> [B::Vector; 2] {
-        assert!(unit < self.units);
-        // SAFETY: `narrow` has cut both to at least `OVERHANG` words past the last unit.
+    pub fn read(&self, bytes: B, sub_block: usize) -> [B::Vector; 2] {
+        assert!(sub_block < self.sub_blocks);
+        // SAFETY: `narrow` has cut both to at least `OVERHANG` words past the last sub-block.
         let [lows, highs] = unsafe {
-            let (low, high) = (unit * LOW, unit * HIGH);
+            let (low, high) = (sub_block * LOW, sub_block * HIGH);
             [self.lows.get_unchecked(low..low + OVERHANG), self.highs.get_unchecked(high..high + OVERHANG)]
         };
         let mut codes = bits::<B, LOW, 0>(bytes, lows);
@@ -93,10 +94,10 @@ pub fn has_bases(packing: &Packing) -> bool {
     packing.has_minimum() || matches!(packing.scales, Scales::Grouped(format) if format.zeros)
 }
 
-/// For each unit or half of one: its scale, and what else it adds to every value.
+/// For each sub-block or half of one: its scale, and what else it adds to every value.
 #[inline(always)]
 pub fn flatten(decoded: &RowScales, packing: &Packing, scales: &mut [f32], bases: &mut [f32]) {
-    let units = packing.units();
+    let sub_blocks = packing.sub_blocks();
     if packing.scales_halves() {
         interleave(&decoded.scales, scales);
         if packing.has_minimum() {
@@ -104,13 +105,14 @@ pub fn flatten(decoded: &RowScales, packing: &Packing, scales: &mut [f32], bases
         }
         return;
     }
-    let (zeros, own, minima) = (&decoded.zeros[..units], &decoded.scales[0][..units], &decoded.minima[0][..units]);
-    scales[..units].copy_from_slice(own);
+    let (zeros, own, minima) =
+        (&decoded.zeros[..sub_blocks], &decoded.scales[0][..sub_blocks], &decoded.minima[0][..sub_blocks]);
+    scales[..sub_blocks].copy_from_slice(own);
     if packing.has_minimum() {
-        bases[..units].copy_from_slice(minima);
+        bases[..sub_blocks].copy_from_slice(minima);
     } else if has_bases(packing) {
-        for (unit, base) in bases[..units].iter_mut().enumerate() {
-            *base = (OFFSET + f32::from(packing.zero) - zeros[unit]) * own[unit];
+        for (sub_block, base) in bases[..sub_blocks].iter_mut().enumerate() {
+            *base = (OFFSET + f32::from(packing.zero) - zeros[sub_block]) * own[sub_block];
         }
     }
 }
@@ -122,17 +124,19 @@ fn interleave([first, second]: &[Vec<f32>; 2], out: &mut [f32]) {
     }
 }
 
-/// For word `j` of the four of unit `u`: `per_unit · u + j / run`, or with `modulus`, `per_unit · u + j % modulus`.
-pub const fn each_word(per_unit: usize, run: usize, modulus: usize) -> [u32; 16] {
+/// For word `j` of the four of sub-block `u`: `per_sub_block · u + j / run`, or with `modulus`,
+/// `per_sub_block · u + j % modulus`.
+pub const fn each_word(per_sub_block: usize, run: usize, modulus: usize) -> [u32; 16] {
     let (mut words, mut word) = ([0; 16], 0);
     while word < 16 {
-        words[word] = (word / 4 * per_unit + if modulus > 0 { word % modulus } else { word % 4 / run }) as u32;
+        words[word] = (word / 4 * per_sub_block + if modulus > 0 { word % modulus } else { word % 4 / run }) as u32;
         word += 1;
     }
     words
 }
 
-/// The `N` bits of a group's codes, moved up by `UP`: a byte for each in the first half of each unit, and in the second.
+/// The `N` bits of a group's codes, moved up by `UP`: a byte for each in the first half of each sub-block, and in the
+/// second.
 #[inline(always)]
 fn bits<B: Bytes, const N: usize, const UP: usize>(bytes: B, words: &[u32]) -> [B::Vector; 2] {
     let (simd, mut loaded) = (bytes.simd(), bytes.load(words));

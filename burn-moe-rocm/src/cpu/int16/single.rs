@@ -20,7 +20,7 @@ const AHEAD: usize = 128;
 #[inline(always)]
 pub fn by_blocks<B: Bytes, const HIGH: usize>(Product { rows, inputs, chosen, out }: Product<B>, bytes: B) {
     let (packing, stored) = (*rows.packing, &*padded(rows, out[0].len()));
-    let (blocks, zero) = (packing.units() / BLOCK, Sum::new(bytes, inputs, chosen[0]));
+    let (blocks, zero) = (packing.sub_blocks() / BLOCK, Sum::new(bytes, inputs, chosen[0]));
     for [a, b] in side_by_side(out[0].len()) {
         let first = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, a, blocks);
         let second = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, b, blocks);
@@ -33,10 +33,10 @@ pub fn by_blocks<B: Bytes, const HIGH: usize>(Product { rows, inputs, chosen, ou
     }
 }
 
-/// For whole groups of units that have an F16 scale and nothing else.
-pub struct ByUnits<'a, 'b, B: Bytes>(pub Product<'a, 'b, B>);
+/// For whole groups of sub-blocks that have an F16 scale and nothing else.
+pub struct BySubBlocks<'a, 'b, B: Bytes>(pub Product<'a, 'b, B>);
 
-impl<B: Bytes> ByWidth<B> for ByUnits<'_, '_, B> {
+impl<B: Bytes> ByWidth<B> for BySubBlocks<'_, '_, B> {
     #[inline(always)]
     fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: B) {
         let (Product { rows, inputs, chosen, out }, simd) = (self.0, bytes.simd());
@@ -54,7 +54,7 @@ impl<B: Bytes> ByWidth<B> for ByUnits<'_, '_, B> {
     }
 }
 
-/// A row that is read in steps, each a block or a group of units. A step prefetches its share of the next row.
+/// A row that is read in steps, each a block or a group of sub-blocks. A step prefetches its share of the next row.
 struct Row<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> {
     codes: Codes<'a, B, LOW, HIGH, TABLE>,
     fields: [&'a [u32]; 2],
@@ -77,9 +77,9 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Row<'
     #[inline(always)]
     fn add_group(&self, bytes: B, group: usize, x: &[B::Vector; GROUP], sum: Floats<B>) -> Floats<B> {
         prefetch(self.next, AHEAD + group * self.share, B::SUB_BLOCKS * (LOW + HIGH + 1));
-        let unit = group * B::SUB_BLOCKS;
-        let scales = bytes.spread_halves(&cast_slice(self.fields[0])[unit..][..B::SUB_BLOCKS]);
-        bytes.simd().mul_add_e_f32s(bytes.product(self.codes.read(bytes, unit), x), scales, sum)
+        let sub_block = group * B::SUB_BLOCKS;
+        let scales = bytes.spread_halves(&cast_slice(self.fields[0])[sub_block..][..B::SUB_BLOCKS]);
+        bytes.simd().mul_add_e_f32s(bytes.product(self.codes.read(bytes, sub_block), x), scales, sum)
     }
 }
 

@@ -15,11 +15,11 @@ const FOUR_OF_EACH_HALF: [[u16; 4]; 4] = [[0x0100; 4], [0x0302; 4], [0x0504; 4],
 
 pub type Floats<B> = <<B as Bytes>::Simd as Simd>::f32s;
 
-/// An instruction set that the processor has. Its vectors hold one unit of codes in every 128 bits.
+/// An instruction set that the processor has. Its vectors hold one sub-block of codes in every 128 bits.
 pub trait Bytes: Copy + Send + Sync {
     type Simd: Simd;
     type Vector: Pod + Send + Sync;
-    /// Units in a vector.
+    /// Sub-blocks in a vector.
     const SUB_BLOCKS: usize = size_of::<Self::Vector>() / 16;
     /// Words in a vector.
     const LANES: usize = 4 * Self::SUB_BLOCKS;
@@ -40,9 +40,9 @@ pub trait Bytes: Copy + Send + Sync {
     fn interleave(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
     /// Within each 128 bits: the low two words of both in turn, and the high two.
     fn interleave_words(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
-    /// Those of the first `2 · UNITS` words that `indices` name.
+    /// Those of the first `2 · SUB_BLOCKS` words that `indices` name.
     fn spread_words(self, words: &[u32], indices: Self::Vector) -> Self::Vector;
-    /// A unit's digits, as [`dot`](Self::dot) takes them: 128 bits of each of four vectors.
+    /// A sub-block's digits, as [`dot`](Self::dot) takes them: 128 bits of each of four vectors.
     fn arrange(digits: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4];
     /// For each word, its eight products of an unsigned code and a value's digits. In each 128 bits, the first vector
     /// of codes meets the first 16 digits that were [`arrange`](Self::arrange)d, and the second the rest.
@@ -56,7 +56,7 @@ pub trait Bytes: Copy + Send + Sync {
     fn repeat(self, bytes: u128) -> Self::Vector;
     /// Two F16 values in turn.
     fn alternate_halves(self, halves: [u16; 2]) -> Floats<Self>;
-    /// `UNITS` F16 values, each in all the words of its unit.
+    /// `SUB_BLOCKS` F16 values, each in all the words of its sub-block.
     fn spread_halves(self, halves: &[u16]) -> Floats<Self>;
 
     /// Each word's codes, less the packing's zero, times a group of [`Inputs`](super::inputs::Inputs).

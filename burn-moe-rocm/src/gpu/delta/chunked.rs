@@ -145,12 +145,12 @@ fn delta_spans<F: Float>(
     }
     let mut log_decays = Shared::<[f32]>::new_slice(SPAN);
     let mut betas = Shared::<[f32]>::new_slice(SPAN);
-    let mut units = Shared::<[f32]>::new_slice(SPAN);
+    let mut k_scales = Shared::<[f32]>::new_slice(SPAN);
     if t == s {
         let (log_decay, beta) = gates_of::<F>(a, b, rate, bias, first + min(t, count - 1), head, sizes);
         log_decays[t] = select(t < count, log_decay, 0.0f32);
         betas[t] = beta;
-        units[t] = key_scale(kk);
+        k_scales[t] = key_scale(kk);
     }
     sync_cube();
 
@@ -164,16 +164,16 @@ fn delta_spans<F: Float>(
         before += select(t >= i, log_decays[i], 0.0f32);
         after += select(t < i, log_decays[i], 0.0f32);
     }
-    let (reach, q_scale) = (between.exp() * units[s], query_scale(qq, sizes));
+    let (reach, q_scale) = (between.exp() * k_scales[s], query_scale(qq, sizes));
     let mut system = Shared::<[f32]>::new_slice(comptime!(SPAN * SPAN));
-    system[t * SPAN + s] = betas[t] * units[t] * kk * reach;
+    system[t * SPAN + s] = betas[t] * k_scales[t] * kk * reach;
     let record = ((first + t) * sizes.heads + head) * RECORD;
     if t < count {
         records[record + WEIGHTS + s] = select(s <= t, q_scale * qk * reach, 0.0f32);
         if s == 0 {
-            records[record + FACTORS] = before.exp() * units[t];
+            records[record + FACTORS] = before.exp() * k_scales[t];
             records[record + FACTORS + 1] = before.exp() * q_scale;
-            records[record + FACTORS + 2] = after.exp() * units[t];
+            records[record + FACTORS + 2] = after.exp() * k_scales[t];
             records[record + FACTORS + 3] = (before + after).exp();
         }
     }

@@ -102,7 +102,7 @@ fn gates_of<F: Float>(
     (rate[head] * softplus, 1.0 / (1.0 + (-f32::cast_from(b[token * sizes.heads + head])).exp()))
 }
 
-/// What makes a key of this squared length a unit vector.
+/// The factor that L2-normalises a key whose elements' squares add up to `squares`.
 #[cube]
 fn key_scale(squares: f32) -> f32 {
     1.0 / (squares + 1e-6).sqrt()

@@ -77,10 +77,10 @@ fn delta_recurrent<F: Float>(
         let v = f32::cast_from(elements[value_at(token, head, element, sizes)]);
         let (log_decay, beta) = gates_of::<F>(a, b, rate, bias, token, head, sizes);
 
-        let unit = key_scale(team_sum(dot(k, k, 0.0f32), sizes.chunks));
+        let k_scale = key_scale(team_sum(dot(k, k, 0.0f32), sizes.chunks));
         s *= Chunk::<f32>::new(log_decay.exp());
-        let delta = beta * (v - unit * team_sum(dot(s, k, 0.0f32), sizes.chunks));
-        s = fma(Chunk::<f32>::new(delta * unit), k, s);
+        let delta = beta * (v - k_scale * team_sum(dot(s, k, 0.0f32), sizes.chunks));
+        s = fma(Chunk::<f32>::new(delta * k_scale), k, s);
         let result =
             team_sum(dot(s, q, 0.0f32), sizes.chunks) * query_scale(team_sum(dot(q, q, 0.0f32), sizes.chunks), sizes);
         if chunk == 0 {

@@ -30,14 +30,14 @@ pub fn launch(ids: &CubeTensor, experts: usize, tile: usize, hardware: &Hardware
     let routes = ids.shape().num_elements();
     let tiles = routes.min(experts + routes.div_ceil(tile));
     let sorted = Sorted { order: empty(ids, [routes], DType::U32), tiles: empty(ids, [tiles, 4], DType::U32) };
-    let units = hardware.max_threads.min(if routes > 2048 { 1024 } else { 256 });
+    let threads = hardware.max_threads.min(if routes > 2048 { 1024 } else { 256 });
     // SAFETY: ids are clamped to a bucket; the counts add up to `routes`; and at most one tile of each
     // of the `experts + 1` buckets is not full, so `tiles` is enough.
     unsafe {
         sort::launch_unchecked(
             &client(ids),
             grid(1),
-            planes(hardware.plane, units / hardware.plane),
+            planes(hardware.plane, threads / hardware.plane),
             buffer(ids),
             buffer(&sorted.order),
             buffer(&sorted.tiles),
@@ -46,7 +46,7 @@ pub fn launch(ids: &CubeTensor, experts: usize, tile: usize, hardware: &Hardware
             experts,
             tile as u32,
             hardware.plane,
-            units,
+            threads,
         );
     }
     sorted
@@ -62,23 +62,23 @@ fn sort(
     #[comptime] experts: usize,
     #[comptime] tile: u32,
     #[comptime] plane: usize,
-    #[comptime] units: usize,
+    #[comptime] threads: usize,
 ) {
-    let unit = UNIT_POS as usize;
+    let thread = UNIT_POS as usize;
     let buckets = comptime!((experts + 1).next_multiple_of(plane));
     // Each bucket's count, and later its next free place.
     let cursors = Shared::<[Atomic<u32>]>::new_slice(buckets);
     // For each run of `plane` buckets, its routes and its tiles.
     let mut totals = Shared::<[Pair]>::new_slice(comptime!(buckets / plane));
 
-    for bucket in range_stepped(unit, buckets, units) {
+    for bucket in range_stepped(thread, buckets, threads) {
         cursors[bucket].store(0u32);
     }
     sync_cube();
-    take_places(ids, &cursors, order, routes, false, experts, units);
+    take_places(ids, &cursors, order, routes, false, experts, threads);
     sync_cube();
 
-    for bucket in range_stepped(unit, buckets, units) {
+    for bucket in range_stepped(thread, buckets, threads) {
         let (_, total) = needs(cursors[bucket].load(), tile, plane);
         if UNIT_POS_X == 0 {
             totals[bucket / plane] = total;
@@ -86,7 +86,7 @@ fn sort(
     }
     sync_cube();
 
-    for bucket in range_stepped(unit, buckets, units) {
+    for bucket in range_stepped(thread, buckets, threads) {
         let count = cursors[bucket].load();
         let (before, _) = needs(count, tile, plane);
         let mut first = before;
@@ -104,11 +104,11 @@ fn sort(
     for run in 0..comptime!(buckets / plane) {
         used += totals[run].extract(1usize);
     }
-    for spare in range_stepped(used as usize + unit, tile_count, units) {
+    for spare in range_stepped(used as usize + thread, tile_count, threads) {
         tiles[spare] = tile_entry(0u32, 0u32, 0u32);
     }
     sync_cube();
-    take_places(ids, &cursors, order, routes, true, experts, units);
+    take_places(ids, &cursors, order, routes, true, experts, threads);
 }
 
 /// Advances each route's bucket by one, and if `record`, writes the route to the place it took.
@@ -120,17 +120,17 @@ fn take_places(
     routes: usize,
     #[comptime] record: bool,
     #[comptime] experts: usize,
-    #[comptime] units: usize,
+    #[comptime] threads: usize,
 ) {
-    for first in range_stepped(UNIT_POS as usize, routes, comptime!(BATCH * units)) {
+    for first in range_stepped(UNIT_POS as usize, routes, comptime!(BATCH * threads)) {
         let mut buckets = Array::<usize>::new(BATCH);
         #[unroll]
         for i in 0..BATCH {
-            buckets[i] = min(u32::reinterpret(ids[min(first + i * units, routes - 1)]) as usize, experts);
+            buckets[i] = min(u32::reinterpret(ids[min(first + i * threads, routes - 1)]) as usize, experts);
         }
         #[unroll]
         for i in 0..BATCH {
-            let route = first + i * units;
+            let route = first + i * threads;
             if route < routes {
                 let place = cursors[buckets[i]].fetch_add(1u32);
                 if record {

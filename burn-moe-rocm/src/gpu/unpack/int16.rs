@@ -1,7 +1,7 @@
 //! Dot products in integers, which take codes as they are.
 //!
-//! A unit of activations becomes 16-bit integers and one scale, and each integer two signed bytes, its *digits*.
-//! That is eight bits finer than BF16 for the unit's largest value, and two instructions take four codes.
+//! A sub-block of activations becomes 16-bit integers and one scale, and each integer two signed bytes, its *digits*.
+//! That is eight bits finer than BF16 for the sub-block's largest value, and two instructions take four codes.
 
 use cubecl::prelude::*;
 
@@ -11,13 +11,13 @@ use crate::gpu::intrinsics::{Dialect, dot4, permute, prmt};
 use crate::gpu::launch::{CHUNK, Chunk, Words};
 use crate::packed::packing::LARGEST_INT16;
 
-/// The vectors that a unit takes: the high and the low digits of each half, then its scale and the sum of each
-/// half. An odd number puts neighbouring units in different banks.
+/// The vectors that a sub-block takes: the high and the low digits of each half, then its scale and the sum of each
+/// half. An odd number puts neighbouring sub-blocks in different banks.
 pub const VECTORS: usize = 5;
 
 type Bits = Vector<u32, Const<4>>;
 
-/// Writes the half numbered `half` if `wanted`. The lane beside this one must hold the unit's other half.
+/// Writes the half numbered `half` if `wanted`. The lane beside this one must hold the sub-block's other half.
 #[cube]
 pub fn stage(
     values: &Array<Chunk<f32>>,
@@ -71,7 +71,7 @@ pub fn stage(
     }
 }
 
-/// The four digits that meet a unit's codes numbered `q`, from the vector `first` and the same of the other half.
+/// The four digits that meet a sub-block's codes numbered `q`, from the vector `first` and the same of the other half.
 #[cube]
 fn partners(digits: &Array<Words>, #[comptime] first: usize, #[comptime] q: usize, #[comptime] reader: Reader) -> u32 {
     if comptime!(reader.looks_up_runs()) {
@@ -87,16 +87,16 @@ fn partners(digits: &Array<Words>, #[comptime] first: usize, #[comptime] q: usiz
     }
 }
 
-/// `sum` plus the dot product of `digits` and the units that were loaded to `words[at..]`, which are not
+/// `sum` plus the dot product of `digits` and the sub-blocks that were loaded to `words[at..]`, which are not
 /// shuffled. Scales, zeros and minima are applied to the sums.
 #[cube]
 pub fn dot(
     words: &Array<u32>,
-    unit: usize,
+    sub_block: usize,
     digits: &Array<Words>,
     sum: f32,
     #[comptime] at: usize,
-    #[comptime] units: usize,
+    #[comptime] sub_blocks: usize,
     #[comptime] reader: Reader,
 ) -> f32 {
     let halves = comptime!(if reader.packing.scales_halves() { 1usize } else { 2usize });
@@ -107,7 +107,7 @@ pub fn dot(
     );
     let mut result = sum;
     #[unroll]
-    for group in 0..comptime!(2 * units / halves) {
+    for group in 0..comptime!(2 * sub_blocks / halves) {
         let (first, nth) = (comptime!(group * halves), comptime!(group * halves / 2));
         let sizes = digits[comptime!(nth * VECTORS + 4)];
         let mut high = 0i32;
@@ -117,7 +117,7 @@ pub fn dot(
             let codes = if comptime!(reader.looks_up_runs()) {
                 look_up_run(words[comptime!(at + 4 * nth + q % 4)], comptime!(q >= 4), reader)
             } else {
-                quad(words, at, units, nth, q, reader)
+                quad(words, at, sub_blocks, nth, q, reader)
             } ^ flip;
             high = dot4(codes, partners(digits, comptime!(nth * VECTORS), q, reader), high, reader.dialect);
             low = dot4(codes, partners(digits, comptime!(nth * VECTORS + 1), q, reader), low, reader.dialect);
@@ -127,7 +127,7 @@ pub fn dot(
         } else {
             sizes.extract(1usize) + sizes.extract(2usize)
         };
-        let own = of_half(words, unit, at, units, first, reader.packing);
+        let own = of_half(words, sub_block, at, sub_blocks, first, reader.packing);
         let mut product = fma(taken - own.zero, total, f32::cast_from(high * 256 + low)) * own.scale;
         if comptime!(reader.packing.has_minimum()) {
             product = fma(total, own.minimum, product);

@@ -1,4 +1,4 @@
-//! The decoder of packed weights, whose layout [`Packing`] describes. A thread takes whole units.
+//! The decoder of packed weights, whose layout [`Packing`] describes. A thread takes whole sub-blocks.
 
 pub mod int16;
 mod pairs;
@@ -15,7 +15,7 @@ use crate::packed::packing::{SUB_BLOCK, quad_mask};
 use scales::{of_half, shuffled};
 pub use words::{load_low, load_tail, load_words, registers};
 
-/// Chunks in a unit.
+/// Chunks in a sub-block.
 pub const SUB_BLOCK_CHUNKS: usize = SUB_BLOCK / CHUNK;
 
 /// What a decoder is compiled for.
@@ -90,7 +90,7 @@ fn look_up_run(word: u32, #[comptime] high: bool, #[comptime] reader: Reader) ->
         let (within, which) = (word & 0x7777_7777, ((word >> 1) & 0x4444_4444) | 0x3210_3210);
         prmt(prmt(a, b, within >> shift), prmt(c, d, within >> shift), which >> shift)
     } else {
-        // A selector's top bit asks for its byte's sign, which is zero. The unit that multiplies has time for the sum.
+        // A selector's top bit asks for its byte's sign, which is zero. The multiplier has time for the sum.
         prmt(a, b, word >> shift) * in_register(1u32) + prmt(c, d, (word ^ 0x8888_8888u32) >> shift)
     }
 }
@@ -111,12 +111,12 @@ fn look_up(word: u32, #[comptime] high: bool, #[comptime] reader: Reader) -> u32
     }
 }
 
-/// Quad `q` of the `nth` of the units that were loaded to `words[at..]`, after any table.
+/// Quad `q` of the `nth` of the sub-blocks that were loaded to `words[at..]`, after any table.
 #[cube]
 fn quad(
     words: &Array<u32>,
     #[comptime] at: usize,
-    #[comptime] units: usize,
+    #[comptime] sub_blocks: usize,
     #[comptime] nth: usize,
     #[comptime] q: usize,
     #[comptime] reader: Reader,
@@ -125,7 +125,8 @@ fn quad(
     let lows = words[comptime!(at + nth * low + q % low)];
     let mut codes = (lows >> comptime!((q / low * low) as u32)) & comptime!(quad_mask(low));
     if comptime!(high > 0) {
-        let (highs, from) = (words[comptime!(at + units * low + nth * high + q % high)], comptime!(q / high * high));
+        let (highs, from) =
+            (words[comptime!(at + sub_blocks * low + nth * high + q % high)], comptime!(q / high * high));
         let moved = (highs >> comptime!(from.saturating_sub(low) as u32)) << comptime!(low.saturating_sub(from) as u32);
         codes |= moved & comptime!(quad_mask(high) << low);
     }
@@ -140,7 +141,7 @@ fn quad(
 fn codes(
     words: &Array<u32>,
     #[comptime] at: usize,
-    #[comptime] units: usize,
+    #[comptime] sub_blocks: usize,
     #[comptime] chunk: usize,
     #[comptime] reader: Reader,
 ) -> Chunk<f32> {
@@ -148,7 +149,7 @@ fn codes(
     let mut out = Chunk::<f32>::empty();
     #[unroll]
     for q in comptime!(chunk % SUB_BLOCK_CHUNKS * 2)..comptime!(chunk % SUB_BLOCK_CHUNKS * 2 + 2) {
-        let four = quad(words, at, units, comptime!(chunk / SUB_BLOCK_CHUNKS), q, reader);
+        let four = quad(words, at, sub_blocks, comptime!(chunk / SUB_BLOCK_CHUNKS), q, reader);
         #[unroll]
         for byte in 0..4usize {
             let selectors =
@@ -160,16 +161,16 @@ fn codes(
     out
 }
 
-/// Where a thread's units are.
+/// Where a thread's sub-blocks are.
 #[derive(CubeType)]
 pub struct Origin {
     pub expert: usize,
     /// The first word of their row's tail.
     pub tail: usize,
-    pub unit: usize,
+    pub sub_block: usize,
 }
 
-/// The values of the units that were loaded to `words[at..]`, rounded to `F`.
+/// The values of the sub-blocks that were loaded to `words[at..]`, rounded to `F`.
 #[cube]
 pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
     values: &[Vector<W, N>],
@@ -178,28 +179,28 @@ pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
     words: &Array<u32>,
     out: &mut Array<Chunk<F>>,
     #[comptime] at: usize,
-    #[comptime] units: usize,
+    #[comptime] sub_blocks: usize,
     #[comptime] reader: Reader,
 ) {
     let (packing, offset, dialect) = (comptime!(reader.packing), comptime!(reader.offset()), comptime!(reader.dialect));
     let (to, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
     #[unroll]
-    for half in 0..comptime!(2 * units) {
-        let shared = of_half(words, origin.unit, at, units, half, packing);
+    for half in 0..comptime!(2 * sub_blocks) {
+        let shared = of_half(words, origin.sub_block, at, sub_blocks, half, packing);
         let (scale, minimum) = (plain_nan(shared.scale, dialect), plain_nan(shared.minimum, dialect));
         let zero = Chunk::<f32>::new(shared.zero + offset);
         #[unroll]
         for chunk in comptime!(2 * half)..comptime!(2 * half + 2) {
             if comptime!(reader.decodes_in_pairs() && to == bf16_type) {
-                out[chunk] = pairs::decode::<F>(words, &shared, at, units, chunk, reader);
+                out[chunk] = pairs::decode::<F>(words, &shared, at, sub_blocks, chunk, reader);
             } else {
-                let mut decoded = codes(words, at, units, chunk, reader);
+                let mut decoded = codes(words, at, sub_blocks, chunk, reader);
                 if comptime!(packing.is_shuffled()) {
                     #[unroll]
                     for i in 0..CHUNK {
-                        let (unit, column) =
-                            (origin.unit + comptime!(half / 2), comptime!(chunk % SUB_BLOCK_CHUNKS * CHUNK + i));
-                        let own = shuffled::<W, N, T, M>(values, tails, origin, unit, column, reader);
+                        let (sub_block, column) =
+                            (origin.sub_block + comptime!(half / 2), comptime!(chunk % SUB_BLOCK_CHUNKS * CHUNK + i));
+                        let own = shuffled::<W, N, T, M>(values, tails, origin, sub_block, column, reader);
                         decoded.insert(i, (decoded.extract(i) - (own.zero + offset)) * plain_nan(own.scale, dialect));
                     }
                 } else if comptime!(reader.relaxed) {

@@ -33,13 +33,13 @@ fn multiply_add(a: u32, b: u32, c: u32) -> u32 {
     values
 }
 
-/// One chunk of the units that were loaded to `words[at..]`, whose codes are below 128. `F` is BF16.
+/// One chunk of the sub-blocks that were loaded to `words[at..]`, whose codes are below 128. `F` is BF16.
 #[cube]
 pub fn decode<F: Float>(
     words: &Array<u32>,
     own: &Affine,
     #[comptime] at: usize,
-    #[comptime] units: usize,
+    #[comptime] sub_blocks: usize,
     #[comptime] chunk: usize,
     #[comptime] reader: Reader,
 ) -> Chunk<F> {
@@ -66,7 +66,7 @@ pub fn decode<F: Float>(
             let run = look_up_run(words[comptime!(at + 4 * nth + q % 4)], comptime!(pair % 2 == 1), reader);
             prmt(run, in_register(0x43u32), comptime!(if q < 4 { 0x4240u32 } else { 0x4341 }).runtime())
         } else {
-            let four = quad(words, at, units, nth, q, reader);
+            let four = quad(words, at, sub_blocks, nth, q, reader);
             prmt(four, 0x43u32.runtime(), comptime!(if pair % 2 == 0 { 0x4140u32 } else { 0x4342 }).runtime())
         };
         let centred = if comptime!(exact) { codes } else { multiply_add(codes, ONES.runtime(), less) };

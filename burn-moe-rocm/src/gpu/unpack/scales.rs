@@ -1,4 +1,4 @@
-//! Decoding a unit's scales, zeros and minima.
+//! Decoding a sub-block's scales, zeros and minima.
 
 use cubecl::prelude::*;
 use half::f16;
@@ -8,7 +8,7 @@ use super::{Origin, Reader, SUB_BLOCK_CHUNKS};
 use crate::packed::Packing;
 use crate::packed::packing::{Fine, Scales};
 
-/// What turns the codes of half a unit into values.
+/// What turns the codes of half a sub-block into values.
 #[derive(CubeType)]
 pub struct Affine {
     pub zero: f32,
@@ -55,41 +55,43 @@ fn affine(first: u32, second: u32, #[comptime] side: usize, #[comptime] packing:
     Affine { zero, scale, minimum }
 }
 
-/// The scales of one half of the units that were loaded to `words[at..]`, the first of which is `unit`.
+/// The scales of one half of the sub-blocks that were loaded to `words[at..]`, the first of which is `sub_block`.
 #[cube]
 pub fn of_half(
     words: &Array<u32>,
-    unit: usize,
+    sub_block: usize,
     #[comptime] at: usize,
-    #[comptime] units: usize,
+    #[comptime] sub_blocks: usize,
     #[comptime] half: usize,
     #[comptime] packing: Packing,
 ) -> Affine {
     let (first, second) = (comptime!(packing.fields[0]), comptime!(packing.fields[1]));
-    let (own, fields) =
-        (unit + comptime!(half / 2), comptime!(at + units * (packing.bits[0] + packing.bits[1]) + half / 2 * 2));
+    let (own, fields) = (
+        sub_block + comptime!(half / 2),
+        comptime!(at + sub_blocks * (packing.bits[0] + packing.bits[1]) + half / 2 * 2),
+    );
     affine(
-        entry(words[fields], own / first.units, first),
-        entry(words[comptime!(fields + 1)], own / second.units, second),
+        entry(words[fields], own / first.sub_blocks, first),
+        entry(words[comptime!(fields + 1)], own / second.sub_blocks, second),
         comptime!(half % 2),
         packing,
     )
 }
 
-/// The scale and zero of one column of a unit, found through the table of groups.
+/// The scale and zero of one column of a sub-block, found through the table of groups.
 #[cube]
 pub fn shuffled<W: Float, N: Size, T: Float, M: Size>(
     values: &[Vector<W, N>],
     tails: &[Vector<T, M>],
     origin: &Origin,
-    unit: usize,
+    sub_block: usize,
     #[comptime] column: usize,
     #[comptime] reader: Reader,
 ) -> Affine {
     let packing = comptime!(reader.packing);
     let (first, second) = (comptime!(packing.fields[0]), comptime!(packing.fields[1]));
-    let table =
-        comptime!(packing.rows_end() / 4) + (origin.expert * comptime!(packing.units()) + unit) * SUB_BLOCK_CHUNKS;
+    let table = comptime!(packing.rows_end() / 4)
+        + (origin.expert * comptime!(packing.sub_blocks()) + sub_block) * SUB_BLOCK_CHUNKS;
     let pair = u32::reinterpret(values[table + comptime!(column / 8)].extract(comptime!(column % 8 / 2)));
     let group = min(((pair >> comptime!(column as u32 % 2 * 16)) & 0xffff) as usize, comptime!(packing.groups() - 1));
     affine(

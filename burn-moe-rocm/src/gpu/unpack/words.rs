@@ -1,4 +1,4 @@
-//! Loading the words of some units into registers.
+//! Loading the words of some sub-blocks into registers.
 
 use cubecl::prelude::*;
 
@@ -7,7 +7,7 @@ use crate::gpu::intrinsics::Dialect;
 use crate::packed::Packing;
 use crate::packed::packing::Field;
 
-/// The registers that [`load_low`] and [`load_tail`] fill for each unit: its codes, and a word of each field.
+/// The registers that [`load_low`] and [`load_tail`] fill for each sub-block: its codes, and a word of each field.
 pub fn registers(packing: &Packing) -> usize {
     packing.bits[0] + packing.bits[1] + 2
 }
@@ -85,20 +85,20 @@ pub fn entry(word: u32, index: usize, #[comptime] field: Field) -> u32 {
     }
 }
 
-/// Loads the low bits of `units` units of the row at word `start`, from `unit` on, a multiple of `units`, into
-/// `out[at..]`.
+/// Loads the low bits of `sub_blocks` sub-blocks of the row at word `start`, from `sub_block` on, a multiple of
+/// `sub_blocks`, into `out[at..]`.
 #[cube]
 pub fn load_low<W: Float, N: Size>(
     values: &[Vector<W, N>],
     start: usize,
-    unit: usize,
+    sub_block: usize,
     out: &mut Array<u32>,
     #[comptime] at: usize,
-    #[comptime] units: usize,
+    #[comptime] sub_blocks: usize,
     #[comptime] reader: Reader,
 ) {
     let low = comptime!(reader.packing.bits[0]);
-    load_words::<W, N>(values, start + unit * low, out, at, comptime!(units * low), reader.dialect);
+    load_words::<W, N>(values, start + sub_block * low, out, at, comptime!(sub_blocks * low), reader.dialect);
 }
 
 /// Loads what follows them in `out`: their high bits, then the two fields of each.
@@ -106,25 +106,25 @@ pub fn load_low<W: Float, N: Size>(
 pub fn load_tail<W: Float, N: Size>(
     tails: &[Vector<W, N>],
     tail: usize,
-    unit: usize,
+    sub_block: usize,
     out: &mut Array<u32>,
     #[comptime] at: usize,
-    #[comptime] units: usize,
+    #[comptime] sub_blocks: usize,
     #[comptime] reader: Reader,
 ) {
     let (low, high) = (comptime!(reader.packing.bits[0]), comptime!(reader.packing.bits[1]));
     load_words::<W, N>(
         tails,
-        tail + unit * high,
+        tail + sub_block * high,
         out,
-        comptime!(at + units * low),
-        comptime!(units * high),
+        comptime!(at + sub_blocks * low),
+        comptime!(sub_blocks * high),
         reader.dialect,
     );
     #[unroll]
-    for i in 0..comptime!(2 * units) {
+    for i in 0..comptime!(2 * sub_blocks) {
         let field = comptime!(reader.packing.fields[i % 2]);
-        out[comptime!(at + units * (low + high) + i)] =
-            field_word::<W, N>(tails, tail, (unit + comptime!(i / 2)) / field.units, field, reader);
+        out[comptime!(at + sub_blocks * (low + high) + i)] =
+            field_word::<W, N>(tails, tail, (sub_block + comptime!(i / 2)) / field.sub_blocks, field, reader);
     }
 }

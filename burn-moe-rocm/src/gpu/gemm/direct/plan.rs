@@ -131,9 +131,9 @@ impl Plan {
 
     /// Where in shared memory an operand's tails start, in vectors. They follow the digits, as `[group, slot, row]`.
     pub fn tails(&self, operand: usize) -> usize {
-        let units = if self.int16 { self.slots() * self.problem.x.chunks() / SUB_BLOCK_CHUNKS } else { 0 };
+        let sub_blocks = if self.int16 { self.slots() * self.problem.x.chunks() / SUB_BLOCK_CHUNKS } else { 0 };
         let before: usize = [self.problem.weight, self.problem.up][..operand].iter().map(|it| it.tail_vectors()).sum();
-        units * int16::VECTORS + before * self.slots() * self.outputs()
+        sub_blocks * int16::VECTORS + before * self.slots() * self.outputs()
     }
 
     /// Vectors of shared memory for digits and tails.

@@ -44,7 +44,7 @@ pub fn launch(
             &client(x),
             grid(tiles * problem.weight.rows.div_ceil(tile.outputs(&problem))),
             // Vulkan wants the first axis to hold whole subgroups.
-            CubeDim::new_1d(tile.units() as u32),
+            CubeDim::new_1d(tile.threads() as u32),
             addresses([&scaled.values, weight, up, &out]),
             problem.weight.width(tile.rows_per_loader(&problem)),
             problem.up.width(tile.rows_per_loader(&problem)),
@@ -80,7 +80,7 @@ struct Share {
 
 impl Share {
     fn new(tile: &Tile, matrices: Matrices) -> Self {
-        let workers = matrices.workers(tile.units());
+        let workers = matrices.workers(tile.threads());
         Self {
             side: matrices.side,
             workers,
@@ -156,7 +156,7 @@ fn cooperative_tiles<F: Float, W: Float, U: Float, NW: Size, NU: Size, NO: Size>
             }
             sync_cube();
             for index in
-                range_stepped(UNIT_POS as usize, min(work.count - first, SIDE) * chunks, comptime!(tile.units()))
+                range_stepped(UNIT_POS as usize, min(work.count - first, SIDE) * chunks, comptime!(tile.threads()))
             {
                 let (token, chunk) = (index / chunks, index % chunks);
                 if work.column + chunk * CHUNK < problem.weight.rows {

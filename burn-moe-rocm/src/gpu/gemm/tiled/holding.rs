@@ -1,8 +1,8 @@
 //! Packed weights that go from memory to the matrix cores without leaving a lane.
 //!
-//! Each plane has weight rows of its own, and all of the tile's routes. A lane decodes one unit of each row that
-//! it supplies, and meets it with the same unit of the inputs, which alone are staged. So a slice of the depth has
-//! a unit for each of [`Cores::parts`](crate::gpu::cores::Cores::parts).
+//! Each plane has weight rows of its own, and all of the tile's routes. A lane decodes one sub-block of each row that
+//! it supplies, and meets it with the same sub-block of the inputs, which alone are staged. So a slice of the depth has
+//! a sub-block for each of [`Cores::parts`](crate::gpu::cores::Cores::parts).
 
 use cubecl::prelude::*;
 
@@ -55,7 +55,7 @@ impl<W: Float> Held<W> {
 
     fn spot(&self, step: usize, #[comptime] nth: usize) -> Spot {
         let (view, tile) = (comptime!(self.view), comptime!(self.tile));
-        Spot { expert: self.expert, row: self.first + own_row(nth, tile), piece: own_unit(step, view, tile) }
+        Spot { expert: self.expert, row: self.first + own_row(nth, tile), piece: own_sub_block(step, view, tile) }
     }
 
     fn load<N: Size>(&mut self, values: &[Vector<W, N>], step: usize) {
@@ -83,14 +83,14 @@ impl<W: Float> Held<W> {
     ) {
         #[unroll]
         for nth in 0..comptime!(self.count) {
-            let unit = self.rows.index(nth).decode::<F, N>(values, &self.spot(step, nth), 0usize);
-            put_unit::<F>(&unit, out, first, nth, comptime!(self.tile));
+            let sub_block = self.rows.index(nth).decode::<F, N>(values, &self.spot(step, nth), 0usize);
+            put_sub_block::<F>(&sub_block, out, first, nth, comptime!(self.tile));
         }
     }
 }
 
-/// Words in a decoded unit.
-pub const UNIT_WORDS: usize = SUB_BLOCK_CHUNKS * CHUNK / 2;
+/// Words in a decoded sub-block.
+pub const SUB_BLOCK_WORDS: usize = SUB_BLOCK_CHUNKS * CHUNK / 2;
 
 /// The `nth` row that this lane supplies, among its plane's rows of one weight.
 #[cube]
@@ -98,31 +98,31 @@ pub fn own_row(#[comptime] nth: usize, #[comptime] tile: Tile) -> usize {
     comptime!(nth / tile.cores.rows() * SIDE) + fragment::row(comptime!(nth % tile.cores.rows()), tile.cores)
 }
 
-/// This lane's unit of a slice. One past the depth repeats the last, and meets zeros.
+/// This lane's sub-block of a slice. One past the depth repeats the last, and meets zeros.
 #[cube]
-pub fn own_unit(step: usize, #[comptime] view: View, #[comptime] tile: Tile) -> usize {
-    let unit = step * comptime!(tile.cores.parts()) + fragment::part(tile.cores);
+pub fn own_sub_block(step: usize, #[comptime] view: View, #[comptime] tile: Tile) -> usize {
+    let sub_block = step * comptime!(tile.cores.parts()) + fragment::part(tile.cores);
     if comptime!(view.chunks().is_multiple_of(tile.chunks)) {
-        unit
+        sub_block
     } else {
-        min(unit, comptime!(view.chunks() / SUB_BLOCK_CHUNKS - 1))
+        min(sub_block, comptime!(view.chunks() / SUB_BLOCK_CHUNKS - 1))
     }
 }
 
-/// Puts a unit of that `nth` row into the fragments of the block's squares from `first` on.
+/// Puts a sub-block of that `nth` row into the fragments of the block's squares from `first` on.
 #[cube]
-pub fn put_unit<F: Float>(
-    unit: &Array<Chunk<F>>,
+pub fn put_sub_block<F: Float>(
+    sub_block: &Array<Chunk<F>>,
     out: &mut Array<u32>,
     #[comptime] first: usize,
     #[comptime] nth: usize,
     #[comptime] tile: Tile,
 ) {
     let rows = comptime!(tile.cores.rows());
-    let at = comptime!((first + nth / rows) * rows * UNIT_WORDS);
+    let at = comptime!((first + nth / rows) * rows * SUB_BLOCK_WORDS);
     #[unroll]
     for chunk in 0..SUB_BLOCK_CHUNKS {
-        fragment::put::<F>(unit[chunk], out, at, comptime!(nth % rows), chunk, tile.cores);
+        fragment::put::<F>(sub_block[chunk], out, at, comptime!(nth % rows), chunk, tile.cores);
     }
 }
 
@@ -159,17 +159,17 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
             ups.load::<NU>(up, step + 1);
         }
         sync_cube();
-        let mut decoded = Array::<u32>::new(comptime!(2 * tile.cores.rows() * UNIT_WORDS));
+        let mut decoded = Array::<u32>::new(comptime!(2 * tile.cores.rows() * SUB_BLOCK_WORDS));
         weights.decode::<F, NW>(weight, step, &mut decoded, 0usize);
         ups.decode::<F, NU>(up, step, &mut decoded, 1usize);
         multiply::<F>(&decoded, &*shared, 0usize, work, sums, tile);
     }
 }
 
-/// Where in a staged row a unit's chunk lies. The lanes that read at once then find theirs in different banks.
+/// Where in a staged row a sub-block's chunk lies. The lanes that read at once then find theirs in different banks.
 #[cube]
-fn staged_chunk(unit: usize, chunk: usize, #[comptime] tile: Tile) -> usize {
-    (chunk / 2 * comptime!(tile.cores.parts()) + unit) * 2 + chunk % 2
+fn staged_chunk(sub_block: usize, chunk: usize, #[comptime] tile: Tile) -> usize {
+    (chunk / 2 * comptime!(tile.cores.parts()) + sub_block) * 2 + chunk % 2
 }
 
 /// This thread's share of staging the inputs of a slice.
@@ -215,7 +215,7 @@ pub fn multiply<F: Float>(
     #[comptime] tile: Tile,
 ) {
     let (cores, block) = (comptime!(tile.cores), comptime!(tile.block()));
-    let square = comptime!(cores.rows() * UNIT_WORDS);
+    let square = comptime!(cores.rows() * SUB_BLOCK_WORDS);
     #[unroll]
     for i in 0..block.tokens {
         if comptime!(i == 0) || work.count > comptime!(i * SIDE) {

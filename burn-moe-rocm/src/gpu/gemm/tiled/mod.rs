@@ -85,7 +85,7 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
 
     let mut scales = Shared::<[f32]>::new_slice(tile.tokens);
     let mut members = Shared::<[u32]>::new_slice(tile.tokens);
-    for token in range_stepped(UNIT_POS as usize, tile.tokens, comptime!(tile.units())) {
+    for token in range_stepped(UNIT_POS as usize, tile.tokens, comptime!(tile.threads())) {
         let route = route_at(&order, &work, token);
         members[token] = route as u32;
         scales[token] = route_weight(&route_weights, route, work.expert < problem.experts);
@@ -122,7 +122,7 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     if comptime!(!tile.scatters) {
         sync_cube();
         let chunks = comptime!(outputs / CHUNK);
-        for index in range_stepped(UNIT_POS as usize, work.count * chunks, comptime!(tile.units())) {
+        for index in range_stepped(UNIT_POS as usize, work.count * chunks, comptime!(tile.threads())) {
             let (token, chunk) = (index / chunks, index % chunks);
             if work.column + chunk * CHUNK < problem.weight.rows {
                 let values = shared[token * comptime!(tile.output_pitch(&problem)) + chunk];

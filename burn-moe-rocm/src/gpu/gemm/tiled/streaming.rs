@@ -7,7 +7,7 @@
 
 use cubecl::prelude::*;
 
-use super::holding::{UNIT_WORDS, multiply, own_row, own_unit, put_unit, stage};
+use super::holding::{SUB_BLOCK_WORDS, multiply, own_row, own_sub_block, put_sub_block, stage};
 use super::tile::Tile;
 use super::work::{Work, block_origin};
 use crate::gpu::cores::SIDE;
@@ -24,9 +24,9 @@ const SECTOR: usize = 8;
 struct Strip {
     /// Its first word in a row.
     start: usize,
-    /// So many of its bytes belong to so many units.
+    /// So many of its bytes belong to so many sub-blocks.
     bytes: usize,
-    units: usize,
+    sub_blocks: usize,
     /// Words in a window, and the steps that it serves.
     window: usize,
     period: usize,
@@ -43,18 +43,18 @@ struct Strip {
 fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; 4] {
     let (packing, per_step) = (view.packing().expect("only packed weights are streamed"), tile.cores.parts());
     let [low, high] = packing.bits;
-    let fields = packing.fields.map(|field| (field.start, field.bytes, field.units));
+    let fields = packing.fields.map(|field| (field.start, field.bytes, field.sub_blocks));
     let mut next = 0;
-    [(0, 4 * low, 1), (packing.tail(), 4 * high, 1), fields[0], fields[1]].map(|(start, bytes, units)| {
+    [(0, 4 * low, 1), (packing.tail(), 4 * high, 1), fields[0], fields[1]].map(|(start, bytes, sub_blocks)| {
         let (window, words) =
-            ((per_step * bytes / 4).max(SECTOR), (packing.units().div_ceil(units) * bytes).div_ceil(4));
-        let period = 4 * window * units / (per_step * bytes.max(1));
+            ((per_step * bytes / 4).max(SECTOR), (packing.sub_blocks().div_ceil(sub_blocks) * bytes).div_ceil(4));
+        let period = 4 * window * sub_blocks / (per_step * bytes.max(1));
         let width = if bytes == 0 { 0 } else { (start % 4 + window.min(words)).div_ceil(4) };
         let slots = ((tile.stages - 1).div_ceil(period) + 1).min(words.div_ceil(window));
         let end = start / 4 + words.saturating_sub(1) / window * window / 4 + width;
         let first = next;
         next += slots * rows * width;
-        Strip { start, bytes, units, window, period, width, end, slots, first }
+        Strip { start, bytes, sub_blocks, window, period, width, end, slots, first }
     })
 }
 
@@ -82,7 +82,7 @@ impl Stream {
 
     /// Starts this thread's copies of the windows that `step` is the first to need.
     fn request(&mut self, values: &[Words], work: &Work, step: usize) {
-        let units = comptime!(self.tile.units());
+        let threads = comptime!(self.tile.threads());
         #[unroll]
         for nth in 0..4usize {
             let strip = comptime!(self.strips[nth]);
@@ -90,9 +90,9 @@ impl Stream {
             if step % strip.period == 0 {
                 let window = step / comptime!(strip.period);
                 #[unroll]
-                for round in 0..comptime!(count.div_ceil(units)) {
-                    let index = UNIT_POS as usize + comptime!(round * units);
-                    if comptime!((round + 1) * units <= count) || index < count {
+                for round in 0..comptime!(count.div_ceil(threads)) {
+                    let index = UNIT_POS as usize + comptime!(round * threads);
+                    if comptime!((round + 1) * threads <= count) || index < count {
                         let from = self.source(work, window, round, strip);
                         let to = strip.first + window % strip.slots * count + index;
                         // The windows of a field are many steps apart.
@@ -109,11 +109,11 @@ impl Stream {
 
     /// The vector that this thread copies in one round. Most strips need no clamps, and their rounds are evenly spaced.
     fn source(&self, work: &Work, window: usize, #[comptime] round: usize, #[comptime] strip: Strip) -> usize {
-        let (view, units, own) = (comptime!(self.view), comptime!(self.tile.units()), UNIT_POS as usize);
-        let (row, within) = if comptime!(units.is_multiple_of(strip.width)) {
-            (own / strip.width + comptime!(round * units / strip.width), own % strip.width)
+        let (view, threads, own) = (comptime!(self.view), comptime!(self.tile.threads()), UNIT_POS as usize);
+        let (row, within) = if comptime!(threads.is_multiple_of(strip.width)) {
+            (own / strip.width + comptime!(round * threads / strip.width), own % strip.width)
         } else {
-            ((own + comptime!(round * units)) / strip.width, (own + comptime!(round * units)) % strip.width)
+            ((own + comptime!(round * threads)) / strip.width, (own + comptime!(round * threads)) % strip.width)
         };
         let pitch = comptime!(view.row_stride / 4);
         let mut row = work.column + row;
@@ -127,7 +127,7 @@ impl Stream {
         work.expert * comptime!(view.expert_stride / 4) + comptime!(view.start / 4) + row * pitch + vector
     }
 
-    /// This lane's unit of each row that it supplies, into the fragments of the block's squares from `first` on.
+    /// This lane's sub-block of each row that it supplies, into the fragments of the block's squares from `first` on.
     fn decode<F: Float>(
         &self,
         values: &[Words],
@@ -138,7 +138,8 @@ impl Stream {
     ) {
         let (tile, reader) = (comptime!(self.tile), comptime!(self.view.reader().unwrap()));
         let [low, high] = comptime!(reader.packing.bits);
-        let origin = Origin { expert: 0usize, tail: 0usize, unit: own_unit(step, comptime!(self.view), tile) };
+        let origin =
+            Origin { expert: 0usize, tail: 0usize, sub_block: own_sub_block(step, comptime!(self.view), tile) };
         #[unroll]
         for nth in 0..comptime!(self.rows / tile.planes[1] / SIDE * tile.cores.rows()) {
             let row = first_row + own_row(nth, tile);
@@ -149,7 +150,8 @@ impl Stream {
                 if comptime!(strip.bytes > 0) {
                     let slot = step / strip.period % strip.slots;
                     let vector = strip.first + (slot * comptime!(self.rows) + row) * strip.width;
-                    let word = comptime!(strip.start % 4) + origin.unit / strip.units * strip.bytes / 4 % strip.window;
+                    let word = comptime!(strip.start % 4)
+                        + origin.sub_block / strip.sub_blocks * strip.bytes / 4 % strip.window;
                     let count = comptime!(strip.bytes.div_ceil(4));
                     unpack::load_words::<f32, Const<4>>(
                         &self.staged,
@@ -163,11 +165,18 @@ impl Stream {
                     words[at] = 0u32;
                 }
             }
-            let mut unit = Array::<Chunk<F>>::new(SUB_BLOCK_CHUNKS);
+            let mut sub_block = Array::<Chunk<F>>::new(SUB_BLOCK_CHUNKS);
             unpack::decode::<F, f32, Const<4>, f32, Const<4>>(
-                values, values, &origin, &words, &mut unit, 0usize, 1usize, reader,
+                values,
+                values,
+                &origin,
+                &words,
+                &mut sub_block,
+                0usize,
+                1usize,
+                reader,
             );
-            put_unit::<F>(&unit, out, first, nth, tile);
+            put_sub_block::<F>(&sub_block, out, first, nth, tile);
         }
     }
 }
@@ -206,7 +215,7 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         commit();
         if requested >= ahead {
             let step = requested - ahead;
-            let mut decoded = Array::<u32>::new(comptime!(2 * tile.cores.rows() * UNIT_WORDS));
+            let mut decoded = Array::<u32>::new(comptime!(2 * tile.cores.rows() * SUB_BLOCK_WORDS));
             weights.decode::<F>(weight, staged_row / operands, step, &mut decoded, 0usize);
             ups.decode::<F>(up, staged_row / operands, step, &mut decoded, 1usize);
             multiply::<F>(&decoded, &*shared, step % tile.stages * comptime!(tile.stage()), work, sums, tile);

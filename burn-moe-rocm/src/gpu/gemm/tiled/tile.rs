@@ -85,8 +85,8 @@ impl Tile {
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
         let aligned = [problem.x, problem.weight, problem.up].iter().all(|view| view.access == Access::AlongDepth);
         let as_stored = dtypes[1..].iter().all(|&stored| stored == dtypes[0]);
-        // In a slice of one unit, all threads read the same part of a table of groups. AMD keeps that in scalar
-        // registers, and spills some. F32 has no room in shared memory for two units.
+        // In a slice of one sub-block, all threads read the same part of a table of groups. AMD keeps that in scalar
+        // registers, and spills some. F32 has no room in shared memory for two sub-blocks.
         let plain_depth = if shuffled && dtypes[0] != DType::F32 { 64 } else { 32 };
         let (rows, depth, planes) = match (cores, tokens) {
             (Cores::Plain, 16) => (128, plain_depth, [1, 4]),
@@ -103,7 +103,8 @@ impl Tile {
             && as_stored
             && aligned
             && problem.weight.depth.is_multiple_of(depth);
-        // A warpgroup for each 64 routes. Two have a multiprocessor to themselves, so they need enough rows to fill the grid.
+        // A warpgroup for each 64 routes. Two have a multiprocessor to themselves, so they need enough rows to fill the
+        // grid.
         if copies && hardware.warpgroups && tokens >= 64 && problem.operands() * problem.weight.rows >= 512 {
             let (rows, planes) = (2 * tokens, [tokens / SIDE, 1]);
             return Self {
@@ -125,7 +126,7 @@ impl Tile {
     }
 
     /// The tile of the kernel for cooperative matrices. That has its own way to divide the product, so the planes
-    /// here only count its threads: 128, which each take one unit of a packed gate.
+    /// here only count its threads: 128, which each take one sub-block of a packed gate.
     pub fn cooperative(tokens: usize) -> Self {
         Self {
             tokens,
@@ -142,13 +143,13 @@ impl Tile {
         }
     }
 
-    pub fn units(&self) -> usize {
+    pub fn threads(&self) -> usize {
         self.planes[0] * self.planes[1] * self.plane
     }
 
     /// Rows that the workgroup's threads cover when each takes one chunk.
     pub fn loaders(&self) -> usize {
-        self.units() / self.chunks
+        self.threads() / self.chunks
     }
 
     /// Columns of the output.
