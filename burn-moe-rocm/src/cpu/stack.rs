@@ -29,7 +29,7 @@ pub struct Inputs<'a> {
     weight: &'a Stack,
     values: &'a [f32],
     #[cfg(target_arch = "x86_64")]
-    digits: Option<Int16Rows>,
+    quantised: Option<Int16Rows>,
 }
 
 impl Inputs<'_> {
@@ -41,17 +41,20 @@ impl Inputs<'_> {
             return product(&x(), weight.matrix(expert).narrow(first, out[0].len()), out);
         };
         #[cfg(target_arch = "x86_64")]
-        if let (Some(digits), Some(encoding)) = (&self.digits, weight.blocks)
+        if let (Some(quantised), Some(encoding)) = (&self.quantised, weight.blocks)
             && chosen.len() <= FEW_INPUTS
             && int16::reads(encoding)
         {
             let blocks = weight.block_rows(packing, expert, first, out[0].len());
-            return chosen.iter().zip(out).for_each(|(&row, out)| digits.multiply_blocks(row, encoding, blocks, out));
+            return chosen
+                .iter()
+                .zip(out)
+                .for_each(|(&row, out)| quantised.multiply_blocks(row, encoding, blocks, out));
         }
         weight.with_packed(packing, expert, first, out[0].len(), |rows| {
             #[cfg(target_arch = "x86_64")]
-            if let Some(digits) = &self.digits {
-                return digits.multiply(chosen, rows, out);
+            if let Some(quantised) = &self.quantised {
+                return quantised.multiply(chosen, rows, out);
             }
             multiply_decoded(&x(), rows, out);
         });
@@ -118,7 +121,7 @@ impl Stack {
             weight: self,
             values,
             #[cfg(target_arch = "x86_64")]
-            digits: self.packing.filter(|_| relaxed).and_then(|packing| Int16Rows::new(values, &packing)),
+            quantised: self.packing.filter(|_| relaxed).and_then(|packing| Int16Rows::new(values, &packing)),
         }
     }
 

@@ -1,5 +1,5 @@
-//! GGML's commonest blocks times one row of digits, read where they lie. For so few inputs, repacking a row would
-//! take longer than the product, and the memory would idle during that.
+//! GGML's commonest blocks times one row of int16 activations, read where they lie. For so few inputs, repacking a row
+//! would take longer than the product, and the memory would idle during that.
 
 use std::marker::PhantomData;
 
@@ -133,7 +133,7 @@ impl<B: Bytes, F: Format> Block<B> for Stored<'_, F> {
     }
 }
 
-/// How a group's codes get from a [`Part`] into the order of the digits.
+/// How a group's codes get from a [`Part`] into the order of the int16 activations.
 struct Gather {
     /// The first byte to load, and whether the group's runs go on into a second vector.
     start: usize,

@@ -1,4 +1,4 @@
-//! Activations as digits.
+//! Activations quantised to int16.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
@@ -7,12 +7,12 @@ use super::vectors::{Bytes, Work};
 use crate::packed::packing::{Fine, LARGEST_INT16, Packing, SUB_BLOCK, Scales};
 use crate::pages;
 
-/// The vectors that a group of sub-blocks takes: four of digits, each word's scale, and what the packing's zero takes
-/// from that word's product.
+/// The vectors that a group of sub-blocks takes: four of int16 activations, each word's scale, and what the packing's
+/// zero takes from that word's product.
 pub const GROUP: usize = 6;
 
 /// Whether codes of these widths can have a scale for each half of a sub-block. Its second and third eights then change
-/// places, in codes and digits alike, so that two of its words hold one half and two the other.
+/// places, in codes and int16 activations alike, so that two of its words hold one half and two the other.
 pub const fn splits_words([low, high]: [usize; 2]) -> bool {
     low == 2 || high == 2
 }

@@ -1,6 +1,6 @@
 //! Relaxed products in integers, on x86.
 //!
-//! As on a GPU, a sub-block of activations becomes one scale and 16-bit integers, their *digits*. Codes are multiplied
+//! As on a GPU, a sub-block of activations is quantised to int16 with one scale. Codes are multiplied
 //! as they are, and scales, zeros and minima are applied to the sums.
 
 mod blocks;
@@ -106,10 +106,10 @@ mod tests {
             let packing = &Packing::new(encoding, [1, 35, depth]).unwrap();
             let (words, x) = (&random_words(packing), (0..11 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>());
             let sets = [avx2(&x, packing), Int16Rows::new(&x, packing).unwrap()];
-            for (digits, count) in sets.iter().flat_map(|set| (1..=11).map(move |count| (set, count))) {
+            for (quantised, count) in sets.iter().flat_map(|set| (1..=11).map(move |count| (set, count))) {
                 let (chosen, mut found): (Vec<_>, _) = ((11 - count..11).rev().collect(), vec![0.0; 35 * count]);
                 let rows = PackedRows { packing, words, first: 0, dtype: DType::F32 };
-                digits.multiply(&chosen, rows, &mut found.chunks_mut(35).collect::<Vec<_>>());
+                quantised.multiply(&chosen, rows, &mut found.chunks_mut(35).collect::<Vec<_>>());
                 for (input, found) in chosen.iter().zip(found.chunks(35)) {
                     assert_products(found, &expand(packing, words, 0..35), &x[input * depth..][..depth], encoding);
                 }

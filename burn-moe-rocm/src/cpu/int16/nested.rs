@@ -1,5 +1,5 @@
-//! Blocks of the K types times one row of digits. Their scales are decoded in registers, between the codes, so the
-//! memory is read at an even pace. Everything here must be inlined into [`Bytes::run`].
+//! Blocks of the K types times one row of int16 activations. Their scales are decoded in registers, between the codes,
+//! so the memory is read at an even pace. Everything here must be inlined into [`Bytes::run`].
 
 use bytemuck::cast;
 use pulp::Simd;
@@ -36,7 +36,7 @@ const NEIGHBOURS: u128 = 0x0b0a_0908_0f0e_0d0c_0302_0100_0706_0504;
 #[derive(Clone, Copy)]
 pub struct Sum<'a, B: Bytes> {
     bytes: B,
-    digits: &'a [[B::Vector; GROUP]],
+    quantised: &'a [[B::Vector; GROUP]],
     pairs: &'a [[B::Vector; 2]],
     total: Floats<B>,
 }
@@ -44,14 +44,19 @@ pub struct Sum<'a, B: Bytes> {
 impl<'a, B: Bytes> Sum<'a, B> {
     #[inline(always)]
     pub fn new(bytes: B, inputs: &'a Inputs<B>, chosen: usize) -> Self {
-        Self { bytes, digits: inputs.row(chosen).0, pairs: inputs.pairs(chosen), total: bytes.simd().splat_f32s(0.0) }
+        Self {
+            bytes,
+            quantised: inputs.row(chosen).0,
+            pairs: inputs.pairs(chosen),
+            total: bytes.simd().splat_f32s(0.0),
+        }
     }
 
     /// Adds the row's block number `at`.
     #[inline(always)]
     pub fn add<K: Block<B>>(&mut self, at: usize, block: &K) {
         let (bytes, simd, per_block) = (self.bytes, self.bytes.simd(), BLOCK / B::SUB_BLOCKS);
-        let (x, (scales, factors)) = (&self.digits[at * per_block..][..per_block], block.scales());
+        let (x, (scales, factors)) = (&self.quantised[at * per_block..][..per_block], block.scales());
         let scales = bytes.repeat(scales);
         if matches!(K::ORDER, Order::Halves) {
             let mut sum = by_halves::<B, K, 0>(bytes, block, scales, x, simd.splat_f32s(0.0));

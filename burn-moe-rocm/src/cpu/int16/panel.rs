@@ -1,5 +1,5 @@
-//! Packed rows times many rows of digits. Two vectors' worth of rows at a time are turned into a panel, where each lane
-//! is a row. A scale then costs one step for a whole sub-block, and nothing is added across lanes.
+//! Packed rows times many rows of int16 activations. Two vectors' worth of rows at a time are turned into a panel,
+//! where each lane is a row. A scale then costs one step for a whole sub-block, and nothing is added across lanes.
 
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 use pulp::Simd;
@@ -159,8 +159,8 @@ impl<B: Bytes> Pass<'_, B> {
         let mut x: [&[[B::Vector; GROUP]]; T] = [&[]; T];
         let mut summed: [&[f32]; T] = [&[]; T];
         for t in 0..T {
-            let (digits, sums) = self.inputs.row(self.chosen[t.min(self.chosen.len() - 1)]);
-            (x[t], summed[t]) = (digits, &sums[..runs]);
+            let (quantised, sums) = self.inputs.row(self.chosen[t.min(self.chosen.len() - 1)]);
+            (x[t], summed[t]) = (quantised, &sums[..runs]);
         }
         let mut totals = [Column::<Floats<B>>::zeroed(); MOST_INPUTS];
         if has_bases(packing) || self.panel.zero_left() != 0.0 {
@@ -182,13 +182,13 @@ impl<B: Bytes> Pass<'_, B> {
                 for word in 0..WORDS {
                     let codes = codes[word * B::OPERANDS + vector % B::OPERANDS];
                     for t in 0..T {
-                        let digits = bytes.splat_word(&x[t][group][vector], first + word);
+                        let quantised = bytes.splat_word(&x[t][group][vector], first + word);
                         for (sum, codes) in sums[t].iter_mut().zip(codes) {
-                            // Where operands come round again, they meet the low digits.
+                            // Where operands come round again, they meet the activations' low bytes.
                             if vector == B::OPERANDS && word == 0 {
                                 *sum = cast(simd.wrapping_dyn_shl_u32s(cast(*sum), simd.splat_u32s(8)));
                             }
-                            *sum = bytes.add_products(*sum, codes, digits);
+                            *sum = bytes.add_products(*sum, codes, quantised);
                         }
                     }
                 }

@@ -1,4 +1,4 @@
-//! Packed rows times some rows of digits, on one thread.
+//! Packed rows times some rows of int16 activations, on one thread.
 
 use burn::tensor::DType;
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
@@ -95,8 +95,8 @@ impl<B: Bytes> Product<'_, '_, B> {
         let mut x: [&[[B::Vector; GROUP]]; T] = [&[]; T];
         let mut sums: [Floats<B>; T] = [simd.splat_f32s(0.0); T];
         for t in 0..T {
-            let (digits, halves) = self.inputs.row(self.chosen[first + t]);
-            x[t] = digits;
+            let (quantised, halves) = self.inputs.row(self.chosen[first + t]);
+            x[t] = quantised;
             let bases = if has_bases(packing) { &affine[summed..] } else { &[] };
             for (half, &base) in halves[..summed * B::LANES].chunks_exact(B::LANES).zip(bases) {
                 sums[t] = simd.mul_add_e_f32s(cast(bytes.load(half)), cast(base), sums[t]);

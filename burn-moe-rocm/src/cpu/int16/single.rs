@@ -1,5 +1,5 @@
-//! The commonest packings times a single row of digits, which is most of decoding. Scales are decoded between the
-//! codes, and two rows are read side by side. Everything here must be inlined into [`Bytes::run`].
+//! The commonest packings times a single row of int16 activations, which is most of decoding. Scales are decoded
+//! between the codes, and two rows are read side by side. Everything here must be inlined into [`Bytes::run`].
 
 use bytemuck::{cast, cast_slice};
 use pulp::Simd;

@@ -42,15 +42,17 @@ pub trait Bytes: Copy + Send + Sync {
     fn interleave_words(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
     /// Those of the first `2 · SUB_BLOCKS` words that `indices` name.
     fn spread_words(self, words: &[u32], indices: Self::Vector) -> Self::Vector;
-    /// A sub-block's digits, as [`dot`](Self::dot) takes them: 128 bits of each of four vectors.
-    fn arrange(digits: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4];
-    /// For each word, its eight products of an unsigned code and a value's digits. In each 128 bits, the first vector
-    /// of codes meets the first 16 digits that were [`arrange`](Self::arrange)d, and the second the rest.
-    fn dot(self, codes: [Self::Vector; 2], digits: [Self::Vector; 4]) -> Self::Vector;
-    /// Codes as they meet vectors of digits, in the first `OPERANDS / 2` places. If `SIGNED`, they are less `zero`.
+    /// A sub-block's int16 activations, as [`dot`](Self::dot) takes them: 128 bits of each of four vectors.
+    fn arrange(quantised: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4];
+    /// For each word, its eight products of an unsigned code and an int16 activation. In each 128 bits, the first
+    /// vector of codes meets the first 16 int16 activations that were [`arrange`](Self::arrange)d, and the second the
+    /// rest.
+    fn dot(self, codes: [Self::Vector; 2], quantised: [Self::Vector; 4]) -> Self::Vector;
+    /// Codes as they meet vectors of int16 activations, in the first `OPERANDS / 2` places. If `SIGNED`, they are less
+    /// `zero`.
     fn operands(self, codes: Self::Vector, zero: u8) -> [Self::Vector; 2];
-    /// Adds to each word the products of that word's operands and digits.
-    fn add_products(self, sums: Self::Vector, operands: Self::Vector, digits: Self::Vector) -> Self::Vector;
+    /// Adds to each word the products of that word's operands and int16 activations.
+    fn add_products(self, sums: Self::Vector, operands: Self::Vector, quantised: Self::Vector) -> Self::Vector;
     fn to_floats(self, words: Self::Vector) -> Floats<Self>;
     /// In every 128 bits.
     fn repeat(self, bytes: u128) -> Self::Vector;
@@ -98,7 +100,7 @@ pub trait Work<B> {
     fn with(self, bytes: B);
 }
 
-/// AVX2. Its products of bytes saturate, so it widens the codes, and a value is one digit of 16 bits.
+/// AVX2. Its products of bytes saturate, so it widens the codes, and multiplies each int16 activation whole.
 #[derive(Clone, Copy)]
 pub struct Avx2(V3);
 
@@ -168,10 +170,10 @@ impl Bytes for Avx2 {
     }
 
     #[inline(always)]
-    fn arrange(digits: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4] {
+    fn arrange(quantised: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4] {
         let mut out = [[0i16; 8]; 4];
-        for (at, &digit) in digits.iter().enumerate() {
-            out[at / 16 * 2 + at % 2][at % 16 / 2] = digit as i16;
+        for (at, &value) in quantised.iter().enumerate() {
+            out[at / 16 * 2 + at % 2][at % 16 / 2] = value as i16;
         }
         cast(out)
     }
@@ -190,8 +192,8 @@ impl Bytes for Avx2 {
     }
 
     #[inline(always)]
-    fn add_products(self, sums: __m256i, operands: __m256i, digits: __m256i) -> __m256i {
-        self.0.avx2._mm256_add_epi32(sums, self.0.avx2._mm256_madd_epi16(operands, digits))
+    fn add_products(self, sums: __m256i, operands: __m256i, quantised: __m256i) -> __m256i {
+        self.0.avx2._mm256_add_epi32(sums, self.0.avx2._mm256_madd_epi16(operands, quantised))
     }
 
     #[inline(always)]
@@ -219,7 +221,7 @@ impl Bytes for Avx2 {
     }
 }
 
-/// AVX-512 with VNNI. A value is two digits, each a signed byte.
+/// AVX-512 with VNNI. Each int16 activation is split into a high and a low byte, both signed.
 #[derive(Clone, Copy)]
 pub struct Vnni(V4, Avx2);
 
@@ -280,9 +282,9 @@ impl Bytes for Vnni {
     }
 
     #[inline(always)]
-    fn arrange(digits: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4] {
+    fn arrange(quantised: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4] {
         let (mut high, mut low) = ([0u8; SUB_BLOCK], [0u8; SUB_BLOCK]);
-        for (at, &whole) in digits.iter().enumerate() {
+        for (at, &whole) in quantised.iter().enumerate() {
             (high[at], low[at]) = ((whole.wrapping_add(128) >> 8) as u8, whole as u8);
         }
         cast([high, low])
@@ -300,9 +302,9 @@ impl Bytes for Vnni {
     }
 
     #[inline(always)]
-    fn add_products(self, sums: __m512i, operands: __m512i, digits: __m512i) -> __m512i {
+    fn add_products(self, sums: __m512i, operands: __m512i, quantised: __m512i) -> __m512i {
         // SAFETY: `try_new` has found VNNI.
-        unsafe { _mm512_dpbusd_epi32(sums, operands, digits) }
+        unsafe { _mm512_dpbusd_epi32(sums, operands, quantised) }
     }
 
     #[inline(always)]

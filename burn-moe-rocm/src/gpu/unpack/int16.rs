@@ -1,7 +1,8 @@
 //! Dot products in integers, which take codes as they are.
 //!
-//! A sub-block of activations becomes 16-bit integers and one scale, and each integer two signed bytes, its *digits*.
-//! That is eight bits finer than BF16 for the sub-block's largest value, and two instructions take four codes.
+//! A sub-block of activations is quantised to int16 with one scale, and each int16 is split into a high and a low byte,
+//! both signed. That is eight bits finer than BF16 for the sub-block's largest value, and two instructions take four
+//! codes.
 
 use cubecl::prelude::*;
 
@@ -11,7 +12,7 @@ use crate::gpu::intrinsics::{Dialect, dot4, permute, prmt};
 use crate::gpu::launch::{CHUNK, Chunk, Words};
 use crate::packed::packing::LARGEST_INT16;
 
-/// The vectors that a sub-block takes: the high and the low digits of each half, then its scale and the sum of each
+/// The vectors that a sub-block takes: the high and the low bytes of each half, then its scale and the sum of each
 /// half. An odd number puts neighbouring sub-blocks in different banks.
 pub const VECTORS: usize = 5;
 
@@ -41,7 +42,7 @@ pub fn stage(
     let mut low_total = 0i32;
     #[unroll]
     for q in 0..4usize {
-        // Adding 1.5·2²³ rounds to an integer in the low bits. With 128 more, its second byte is the high digit.
+        // Adding 1.5·2²³ rounds to an integer in the low bits. With 128 more, its second byte is the int16's high byte.
         let mut rounded = Array::<u32>::new(4usize);
         #[unroll]
         for i in 0..4usize {
@@ -71,29 +72,36 @@ pub fn stage(
     }
 }
 
-/// The four digits that meet a sub-block's codes numbered `q`, from the vector `first` and the same of the other half.
+/// The four activation bytes that meet a sub-block's codes numbered `q`, from the vector `first` and the same of the
+/// other half.
 #[cube]
-fn partners(digits: &Array<Words>, #[comptime] first: usize, #[comptime] q: usize, #[comptime] reader: Reader) -> u32 {
+fn partners(
+    quantised: &Array<Words>,
+    #[comptime] first: usize,
+    #[comptime] q: usize,
+    #[comptime] reader: Reader,
+) -> u32 {
     if comptime!(reader.looks_up_runs()) {
-        // A run alternates between the halves. Int16Rows serve several rows, so it is cheaper to reorder them.
-        let (early, late) = (digits[first].extract(comptime!(q % 4)), digits[first + 2].extract(comptime!(q % 4)));
+        // A run alternates between the halves. Activations serve several rows, so it is cheaper to reorder them.
+        let (early, late) =
+            (quantised[first].extract(comptime!(q % 4)), quantised[first + 2].extract(comptime!(q % 4)));
         prmt(
             u32::reinterpret(early),
             u32::reinterpret(late),
             comptime!(if q < 4 { 0x5140u32 } else { 0x7362 }).runtime(),
         )
     } else {
-        u32::reinterpret(digits[comptime!(first + q / 4 * 2)].extract(comptime!(q % 4)))
+        u32::reinterpret(quantised[comptime!(first + q / 4 * 2)].extract(comptime!(q % 4)))
     }
 }
 
-/// `sum` plus the dot product of `digits` and the sub-blocks that were loaded to `words[at..]`, which are not
+/// `sum` plus the dot product of `quantised` and the sub-blocks that were loaded to `words[at..]`, which are not
 /// shuffled. Scales, zeros and minima are applied to the sums.
 #[cube]
 pub fn dot(
     words: &Array<u32>,
     sub_block: usize,
-    digits: &Array<Words>,
+    quantised: &Array<Words>,
     sum: f32,
     #[comptime] at: usize,
     #[comptime] sub_blocks: usize,
@@ -109,7 +117,7 @@ pub fn dot(
     #[unroll]
     for group in 0..comptime!(2 * sub_blocks / halves) {
         let (first, nth) = (comptime!(group * halves), comptime!(group * halves / 2));
-        let sizes = digits[comptime!(nth * VECTORS + 4)];
+        let sizes = quantised[comptime!(nth * VECTORS + 4)];
         let mut high = 0i32;
         let mut low = 0i32;
         #[unroll]
@@ -119,8 +127,8 @@ pub fn dot(
             } else {
                 quad(words, at, sub_blocks, nth, q, reader)
             } ^ flip;
-            high = dot4(codes, partners(digits, comptime!(nth * VECTORS), q, reader), high, reader.dialect);
-            low = dot4(codes, partners(digits, comptime!(nth * VECTORS + 1), q, reader), low, reader.dialect);
+            high = dot4(codes, partners(quantised, comptime!(nth * VECTORS), q, reader), high, reader.dialect);
+            low = dot4(codes, partners(quantised, comptime!(nth * VECTORS + 1), q, reader), low, reader.dialect);
         }
         let total = if comptime!(halves == 1) {
             sizes.extract(comptime!(1 + first % 2))

@@ -11,7 +11,7 @@ const TEAM: usize = 32;
 const SMALL_TEAM: usize = 8;
 /// The 128-bit loads of weights that a lane has in flight, which is what hides the memory's latency.
 const IN_FLIGHT: usize = 8;
-/// Rows of packed weights that must share a workgroup's digits to pay for making them.
+/// Rows of packed weights that must share a workgroup's int16 activations to pay for quantising them.
 const SHARING_ROWS: usize = 16;
 /// More shared memory than this leaves too few workgroups resident on any device.
 const MOST_SHARED: usize = 56 << 10;
@@ -129,14 +129,15 @@ impl Plan {
         self.steps().div_ceil(self.steps().div_ceil(most))
     }
 
-    /// Where in shared memory an operand's tails start, in vectors. They follow the digits, as `[group, slot, row]`.
+    /// Where in shared memory an operand's tails start, in vectors. They follow the int16 activations, as
+    /// `[group, slot, row]`.
     pub fn tails(&self, operand: usize) -> usize {
         let sub_blocks = if self.int16 { self.slots() * self.problem.x.chunks() / SUB_BLOCK_CHUNKS } else { 0 };
         let before: usize = [self.problem.weight, self.problem.up][..operand].iter().map(|it| it.tail_vectors()).sum();
         sub_blocks * int16::VECTORS + before * self.slots() * self.outputs()
     }
 
-    /// Vectors of shared memory for digits and tails.
+    /// Vectors of shared memory for int16 activations and tails.
     pub fn staged(&self) -> usize {
         self.tails(self.problem.operands())
     }

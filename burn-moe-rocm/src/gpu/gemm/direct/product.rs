@@ -142,7 +142,7 @@ fn stage_tails<W: Float, N: Size>(
     }
 }
 
-/// The workgroup turns the inputs of all its slots into digits, a thread for each half of a sub-block.
+/// The workgroup quantises the inputs of all its slots to int16, a thread for each half of a sub-block.
 #[cube]
 fn stage_int16<F: Float, N: Size>(
     x: &[Vector<F, N>],

@@ -133,7 +133,7 @@ fn inside(spot: &Spot, #[comptime] step: usize, #[comptime] plan: Plan) -> bool 
 #[derive(CubeType)]
 struct Inputs {
     chunks: Array<Chunk<f32>>,
-    digits: Array<Words>,
+    quantised: Array<Words>,
     #[cube(comptime)]
     plan: Plan,
 }
@@ -162,7 +162,7 @@ impl Inputs {
                 chunks[i] = Chunk::<f32>::cast_from(loaded[comptime!(step * plan.span + i)]);
             }
         }
-        Inputs { chunks, digits: read, plan }
+        Inputs { chunks, quantised: read, plan }
     }
 
     /// Adds its products with the rows of one operand to their sums.
@@ -184,7 +184,7 @@ impl Inputs {
             let at = comptime!(operand * plan.rows + row);
             fetched.load_tail::<f32, Const<4>>(staged, tail, spot, row);
             if comptime!(plan.int16) {
-                sums[at] = fetched.dot_int16(&self.digits, spot, sums[at], row);
+                sums[at] = fetched.dot_int16(&self.quantised, spot, sums[at], row);
             } else {
                 let decoded = fetched.decode_with::<F, N, f32, Const<4>>(values, staged, tail, spot, row);
                 #[unroll]
