@@ -1,7 +1,7 @@
 //! Tiles on Vulkan's cooperative matrices.
 //!
-//! Weights are dequantised to F16 on their way into shared memory, as in `decoding`. Each worker multiplies all of the
-//! tile's routes by its share of the weight rows. The sums then go back through shared memory for the epilogue.
+//! Weights are dequantised to F16 on their way into shared memory, as in `shared_dequant`. Each worker multiplies all
+//! of the tile's routes by its share of the weight rows. The sums then go back through shared memory for the epilogue.
 //!
 //! Chunks of F16 are declared as [`Words`], which move 16 bytes at a time. SPIR-V's vectors of F16 have only 8.
 
@@ -11,7 +11,7 @@ use cubecl::cmma::{self, Matrix};
 use cubecl::prelude::*;
 use half::f16;
 
-use super::decoding::{Slice, input_chunk, stage_inputs};
+use super::shared_dequant::{Slice, input_chunk, stage_inputs};
 use super::tile::Tile;
 use super::work::{assigned, route_at, x_starts};
 use crate::gpu::cooperative::{Matrices, left, right, store, zero_sums};

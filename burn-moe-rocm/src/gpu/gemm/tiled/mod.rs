@@ -1,11 +1,11 @@
 //! The tiled schedule, for many tokens: a workgroup multiplies some of one expert's routes by some of
 //! its rows, a slice of the depth at a time, through shared memory.
 
+mod async_dequant;
+mod async_plain;
 pub mod cooperative;
-mod copying;
-mod decoding;
-mod holding;
-mod streaming;
+mod register_dequant;
+mod shared_dequant;
 pub mod tile;
 mod warpgroups;
 mod work;
@@ -95,18 +95,18 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
         let (starts, staged) = (x_starts(&order, &work, problem, tile), &mut shared);
         let (work, sums) = (&work, &mut sums);
         match comptime!(tile.way) {
-            Way::Copying => {
-                copying::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
-            }
-            Way::Decoding => {
-                decoding::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
-            }
-            Way::Streaming => {
-                streaming::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
-            }
-            Way::Holding => {
-                holding::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
-            }
+            Way::AsyncPlain => async_plain::accumulate::<F, W, U, NX, NW, NU>(
+                x, weight, up, work, &starts, staged, sums, problem, tile,
+            ),
+            Way::SharedDequant => shared_dequant::accumulate::<F, W, U, NX, NW, NU>(
+                x, weight, up, work, &starts, staged, sums, problem, tile,
+            ),
+            Way::AsyncDequant => async_dequant::accumulate::<F, W, U, NX, NW, NU>(
+                x, weight, up, work, &starts, staged, sums, problem, tile,
+            ),
+            Way::RegisterDequant => register_dequant::accumulate::<F, W, U, NX, NW, NU>(
+                x, weight, up, work, &starts, staged, sums, problem, tile,
+            ),
             Way::Warpgroups => {
                 warpgroups::accumulate::<F, W, U, NX, NW, NU>(x, weight, up, work, &starts, staged, sums, problem, tile)
             }
@@ -153,7 +153,7 @@ fn finish<F: Float, N: Size>(
     for i in 0..block.tokens {
         #[unroll]
         for nth in 0..comptime!(block.per_lane() * tile.present / tile.tokens) {
-            let (down, across) = if comptime!(tile.way.holds_weights()) {
+            let (down, across) = if comptime!(tile.way.dequantises_in_registers()) {
                 let (row, token) = fragment::position::<F>(nth, block.cores);
                 (token, row)
             } else {

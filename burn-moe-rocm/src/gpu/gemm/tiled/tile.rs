@@ -13,17 +13,17 @@ use crate::gpu::unpack::SUB_BLOCK_CHUNKS;
 /// How weights reach the matrix cores. Each has its module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Way {
-    Copying,
-    Decoding,
-    Holding,
-    Streaming,
+    AsyncPlain,
+    SharedDequant,
+    RegisterDequant,
+    AsyncDequant,
     Warpgroups,
 }
 
 impl Way {
     /// Whether weights are decoded by the lanes that multiply them.
-    pub fn holds_weights(self) -> bool {
-        matches!(self, Self::Holding | Self::Streaming)
+    pub fn dequantises_in_registers(self) -> bool {
+        matches!(self, Self::RegisterDequant | Self::AsyncDequant)
     }
 }
 
@@ -56,7 +56,8 @@ pub struct Tile {
 pub fn tokens(hardware: &Hardware, mean_routes: usize, problem: &Problem) -> usize {
     // A decoder leaves no registers for more.
     let most = if hardware.is_roomy() && problem.weight.packing().is_none() { 128 } else { 64 };
-    let least = if packed_way(problem, hardware) == Some(Way::Streaming) && mean_routes < 4 { SIDE / 2 } else { SIDE };
+    let least =
+        if packed_way(problem, hardware) == Some(Way::AsyncDequant) && mean_routes < 4 { SIDE / 2 } else { SIDE };
     (mean_routes + mean_routes / 4).next_power_of_two().clamp(least, most)
 }
 
@@ -65,7 +66,11 @@ fn packed_way(problem: &Problem, hardware: &Hardware) -> Option<Way> {
     let packed = [problem.weight, problem.up].iter().all(|view| view.packing().is_some() && !view.is_shuffled());
     // Two lanes of RDNA 3 supply each value, and would both have to decode it.
     let suits = problem.x.access == Access::AlongDepth && !matches!(hardware.cores, Cores::Plain | Cores::Wmma(1));
-    (packed && suits).then_some(if hardware.copies && hardware.is_roomy() { Way::Streaming } else { Way::Holding })
+    (packed && suits).then_some(if hardware.copies && hardware.is_roomy() {
+        Way::AsyncDequant
+    } else {
+        Way::RegisterDequant
+    })
 }
 
 impl Tile {
@@ -76,7 +81,7 @@ impl Tile {
         let shuffled = problem.weight.is_shuffled() || problem.up.is_shuffled();
         let tokens = present.max(SIDE);
         if let Some(way) = packed_way(problem, hardware) {
-            let (chunks, copies) = (cores.parts() * SUB_BLOCK_CHUNKS, way == Way::Streaming);
+            let (chunks, copies) = (cores.parts() * SUB_BLOCK_CHUNKS, way == Way::AsyncDequant);
             // The inputs of a larger tile leave no room for a third stage.
             let stages = if copies { 2 + usize::from(tokens <= 32) } else { 1 };
             let (rows, planes) = (128, [1, 4]);
@@ -121,7 +126,7 @@ impl Tile {
                 plane,
             };
         }
-        let (stages, way) = if copies { (3, Way::Copying) } else { (1, Way::Decoding) };
+        let (stages, way) = if copies { (3, Way::AsyncPlain) } else { (1, Way::SharedDequant) };
         Self { tokens, present, rows, chunks: depth / CHUNK, planes, stages, way, copies, scatters, cores, plane }
     }
 
@@ -135,7 +140,7 @@ impl Tile {
             chunks: 8,
             planes: [1, 4],
             stages: 1,
-            way: Way::Decoding,
+            way: Way::SharedDequant,
             copies: false,
             scatters: false,
             cores: Cores::Plain,
@@ -188,7 +193,7 @@ impl Tile {
 
     /// Chunks in one stage: the routes' rows, then the weights'.
     pub fn stage(&self) -> usize {
-        (self.present + if self.way.holds_weights() { 0 } else { self.rows }) * self.block().pitch
+        (self.present + if self.way.dequantises_in_registers() { 0 } else { self.rows }) * self.block().pitch
     }
 
     /// Chunks from one row of the finished tile to the next.

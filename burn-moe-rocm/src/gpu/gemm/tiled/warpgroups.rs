@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 use half::bf16;
 
-use super::copying::start_slice;
+use super::async_plain::start_slice;
 use super::tile::Tile;
 use super::work::Work;
 use crate::gpu::gemm::Problem;

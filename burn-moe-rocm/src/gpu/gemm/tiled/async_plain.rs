@@ -1,7 +1,7 @@
 //! Staging by NVIDIA's asynchronous copies, for operands that need no decoding.
 //!
 //! They pass no register, so several slices of the depth can be on their way at once. The stages hold
-//! the same values as in `decoding`, and so the results have the same bits.
+//! the same values as in `shared_dequant`, and so the results have the same bits.
 
 use cubecl::prelude::*;
 

@@ -1,5 +1,5 @@
-//! [`holding`](super::holding), with the packed words on their way through shared memory by NVIDIA's asynchronous
-//! copies.
+//! [`register_dequant`](super::register_dequant), with the packed words on their way through shared memory by NVIDIA's
+//! asynchronous copies.
 //!
 //! A lane needs a few scattered words of each row. Asked for one by one, they would make more requests than the second
 //! cache can look up. So each *strip* of a row (its low bits, its high bits, either field) is copied a *window* at a
@@ -7,7 +7,7 @@
 
 use cubecl::prelude::*;
 
-use super::holding::{SUB_BLOCK_WORDS, multiply, own_row, own_sub_block, put_sub_block, stage};
+use super::register_dequant::{SUB_BLOCK_WORDS, multiply, own_row, own_sub_block, put_sub_block, stage};
 use super::tile::Tile;
 use super::work::{Work, block_origin};
 use crate::gpu::cores::SIDE;
