@@ -69,8 +69,8 @@ pub fn experts(x: Tensor<2>, parts: [Part; 3], routes: &Routes) -> Tensor<2> {
         let weights = Some(weights.clone().select(0, chosen));
         swiglu_block(x, parts, expert, if routes.on_input { [weights, None] } else { [None, weights] })
     });
-    let slot = |slot| results.clone().narrow(1, slot, 1);
-    (1..top_k).fold(slot(0), |sum, next| sum + slot(next)).squeeze_dim(1).cast(dtype)
+    let of_rank = |rank| results.clone().narrow(1, rank, 1);
+    (1..top_k).fold(of_rank(0), |sum, next| sum + of_rank(next)).squeeze_dim(1).cast(dtype)
 }
 
 pub fn embedding(ids: Tensor<1, Int>, table: Part) -> Tensor<2> {

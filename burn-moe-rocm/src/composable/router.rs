@@ -9,22 +9,22 @@ pub fn route(logits: Tensor<2>, router: Router) -> (Tensor<2, Int>, Tensor<2>) {
     let columns =
         Tensor::<1, Int>::arange(0..experts as i64, (&logits.device(), DType::I32)).unsqueeze::<2>().expand(shape);
 
-    // NaN ranks last among the candidates, and minus infinity marks what is already taken.
-    let mut ranks = logits.clone().detach().mask_fill(logits.clone().is_nan(), f32::MIN).clamp_min(f32::MIN);
+    // NaN comes last among the candidates, and minus infinity marks what is already taken.
+    let mut scores = logits.clone().detach().mask_fill(logits.clone().is_nan(), f32::MIN).clamp_min(f32::MIN);
     let [groups, kept] = router.groups;
     if groups > 1 {
         // The best group left is the group of the best expert left.
-        let (size, mut left) = ((experts / groups) as i64, ranks.clone());
+        let (size, mut left) = ((experts / groups) as i64, scores.clone());
         for _ in 0..kept {
             let group = left.clone().argmax(1).cast(DType::I32).div_scalar(size).expand(shape);
             left = left.mask_fill(columns.clone().div_scalar(size).equal(group), f32::NEG_INFINITY);
         }
-        ranks = ranks.mask_fill(left.greater_elem(f32::NEG_INFINITY), f32::NEG_INFINITY);
+        scores = scores.mask_fill(left.greater_elem(f32::NEG_INFINITY), f32::NEG_INFINITY);
     }
     let mut chosen = Vec::new();
     for _ in 0..router.top_k {
-        let best = ranks.clone().argmax(1).cast(DType::I32);
-        ranks = ranks.mask_fill(columns.clone().equal(best.clone().expand(shape)), f32::NEG_INFINITY);
+        let best = scores.clone().argmax(1).cast(DType::I32);
+        scores = scores.mask_fill(columns.clone().equal(best.clone().expand(shape)), f32::NEG_INFINITY);
         chosen.push(best);
     }
     let ids = Tensor::cat(chosen, 1);

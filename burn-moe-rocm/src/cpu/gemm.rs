@@ -14,7 +14,7 @@ const ROW_WORK: usize = 2048;
 /// Where memory sets the pace, tasks grow until each thread has this many. Every task starts with nothing prefetched.
 const TASKS_PER_THREAD: usize = 12;
 
-/// The routes that each expert serves. A route is a token's index times `top_k`, plus its slot.
+/// The routes that each expert serves. A route is a token's index times `top_k`, plus its top-k rank.
 pub struct Routing {
     relaxed: bool,
     routes: usize,
@@ -97,11 +97,11 @@ pub fn swiglu(x: &[f32], gate: &Stack, up: &Stack, routing: &Routing, scales: Op
     })
 }
 
-/// Adds up each token's `top_k` rows of `width` values, in slot order.
+/// Adds up each token's `top_k` rows of `width` values, in rank order.
 pub fn combine(results: &[f32], top_k: usize, width: usize) -> Vec<f32> {
     let mut out = pages::zeroed(results.len() / top_k);
-    out.par_chunks_mut(width).zip(results.par_chunks(top_k * width)).with_min_len(16).for_each(|(out, slots)| {
-        slots.chunks(width).for_each(|slot| simd::add_scaled(out, slot, 1.0));
+    out.par_chunks_mut(width).zip(results.par_chunks(top_k * width)).with_min_len(16).for_each(|(out, rows)| {
+        rows.chunks(width).for_each(|row| simd::add_scaled(out, row, 1.0));
     });
     out
 }

@@ -68,7 +68,8 @@ fn causal_conv<F: Float, N: Size>(
         out[index] = Vector::zeroed();
         terminate!();
     }
-    let (leading, slot) = (place.offset == 0, place.slot * kept * row + column);
+    let leading = place.offset == 0;
+    let state_at = place.slot * kept * row + column;
     if !leading && place.offset < kept {
         terminate!();
     }
@@ -78,7 +79,7 @@ fn causal_conv<F: Float, N: Size>(
     #[unroll]
     for j in 0..kept {
         window[j] = if leading {
-            select(place.position == 0, Vector::zeroed(), state[slot + j * row])
+            select(place.position == 0, Vector::zeroed(), state[state_at + j * row])
         } else {
             x[index - (kept - j) * row]
         };
@@ -96,7 +97,7 @@ fn causal_conv<F: Float, N: Size>(
     if leading {
         #[unroll]
         for j in 0..kept {
-            state[slot + j * row] =
+            state[state_at + j * row] =
                 if place.length > kept { x[index + (place.length - kept + j) * row] } else { window[j] };
         }
     }

@@ -61,17 +61,17 @@ fn route<F: Float>(
     }
     let held = comptime!(experts.div_ceil(plane));
 
-    // NaN ranks last among the candidates, and minus infinity marks what is taken or is no expert.
+    // NaN comes last among the candidates, and minus infinity marks what is taken or is no expert.
     let mut values = Array::<f32>::new(held);
-    let mut ranks = Array::<f32>::new(held);
+    let mut scores = Array::<f32>::new(held);
     let mut largest = f32::NEG_INFINITY.runtime();
     #[unroll]
     for i in 0..held {
         let expert = lane + i * plane;
         let logit = f32::cast_from(logits[token * experts + min(expert, experts - 1)]);
         values[i] = select(expert < experts, logit, f32::NEG_INFINITY);
-        ranks[i] = select(expert < experts, select(logit > f32::MIN, logit, f32::MIN), f32::NEG_INFINITY);
-        largest = max(largest, ranks[i]);
+        scores[i] = select(expert < experts, select(logit > f32::MIN, logit, f32::MIN), f32::NEG_INFINITY);
+        largest = max(largest, scores[i]);
     }
     largest = team_max::<f32>(largest, plane);
     let mut total = 0.0f32;
@@ -87,28 +87,28 @@ fn route<F: Float>(
         let mut left = Array::<f32>::new(held);
         #[unroll]
         for i in 0..held {
-            left[i] = ranks[i];
+            left[i] = scores[i];
         }
         for _ in 0..comptime!(groups[1]) {
             take_best(&mut left, size, experts, plane);
         }
         #[unroll]
         for i in 0..held {
-            ranks[i] = select(left[i] > f32::NEG_INFINITY, f32::NEG_INFINITY, ranks[i]);
+            scores[i] = select(left[i] > f32::NEG_INFINITY, f32::NEG_INFINITY, scores[i]);
         }
     }
 
-    // Each lane keeps the logits of its own slots.
+    // Each lane keeps the logits of its own ranks.
     let kept = comptime!(top_k.div_ceil(plane));
     let mut winners = Array::<f32>::new(kept);
     let mut chosen = 0.0f32;
     #[unroll]
     for round in 0..kept {
         winners[round] = f32::NEG_INFINITY;
-        for slot in 0..comptime!(plane.min(top_k - round * plane)) {
-            let (winning, winner) = take_best(&mut ranks, 1usize, experts, plane);
-            if lane == slot {
-                ids[token * top_k + comptime!(round * plane) + slot] = winner as i32;
+        for rank in 0..comptime!(plane.min(top_k - round * plane)) {
+            let (winning, winner) = take_best(&mut scores, 1usize, experts, plane);
+            if lane == rank {
+                ids[token * top_k + comptime!(round * plane) + rank] = winner as i32;
                 winners[round] = winning;
             }
         }
@@ -124,35 +124,35 @@ fn route<F: Float>(
     }
 }
 
-/// The largest rank and the first expert that has it. Marks as taken that expert's whole group of `size`.
+/// The largest score and the first expert that has it. Marks as taken that expert's whole group of `size`.
 #[cube]
 fn take_best(
-    ranks: &mut Array<f32>,
+    scores: &mut Array<f32>,
     #[comptime] size: usize,
     #[comptime] experts: usize,
     #[comptime] plane: usize,
 ) -> (f32, u32) {
     let held = comptime!(experts.div_ceil(plane));
-    let mut best = ranks[0];
+    let mut best = scores[0];
     let mut own = UNIT_POS_X;
     #[unroll]
     for i in 1..held {
-        own = select(ranks[i] > best, UNIT_POS_X + comptime!((i * plane) as u32), own);
-        best = max(best, ranks[i]);
+        own = select(scores[i] > best, UNIT_POS_X + comptime!((i * plane) as u32), own);
+        best = max(best, scores[i]);
     }
     // Both travel together, since the time goes into waiting for each exchange.
     #[unroll]
     for level in 0..comptime!(plane.ilog2()) {
         let distance = comptime!(1u32 << level);
-        let (rank, expert) = (plane_shuffle_xor(best, distance), plane_shuffle_xor(own, distance));
-        own = select(rank > best || rank == best && expert < own, expert, own);
-        best = max(best, rank);
+        let (score, expert) = (plane_shuffle_xor(best, distance), plane_shuffle_xor(own, distance));
+        own = select(score > best || score == best && expert < own, expert, own);
+        best = max(best, score);
     }
     let (winning, winner) = (best, own);
     #[unroll]
     for i in 0..held {
-        ranks[i] =
-            select((UNIT_POS_X as usize + i * plane) / size == winner as usize / size, f32::NEG_INFINITY, ranks[i]);
+        scores[i] =
+            select((UNIT_POS_X as usize + i * plane) / size == winner as usize / size, f32::NEG_INFINITY, scores[i]);
     }
     (winning, winner)
 }

@@ -79,7 +79,7 @@ fn check_ids(op: Op, x: &Tensor<2>, ids: &Tensor<2, Int>) -> Result<()> {
 }
 
 impl Ops {
-    /// Multiplies each token by each of its experts: `out[t, s] = r(x[t]·W[ids[t, s]]ᵀ)`.
+    /// Multiplies each token by each of its experts: `out[t, k] = r(x[t]·W[ids[t, k]]ᵀ)`.
     ///
     /// `x` is `[tokens, in]`, `ids` is `[tokens, top_k]` and the result is `[tokens, top_k, out]`.
     /// An id that names no expert gives zeros and reads nothing.
@@ -107,7 +107,7 @@ impl Ops {
     /// g = r(x·Wg)    u = r(x·Wu)    a = r(r(silu(g))·u)    d = r((a·Wd)·w)
     /// ```
     ///
-    /// and a token's `d` are added in F32, in slot order, and rounded once more. With
+    /// and a token's `d` are added in F32, in rank order, and rounded once more. With
     /// [`Routes::weighted_on_input`], `g = r((x·Wg)·w)`, `u = r((x·Wu)·w)` and `d = r(a·Wd)`.
     pub fn experts(&self, x: Tensor<2>, experts: &Experts, routes: &Routes) -> Result<Tensor<2>> {
         let op = Op::GroupedGemm(experts.count());

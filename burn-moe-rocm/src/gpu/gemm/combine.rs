@@ -1,4 +1,4 @@
-//! Adds up each token's routes after the tiled schedule, in F32 and in slot order.
+//! Adds up each token's routes after the tiled schedule, in F32 and in rank order.
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
@@ -77,8 +77,8 @@ fn combine<F: Float, N: Size>(
         let first = index / row * top_k * row + index % row;
         let mut sum = Vector::<f32, N>::new(0.0);
         #[unroll]
-        for slot in 0..top_k {
-            sum += Vector::<f32, N>::cast_from(routes[first + slot * row]);
+        for rank in 0..top_k {
+            sum += Vector::<f32, N>::cast_from(routes[first + rank * row]);
         }
         #[unroll]
         for i in 0..N::value() {

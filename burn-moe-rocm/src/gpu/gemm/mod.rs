@@ -1,4 +1,4 @@
-//! Grouped GEMM. A *route* is one token at one of its experts, numbered `token · top_k + slot`; a
+//! Grouped GEMM. A *route* is one token at one of its experts, numbered `token · top_k + rank`; a
 //! dense layer is the case of one expert and one route a token.
 
 mod combine;
@@ -31,7 +31,7 @@ pub enum Epilogue {
     Plain,
     /// Those of two weights, gate and up, joined by [`swiglu`]; a row for each route.
     SwiGlu,
-    /// Rounded, then added up in slot order; a row for each token.
+    /// Rounded, then added up in rank order; a row for each token.
     Combine,
 }
 

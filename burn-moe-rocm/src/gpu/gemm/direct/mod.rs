@@ -25,7 +25,7 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(product: &'a Product<'a>, plan: Plan) -> Self {
-        let (x, items) = (&product.x.tensor, product.routing.routes / plan.slots());
+        let (x, items) = (&product.x.tensor, product.routing.routes / plan.ranks());
         Self { product, plan, items, out: empty(x, [items, plan.problem.weight.rows], x.dtype) }
     }
 

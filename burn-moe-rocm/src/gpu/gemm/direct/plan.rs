@@ -39,10 +39,10 @@ impl Plan {
         let relaxed = views.iter().all(|view| view.reader().is_some_and(|it| it.relaxed) && !view.is_shuffled());
         let mut plan = Self { problem, span, team: 1, rows: 1, splits: 1, int16: relaxed };
 
-        // Slots that do not divide a workgroup leave fewer lanes idle in small teams.
-        let widest = (if span == 1 && plan.slots().is_power_of_two() { TEAM } else { SMALL_TEAM })
+        // Ranks that do not divide a workgroup leave fewer lanes idle in small teams.
+        let widest = (if span == 1 && plan.ranks().is_power_of_two() { TEAM } else { SMALL_TEAM })
             .min(plan.pieces().next_power_of_two().max(4));
-        plan.team = widest.min(problem.plane).min(THREADS / plan.slots().next_power_of_two()).max(1);
+        plan.team = widest.min(problem.plane).min(THREADS / plan.ranks().next_power_of_two()).max(1);
         let transposed = views.iter().any(|view| view.access == Access::AcrossRows);
         plan.rows = match span {
             _ if transposed => CHUNK,
@@ -61,7 +61,7 @@ impl Plan {
                 let sparse = items * plan.workgroups() < 2 * hardware.multiprocessors;
                 let pays = !plan.int16 || finer.outputs() * problem.operands() >= SHARING_ROWS;
                 // AMD's compiler may keep all of a lane's plain pieces in registers at once.
-                let long = plan.steps() > if plan.span > 1 { 4 } else { 2 * IN_FLIGHT } && plan.slots() == 1;
+                let long = plan.steps() > if plan.span > 1 { 4 } else { 2 * IN_FLIGHT } && plan.ranks() == 1;
                 if plan.shared_bytes() <= room && !((sparse || long) && pays) {
                     break;
                 }
@@ -83,13 +83,13 @@ impl Plan {
     }
 
     /// Routes in a row of the output.
-    pub fn slots(&self) -> usize {
+    pub fn ranks(&self) -> usize {
         if self.problem.epilogue == Epilogue::Combine { self.problem.top_k } else { 1 }
     }
 
     /// Teams that add to the same outputs.
     pub fn parts(&self) -> usize {
-        self.slots() * self.splits
+        self.ranks() * self.splits
     }
 
     /// Sets of those in a workgroup.
@@ -130,11 +130,11 @@ impl Plan {
     }
 
     /// Where in shared memory an operand's tails start, in vectors. They follow the int16 activations, as
-    /// `[group, slot, row]`.
+    /// `[group, rank, row]`.
     pub fn tails(&self, operand: usize) -> usize {
-        let sub_blocks = if self.int16 { self.slots() * self.problem.x.chunks() / SUB_BLOCK_CHUNKS } else { 0 };
+        let sub_blocks = if self.int16 { self.ranks() * self.problem.x.chunks() / SUB_BLOCK_CHUNKS } else { 0 };
         let before: usize = [self.problem.weight, self.problem.up][..operand].iter().map(|it| it.tail_vectors()).sum();
-        sub_blocks * int16::VECTORS + before * self.slots() * self.outputs()
+        sub_blocks * int16::VECTORS + before * self.ranks() * self.outputs()
     }
 
     /// Vectors of shared memory for int16 activations and tails.
@@ -142,9 +142,9 @@ impl Plan {
         self.tails(self.problem.operands())
     }
 
-    /// Floats of shared memory for the teams' sums, `[part, operand, output]`, and then each slot's route weight.
+    /// Floats of shared memory for the teams' sums, `[part, operand, output]`, and then each rank's route weight.
     pub fn terms(&self) -> usize {
-        self.parts() * self.problem.operands() * self.outputs() + self.slots()
+        self.parts() * self.problem.operands() * self.outputs() + self.ranks()
     }
 
     /// Another product of the same launch may have more terms, but never more than this leaves room for.

@@ -1,7 +1,7 @@
 //! One workgroup's share of a direct product.
 //!
 //! A *team* of lanes takes a few rows, with its lanes side by side along the depth. An output is a sum of
-//! *terms*, each from one team: parts of the depth, for each of a token's slots when combining. They meet in
+//! *terms*, each from one team: parts of the depth, for each of a token's ranks when combining. They meet in
 //! shared memory and are added in order.
 
 use cubecl::prelude::*;
@@ -26,20 +26,20 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     #[comptime] plan: Plan,
 ) {
     let (problem, operands) = (comptime!(plan.problem), comptime!(plan.problem.operands()));
-    let (slots, parts, outputs) = (comptime!(plan.slots()), comptime!(plan.parts()), comptime!(plan.outputs()));
-    let scales = comptime!(plan.terms() - slots);
+    let (ranks, parts, outputs) = (comptime!(plan.ranks()), comptime!(plan.parts()), comptime!(plan.outputs()));
+    let scales = comptime!(plan.terms() - ranks);
 
     // Items vary fastest, so routes that share an expert read the same rows at the same time.
     let (item, first_row) = (workgroup % job.items, workgroup / job.items * outputs);
     let (team, lane) = (UNIT_POS as usize / plan.team, UNIT_POS as usize % plan.team);
     let (group, part) = (team / parts, team % parts);
-    let route = item * slots + part / plan.splits;
+    let route = item * ranks + part / plan.splits;
     let place = Place {
         x_start: route / problem.routes_per_row * problem.x.row_stride,
         expert: expert_of(&job.ids, route),
         row: first_row + group * plan.rows,
         piece: part % plan.splits * plan.team + lane,
-        slot: part / plan.splits,
+        rank: part / plan.splits,
         staged_row: team / plan.splits * plan.rows,
     };
     let (busy, has_expert) = (group < comptime!(plan.groups()), place.expert < problem.experts);
@@ -74,7 +74,7 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         }
     }
     if group == 0 && place.piece == 0 {
-        terms[scales + place.slot] = scale;
+        terms[scales + place.rank] = scale;
     }
     sync_cube();
 
@@ -84,8 +84,8 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         let mut value = 0.0f32;
         if comptime!(problem.epilogue == Epilogue::Combine) {
             #[unroll]
-            for slot in 0..slots {
-                value += round::<F>(total(&*terms, slot, 0usize, plan));
+            for rank in 0..ranks {
+                value += round::<F>(total(&*terms, rank, 0usize, plan));
             }
             value = with_addend::<F>(value, &job.addend, &job.addend_gate, at, item);
         } else if comptime!(problem.gated()) {
@@ -97,15 +97,15 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     }
 }
 
-/// This thread's output for one slot and operand, times the route's weight.
+/// This thread's output for one rank and operand, times the route's weight.
 #[cube]
-fn total(terms: &Shared<[f32]>, #[comptime] slot: usize, #[comptime] operand: usize, #[comptime] plan: Plan) -> f32 {
+fn total(terms: &Shared<[f32]>, #[comptime] rank: usize, #[comptime] operand: usize, #[comptime] plan: Plan) -> f32 {
     let mut sum = 0.0f32;
     #[unroll]
-    for part in comptime!(slot * plan.splits)..comptime!((slot + 1) * plan.splits) {
+    for part in comptime!(rank * plan.splits)..comptime!((rank + 1) * plan.splits) {
         sum += terms[comptime!((part * plan.problem.operands() + operand) * plan.outputs()) + UNIT_POS as usize];
     }
-    sum * terms[comptime!(plan.terms() - plan.slots() + slot)]
+    sum * terms[comptime!(plan.terms() - plan.ranks() + rank)]
 }
 
 /// A negative id comes out past the end of every stack.
@@ -142,7 +142,7 @@ fn stage_tails<W: Float, N: Size>(
     }
 }
 
-/// The workgroup quantises the inputs of all its slots to int16, a thread for each half of a sub-block.
+/// The workgroup quantises the inputs of all its ranks to int16, a thread for each half of a sub-block.
 #[cube]
 fn stage_int16<F: Float, N: Size>(
     x: &[Vector<F, N>],
@@ -151,12 +151,12 @@ fn stage_int16<F: Float, N: Size>(
     #[comptime] plan: Plan,
 ) {
     let (problem, in_row) = (comptime!(plan.problem), comptime!(plan.problem.x.chunks() / 2));
-    let halves = comptime!(plan.slots() * in_row);
+    let halves = comptime!(plan.ranks() * in_row);
     // Whole planes go round together, since lanes exchange values.
     let lane = UNIT_POS as usize % problem.plane;
     for first in range_stepped(UNIT_POS as usize - lane, halves, THREADS) {
         let half = min(first + lane, halves - 1);
-        let start = (item * comptime!(plan.slots()) + half / in_row) / problem.routes_per_row * problem.x.row_stride;
+        let start = (item * comptime!(plan.ranks()) + half / in_row) / problem.routes_per_row * problem.x.row_stride;
         let mut values = Array::<Chunk<f32>>::new(2usize);
         #[unroll]
         for i in 0..2usize {

@@ -17,7 +17,7 @@ pub struct Place {
     pub expert: usize,
     pub row: usize,
     pub piece: usize,
-    pub slot: usize,
+    pub rank: usize,
     /// Its first row among those whose tails are staged.
     pub staged_row: usize,
 }
@@ -154,7 +154,7 @@ impl Inputs {
             let count = comptime!(plan.span / SUB_BLOCK_CHUNKS * int16::VECTORS);
             #[unroll]
             for i in 0..count {
-                read[i] = staged[(place.slot * comptime!(plan.pieces()) + spot.piece) * count + i];
+                read[i] = staged[(place.rank * comptime!(plan.pieces()) + spot.piece) * count + i];
             }
         } else {
             #[unroll]

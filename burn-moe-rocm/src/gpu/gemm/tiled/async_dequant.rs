@@ -35,7 +35,7 @@ struct Strip {
     /// The vector of a row after the last window's.
     end: usize,
     /// Windows of each row that shared memory holds, from its vector `first` on.
-    slots: usize,
+    buffers: usize,
     first: usize,
 }
 
@@ -50,11 +50,11 @@ fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; 4] {
             ((per_step * bytes / 4).max(SECTOR), (packing.sub_blocks().div_ceil(sub_blocks) * bytes).div_ceil(4));
         let period = 4 * window * sub_blocks / (per_step * bytes.max(1));
         let width = if bytes == 0 { 0 } else { (start % 4 + window.min(words)).div_ceil(4) };
-        let slots = ((tile.stages - 1).div_ceil(period) + 1).min(words.div_ceil(window));
+        let buffers = ((tile.stages - 1).div_ceil(period) + 1).min(words.div_ceil(window));
         let end = start / 4 + words.saturating_sub(1) / window * window / 4 + width;
         let first = next;
-        next += slots * rows * width;
-        Strip { start, bytes, sub_blocks, window, period, width, end, slots, first }
+        next += buffers * rows * width;
+        Strip { start, bytes, sub_blocks, window, period, width, end, buffers, first }
     })
 }
 
@@ -76,7 +76,7 @@ struct Stream {
 impl Stream {
     fn new(#[comptime] rows: usize, #[comptime] view: View, #[comptime] tile: Tile) -> Self {
         let strips = comptime!(strips(&view, rows, &tile));
-        let vectors = comptime!(strips.iter().map(|it| it.slots * rows * it.width).sum::<usize>().max(1));
+        let vectors = comptime!(strips.iter().map(|it| it.buffers * rows * it.width).sum::<usize>().max(1));
         Stream { staged: Shared::<[Words]>::new_slice(vectors), strips, rows, view, tile }
     }
 
@@ -94,7 +94,7 @@ impl Stream {
                     let index = UNIT_POS as usize + comptime!(round * threads);
                     if comptime!((round + 1) * threads <= count) || index < count {
                         let from = self.source(work, window, round, strip);
-                        let to = strip.first + window % strip.slots * count + index;
+                        let to = strip.first + window % strip.buffers * count + index;
                         // The windows of a field are many steps apart.
                         if comptime!(nth >= 2) {
                             copy_alone::<f32, Const<4>>(values, from, &mut self.staged, to);
@@ -148,8 +148,8 @@ impl Stream {
             for part in 0..4usize {
                 let (strip, at) = (comptime!(self.strips[part]), comptime!([0, low, low + high, low + high + 1][part]));
                 if comptime!(strip.bytes > 0) {
-                    let slot = step / strip.period % strip.slots;
-                    let vector = strip.first + (slot * comptime!(self.rows) + row) * strip.width;
+                    let buffer = step / strip.period % strip.buffers;
+                    let vector = strip.first + (buffer * comptime!(self.rows) + row) * strip.width;
                     let word = comptime!(strip.start % 4)
                         + origin.sub_block / strip.sub_blocks * strip.bytes / 4 % strip.window;
                     let count = comptime!(strip.bytes.div_ceil(4));
