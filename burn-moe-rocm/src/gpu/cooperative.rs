@@ -19,10 +19,10 @@ use super::launch::{CHUNK, Chunk, THREADS, addresses, buffer, client, element, e
 use super::stored::{Stored, View};
 use super::sums::team_max;
 
-/// The matrices that a driver multiplies: squares of F16, with F32 sums.
+/// The matrices that a driver multiplies: fragments of F16, with F32 sums.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matrices {
-    /// Rows and columns of a square: 16 on GPUs, and 8 on lavapipe.
+    /// Rows and columns of a fragment: 16 on GPUs, and 8 on lavapipe.
     pub side: usize,
     /// Lanes in the widest subgroup that the driver may choose.
     pub widest: usize,
@@ -36,13 +36,13 @@ impl Matrices {
     }
 }
 
-/// A square of sums that are all zero.
+/// A fragment of sums that are all zero.
 #[cube]
 pub fn zero_sums(#[comptime] side: usize) -> Matrix<f32> {
     Matrix::<f32>::from_value(MatrixIdent::Accumulator, side, side, side, MatrixLayout::Undefined, 0.0f32)
 }
 
-/// The left operand of a product: the square that starts at `source[at]`, whose rows are `pitch` of the
+/// The left operand of a product: the fragment that starts at `source[at]`, whose rows are `pitch` of the
 /// source's scalars apart.
 #[cube]
 pub fn left<V: CubePrimitive>(
@@ -52,12 +52,13 @@ pub fn left<V: CubePrimitive>(
     #[comptime] side: usize,
 ) -> Matrix<f16> {
     // SAFETY: the load sets every element.
-    let mut square = unsafe { Matrix::<f16>::uninitialized(MatrixIdent::A, side, side, side, MatrixLayout::RowMajor) };
-    cmma::load(&mut square, &source[at..at + 1], comptime!(pitch as u32).runtime());
-    square
+    let mut fragment =
+        unsafe { Matrix::<f16>::uninitialized(MatrixIdent::A, side, side, side, MatrixLayout::RowMajor) };
+    cmma::load(&mut fragment, &source[at..at + 1], comptime!(pitch as u32).runtime());
+    fragment
 }
 
-/// The right operand of a product, from a square as for [`left`]. It is `transposed` if its rows run along the depth,
+/// The right operand of a product, from a fragment as for [`left`]. It is `transposed` if its rows run along the depth,
 /// as those of weights and keys do.
 #[cube]
 pub fn right<V: CubePrimitive>(
@@ -69,12 +70,12 @@ pub fn right<V: CubePrimitive>(
 ) -> Matrix<f16> {
     let layout = comptime!(if transposed { MatrixLayout::ColMajor } else { MatrixLayout::RowMajor });
     // SAFETY: the load sets every element.
-    let mut square = unsafe { Matrix::<f16>::uninitialized(MatrixIdent::B, side, side, side, layout) };
-    cmma::load(&mut square, &source[at..at + 1], comptime!(pitch as u32).runtime());
-    square
+    let mut fragment = unsafe { Matrix::<f16>::uninitialized(MatrixIdent::B, side, side, side, layout) };
+    cmma::load(&mut fragment, &source[at..at + 1], comptime!(pitch as u32).runtime());
+    fragment
 }
 
-/// Writes a square of sums from `target[at]` on, in rows that are `pitch` of the target's scalars apart.
+/// Writes a fragment of sums from `target[at]` on, in rows that are `pitch` of the target's scalars apart.
 #[cube]
 pub fn store<V: CubePrimitive>(target: &mut [V], at: usize, sums: &Matrix<f32>, #[comptime] pitch: usize) {
     cmma::store(&mut target[at..at + 1], sums, comptime!(pitch as u32).runtime(), MatrixLayout::RowMajor);
@@ -110,7 +111,7 @@ pub struct ScaledRows {
 }
 
 impl ScaledRows {
-    /// `spare` unwritten rows follow those of `x`, for squares that reach past its end.
+    /// `spare` unwritten rows follow those of `x`, for fragments that reach past its end.
     pub fn new(x: &Stored, spare: usize, plane: usize) -> Self {
         let rows = x.tensor.shape()[0];
         let values = empty(&x.tensor, [rows + spare, x.view.chunks() * CHUNK], DType::F16);

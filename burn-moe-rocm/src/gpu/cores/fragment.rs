@@ -1,8 +1,9 @@
 //! Products of operands that a plane holds in registers.
 //!
-//! A *fragment* is a lane's share of 16 rows by 16 values, as `[row, word]` with two values to a word. A lane
-//! supplies [`Cores::rows`] rows, and one of the [`Cores::parts`] of their depth. Both operands may order the
-//! depth in any one way; the *natural* order is the one that [`column`] gives.
+//! A *fragment* is a 16×16 operand or result of a matrix instruction, spread over a plane's lanes. A lane holds its
+//! share of an operand as `[row, word]`, with two values to a word. It supplies [`Cores::rows`] rows, and one of the
+//! [`Cores::parts`] of their depth. Both operands may order the depth in any one way; the *natural* order is the one
+//! that [`column`] gives.
 //!
 //! A lane's sums belong to the rows that it supplies of one operand, its *own*. So they can become an operand in
 //! turn, without leaving the lane.
@@ -30,12 +31,12 @@ impl Cores {
         SIDE / 2 / self.parts()
     }
 
-    /// Words in a fragment.
+    /// Words in a lane's share of an operand fragment.
     pub fn words(self) -> usize {
         self.rows() * self.run()
     }
 
-    /// The sums of a square that a lane holds.
+    /// The sums of a fragment that a lane holds.
     pub fn sums(self) -> usize {
         if self == Self::Mfma { 4 } else { 8 }
     }
@@ -160,7 +161,7 @@ pub fn put<F: Float>(
     }
 }
 
-/// In natural order, the square whose first chunk is `shared[start]` and whose rows are `pitch` chunks apart, or
+/// In natural order, the fragment whose first chunk is `shared[start]` and whose rows are `pitch` chunks apart, or
 /// its transpose.
 #[cube]
 pub fn read<F: Float>(
@@ -173,7 +174,7 @@ pub fn read<F: Float>(
     let (lane, run) = (UNIT_POS_X as usize, comptime!(cores.run()));
     let mut out = Array::<u32>::new(comptime!(cores.words()));
     if comptime!(cores == Cores::Mma) {
-        // Eight lanes name the rows of each quarter of the square.
+        // Eight lanes name the rows of each quarter of the fragment.
         let at = start
             + if transposed {
                 lane % 16 * pitch + lane / 16
@@ -208,7 +209,7 @@ pub fn read<F: Float>(
     out
 }
 
-/// The square of `sums[at..]`, rounded to `F`, as an own operand whose depth is in natural order.
+/// The fragment of `sums[at..]`, rounded to `F`, as an own operand whose depth is in natural order.
 #[cube]
 pub fn of_sums<F: Float>(sums: &Array<f32>, #[comptime] at: usize, #[comptime] cores: Cores) -> Array<u32> {
     let mut out = Array::<u32>::new(comptime!(cores.words()));

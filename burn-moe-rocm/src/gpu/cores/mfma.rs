@@ -37,17 +37,17 @@ pub fn multiply<F: Float>(
     #[comptime] block: Block,
 ) {
     let own = UNIT_POS_X as usize % SIDE * block.pitch + UNIT_POS_X as usize / SIDE;
-    let square = comptime!(SIDE * block.pitch);
+    let fragment_stride = comptime!(SIDE * block.pitch);
     #[unroll]
     for step in 0..comptime!(block.chunks / 4) {
         let mut inputs = Array::<Chunk<F>>::new(block.tokens);
         #[unroll]
         for i in 0..block.tokens {
-            inputs[i] = shared[tokens + own + comptime!(i * square + 4 * step)];
+            inputs[i] = shared[tokens + own + comptime!(i * fragment_stride + 4 * step)];
         }
         #[unroll]
         for j in 0..block.rows {
-            let weights = shared[rows + own + comptime!(j * square + 4 * step)];
+            let weights = shared[rows + own + comptime!(j * fragment_stride + 4 * step)];
             #[unroll]
             for i in 0..block.tokens {
                 #[unroll]

@@ -1,4 +1,4 @@
-//! NVIDIA's 16×8×16 `mma`, two to a square, with operands loaded by `ldmatrix`.
+//! NVIDIA's 16×8×16 `mma`, two to a fragment, with operands loaded by `ldmatrix`.
 //!
 //! Both are written as assembly on single registers. CubeCL's wrappers copy each operand through several arrays, which
 //! NVRTC takes seconds to see through.
@@ -24,8 +24,8 @@ pub fn multiply<F: Float>(
     sums: &mut Array<f32>,
     #[comptime] block: Block,
 ) {
-    let square = comptime!(SIDE * block.pitch);
-    // Eight lanes name the rows of each quarter of a square. The tokens' quarters go down first; the
+    let fragment_stride = comptime!(SIDE * block.pitch);
+    // Eight lanes name the rows of each quarter of a fragment. The tokens' quarters go down first; the
     // weights' go along the depth first, so that each `mma` takes two neighbouring registers.
     let lane = UNIT_POS_X as usize;
     let tokens = tokens + lane % 16 * block.pitch + lane / 16;
@@ -35,11 +35,11 @@ pub fn multiply<F: Float>(
         let mut inputs = Sequence::<Array<u32>>::new();
         #[unroll]
         for i in 0..block.tokens {
-            inputs.push(load::<F>(shared, tokens + comptime!(i * square + 2 * step), false));
+            inputs.push(load::<F>(shared, tokens + comptime!(i * fragment_stride + 2 * step), false));
         }
         #[unroll]
         for j in 0..block.rows {
-            let weights = load::<F>(shared, rows + comptime!(j * square + 2 * step), false);
+            let weights = load::<F>(shared, rows + comptime!(j * fragment_stride + 2 * step), false);
             #[unroll]
             for half in 0..2usize {
                 #[unroll]
@@ -52,7 +52,7 @@ pub fn multiply<F: Float>(
     }
 }
 
-/// Four quarters of a square, or their transposes. Each run of eight lanes names the rows of one with its `at`.
+/// Four quarters of a fragment, or their transposes. Each run of eight lanes names the rows of one with its `at`.
 #[cube]
 #[allow(unused_assignments, reason = "the assembly writes it")]
 pub fn load<F: Float>(shared: &Shared<[Chunk<F>]>, at: usize, #[comptime] transposed: bool) -> Array<u32> {

@@ -1,6 +1,6 @@
 //! One plane's product of two staged operands, on whatever matrix instructions the device has.
 //!
-//! Both operands lie in shared memory as rows of chunks along the depth. The result is held as squares
+//! Both operands lie in shared memory as rows of chunks along the depth. The result is held as fragments
 //! of [`SIDE`] by [`SIDE`] sums, each spread over the lanes in the hardware's own way.
 
 pub mod fragment;
@@ -30,7 +30,7 @@ pub enum Cores {
 /// A plane's share of a tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Block {
-    /// Squares along the tokens and along the weight rows.
+    /// Fragments along the tokens and along the weight rows.
     pub tokens: usize,
     pub rows: usize,
     /// Chunks in a staged row, and from one row to the next.
@@ -41,7 +41,7 @@ pub struct Block {
 }
 
 impl Block {
-    /// The sums of one square that a lane holds.
+    /// The sums of one fragment that a lane holds.
     pub fn per_lane(&self) -> usize {
         SIDE * SIDE / self.plane
     }
@@ -51,7 +51,7 @@ impl Block {
         self.tokens * self.rows * self.per_lane()
     }
 
-    /// Where a lane keeps its `nth` sum of square `(i, j)`.
+    /// Where a lane keeps its `nth` sum of fragment `(i, j)`.
     pub fn index(&self, i: usize, j: usize, nth: usize) -> usize {
         (i * self.rows + j) * self.per_lane() + nth
     }
@@ -74,7 +74,7 @@ pub fn multiply<F: Float>(
     }
 }
 
-/// The token and the weight row, within a square, of this lane's `nth` sum.
+/// The token and the weight row, within a fragment, of this lane's `nth` sum.
 #[cube]
 pub fn position<F: Float>(#[comptime] nth: usize, #[comptime] block: Block) -> (usize, usize) {
     match comptime!(block.cores) {

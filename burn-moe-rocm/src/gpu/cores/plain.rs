@@ -1,4 +1,4 @@
-//! Without matrix instructions. The lanes form a grid eight wide, and each takes two of a square's
+//! Without matrix instructions. The lanes form a grid eight wide, and each takes two of a fragment's
 //! weight rows and an equal share of its tokens, so every chunk it reads is used several times.
 
 use cubecl::prelude::*;

@@ -42,17 +42,17 @@ pub fn multiply<F: Float>(
 ) {
     let wmma = MmaDefinition::<F, F, f32>::new(SIDE, SIDE, SIDE);
     let chunks = wmma.vectors_per_lane(MatrixIdent::A);
-    let square = comptime!(SIDE * block.pitch);
+    let fragment_stride = comptime!(SIDE * block.pitch);
     #[unroll]
     for step in 0..comptime!(block.chunks / 2) {
         let mut inputs = Sequence::<Array<Chunk<F>>>::new();
         #[unroll]
         for i in 0..block.tokens {
-            inputs.push(fragment::<F>(shared, tokens + comptime!(i * square + 2 * step), chunks, block));
+            inputs.push(fragment::<F>(shared, tokens + comptime!(i * fragment_stride + 2 * step), chunks, block));
         }
         #[unroll]
         for j in 0..block.rows {
-            let weights = fragment::<F>(shared, rows + comptime!(j * square + 2 * step), chunks, block);
+            let weights = fragment::<F>(shared, rows + comptime!(j * fragment_stride + 2 * step), chunks, block);
             #[unroll]
             for i in 0..block.tokens {
                 execute::<F>(&inputs[i], &weights, sums, comptime!(block.index(i, j, 0)));

@@ -30,7 +30,7 @@ const FACTORS: usize = 2 * SPAN;
 pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
     let Operands { qkv, gates: [a, b, rate, bias], state, places, out } = operands;
     let records = empty(qkv, [call.pass.tokens, sizes.heads, RECORD], DType::F32);
-    let (square, address) = (CubeDim::new_2d(SPAN as u32, SPAN as u32), addresses([qkv, *state, &records]));
+    let (cube_dim, address) = (CubeDim::new_2d(SPAN as u32, SPAN as u32), addresses([qkv, *state, &records]));
     let (spans, blocks) = (call.pass.chunks * sizes.heads, call.pass.runs * sizes.heads * sizes.width / SPAN);
     // SAFETY: each workgroup is checked against its count and each slot against the state. Tokens past
     // the end of a run are clamped for reading and skipped for writing.
@@ -38,7 +38,7 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
         delta_spans::launch_unchecked(
             &client(qkv),
             grid(spans),
-            square,
+            cube_dim,
             address,
             buffer(qkv),
             buffer(a),
@@ -56,7 +56,7 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
         delta_scan::launch_unchecked(
             &client(qkv),
             grid(blocks),
-            square,
+            cube_dim,
             address,
             buffer(qkv),
             buffer(qkv),

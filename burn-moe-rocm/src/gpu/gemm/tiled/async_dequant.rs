@@ -127,7 +127,7 @@ impl Stream {
         work.expert * comptime!(view.expert_stride / 4) + comptime!(view.start / 4) + row * pitch + vector
     }
 
-    /// This lane's sub-block of each row that it supplies, into the fragments of the block's squares from `first` on.
+    /// This lane's sub-block of each row that it supplies, into the block's fragments from `first` on.
     fn decode<F: Float>(
         &self,
         values: &[Words],

@@ -68,12 +68,12 @@ pub fn launch(
     out
 }
 
-/// A worker's share of a tile, in squares.
+/// A worker's share of a tile, in fragments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Share {
     side: usize,
     workers: usize,
-    /// Squares along the routes and along the weight rows.
+    /// Fragments along the routes and along the weight rows.
     tokens: usize,
     rows: usize,
 }
@@ -150,8 +150,8 @@ fn cooperative_tiles<F: Float, W: Float, U: Float, NW: Size, NU: Size, NO: Size>
                 for nth in 0..comptime!(SIDE / share.side * share.rows) {
                     let down = comptime!(nth / share.rows * share.side);
                     let across = (PLANE_POS as usize * share.rows + comptime!(nth % share.rows)) * share.side;
-                    let square = &sums[comptime!(first / share.side * share.rows + nth)];
-                    store(shared.as_mut_slice(), comptime!(down * pitch) + across / 4, square, comptime!(pitch * 4));
+                    let fragment = &sums[comptime!(first / share.side * share.rows + nth)];
+                    store(shared.as_mut_slice(), comptime!(down * pitch) + across / 4, fragment, comptime!(pitch * 4));
                 }
             }
             sync_cube();
@@ -198,19 +198,20 @@ fn multiply(
     #[comptime] share: Share,
 ) {
     let pitch = comptime!(tile.block().pitch);
-    let square = comptime!(share.side * pitch);
-    let rows = comptime!(tile.tokens * pitch) + PLANE_POS as usize * comptime!(share.rows * square);
+    let fragment_stride = comptime!(share.side * pitch);
+    let rows = comptime!(tile.tokens * pitch) + PLANE_POS as usize * comptime!(share.rows * fragment_stride);
     for step in 0..comptime!(tile.chunks * CHUNK / share.side) {
         let chunk = step * comptime!(share.side / CHUNK);
         let mut weights = Sequence::<Matrix<f16>>::new();
         #[unroll]
         for j in 0..share.rows {
-            let at = rows + comptime!(j * square) + chunk;
+            let at = rows + comptime!(j * fragment_stride) + chunk;
             weights.push(right(shared.as_slice(), at, comptime!(pitch * 4), true, share.side));
         }
         #[unroll]
         for i in 0..share.tokens {
-            let inputs = left(shared.as_slice(), comptime!(i * square) + chunk, comptime!(pitch * 4), share.side);
+            let inputs =
+                left(shared.as_slice(), comptime!(i * fragment_stride) + chunk, comptime!(pitch * 4), share.side);
             #[unroll]
             for j in 0..share.rows {
                 let sum = &sums[comptime!(i * share.rows + j)];

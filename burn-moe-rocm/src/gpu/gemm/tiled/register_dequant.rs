@@ -16,7 +16,7 @@ use crate::gpu::staging::copy;
 use crate::gpu::stored::View;
 use crate::gpu::unpack::SUB_BLOCK_CHUNKS;
 
-/// A lane's rows of one weight: [`Cores::rows`](crate::gpu::cores::Cores::rows) for each square.
+/// A lane's rows of one weight: [`Cores::rows`](crate::gpu::cores::Cores::rows) for each fragment.
 #[derive(CubeType)]
 struct Held<W: Float> {
     rows: Sequence<Fetched<W>>,
@@ -37,11 +37,11 @@ impl<W: Float> Held<W> {
     fn new(
         expert: usize,
         first: usize,
-        #[comptime] squares: usize,
+        #[comptime] fragments: usize,
         #[comptime] view: View,
         #[comptime] tile: Tile,
     ) -> Self {
-        let count = comptime!(squares * tile.cores.rows());
+        let count = comptime!(fragments * tile.cores.rows());
         let portion = comptime!(Portion { view, rows: 1, span: SUB_BLOCK_CHUNKS });
         let mut rows = Sequence::<Fetched<W>>::new();
         let mut next = Sequence::<Fetched<W>>::new();
@@ -73,7 +73,7 @@ impl<W: Float> Held<W> {
         }
     }
 
-    /// Into the fragments of the block's squares from `first` on.
+    /// Into the block's fragments from `first` on.
     fn decode<F: Float, N: Size>(
         &self,
         values: &[Vector<W, N>],
@@ -109,7 +109,7 @@ pub fn own_sub_block(step: usize, #[comptime] view: View, #[comptime] tile: Tile
     }
 }
 
-/// Puts a sub-block of that `nth` row into the fragments of the block's squares from `first` on.
+/// Puts a sub-block of that `nth` row into the block's fragments from `first` on.
 #[cube]
 pub fn put_sub_block<F: Float>(
     sub_block: &Array<Chunk<F>>,
@@ -126,7 +126,7 @@ pub fn put_sub_block<F: Float>(
     }
 }
 
-/// The loop over the depth. A plane's block has two squares of rows: the gate's and up's, if there are both.
+/// The loop over the depth. A plane's block has two fragments of rows: the gate's and up's, if there are both.
 #[cube]
 pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     x: &[Vector<F, NX>],
@@ -191,7 +191,7 @@ pub fn stage<F: Float>(
     for i in 0..comptime!(tile.tokens_per_loader()) {
         let token = loader + comptime!(i * tile.loaders());
         let to = first + token * comptime!(tile.block().pitch);
-        // A square with no route is not multiplied. Other rows with none are, but their results are not stored,
+        // A fragment with no route is not multiplied. Other rows with none are, but their results are not stored,
         // and asynchronous copies of the same row would queue up in the cache.
         let needed_by = if comptime!(tile.copies) { token } else { token / SIDE * SIDE };
         if needed_by < work.count {
@@ -215,11 +215,11 @@ pub fn multiply<F: Float>(
     #[comptime] tile: Tile,
 ) {
     let (cores, block) = (comptime!(tile.cores), comptime!(tile.block()));
-    let square = comptime!(cores.rows() * SUB_BLOCK_WORDS);
+    let slice_words = comptime!(cores.rows() * SUB_BLOCK_WORDS);
     #[unroll]
     for i in 0..block.tokens {
         if comptime!(i == 0) || work.count > comptime!(i * SIDE) {
-            let mut inputs = Array::<u32>::new(square);
+            let mut inputs = Array::<u32>::new(slice_words);
             #[unroll]
             for chunk in 0..SUB_BLOCK_CHUNKS {
                 #[unroll]
@@ -230,11 +230,11 @@ pub fn multiply<F: Float>(
                 }
             }
             #[unroll]
-            for nth in 0..comptime!(square / cores.words()) {
+            for nth in 0..comptime!(slice_words / cores.words()) {
                 #[unroll]
                 for j in 0..2usize {
                     let at = comptime!(nth * cores.words());
-                    let starts = comptime!([j * square + at, at, block.index(i, j, 0)]);
+                    let starts = comptime!([j * slice_words + at, at, block.index(i, j, 0)]);
                     if comptime!(tile.present < tile.tokens) {
                         fragment::multiply_half::<F>(decoded, &inputs, sums, starts, 0usize);
                     } else {

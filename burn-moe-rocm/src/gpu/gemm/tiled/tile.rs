@@ -32,7 +32,7 @@ impl Way {
 pub struct Tile {
     /// Routes.
     pub tokens: usize,
-    /// Those that can be present: all, or the half of a square that one of NVIDIA's instructions takes.
+    /// Those that can be present: all, or the half of a fragment that one of NVIDIA's instructions takes.
     pub present: usize,
     /// Weight rows, gate's and up's together.
     pub rows: usize,

@@ -82,8 +82,8 @@ fn multiply<F: Float>(routes: u64, rows: u64, #[comptime] tile: Tile) {
     });
     gpu_asm!("wgmma.fence.sync.aligned;");
     #[unroll]
-    for square in 0..comptime!(tile.chunks / 2) {
-        let (a, b) = (routes + comptime!(2 * square as u64), rows + comptime!(2 * square as u64));
+    for fragment in 0..comptime!(tile.chunks / 2) {
+        let (a, b) = (routes + comptime!(2 * fragment as u64), rows + comptime!(2 * fragment as u64));
         gpu_asm!("{instruction}, {}, {}, 1, 1, 1, 0, 0;", in(_) a, in(_) b);
     }
     gpu_asm!("wgmma.commit_group.sync.aligned;");
