@@ -1,4 +1,4 @@
-//! Grouped products: routes sorted by expert, and blocks of each expert's rows dealt out to threads.
+//! Grouped GEMM on the CPU: routes are sorted by expert, and blocks of each expert's rows dealt out to threads.
 
 use rayon::prelude::*;
 
@@ -67,7 +67,7 @@ struct Task<'a> {
     expert: usize,
     first_row: usize,
     routes: &'a [usize],
-    /// Their rows of the input.
+    /// The row of the input that each route reads.
     x: &'a [usize],
     out: Vec<&'a mut [f32]>,
 }

@@ -12,7 +12,8 @@ use super::simd;
 use super::tensor::{floats, store_at, window};
 use crate::extension::{Delta, Run};
 
-/// `taps` and a slot of `state` are rows of `channels` values.
+/// The causal depthwise convolution and SiLU of `x`, `[tokens, channels]`. `taps` and each slot of `state` are rows of
+/// `channels` values, and a slot has one row fewer.
 pub fn causal_conv(x: &[f32], taps: &[f32], state: &mut FlexTensor, runs: &[Run], channels: usize) -> Vec<f32> {
     let (size, mut out) = (taps.len() - channels, vec![0.0; x.len()]);
     for run in runs {
@@ -39,7 +40,7 @@ pub struct DeltaInputs<'a> {
     pub bias: &'a [f32],
 }
 
-/// One task for each run and head.
+/// The gated delta rule, with one task for each run and head. Updates `state`, and returns `[tokens, heads · width]`.
 pub fn delta_rule(inputs: &DeltaInputs, state: &mut FlexTensor, runs: &[Run], call: Delta) -> Vec<f32> {
     let ([_, heads, width, key_width], channels) = (call.state, inputs.qkv.len() / call.pass.tokens);
     let mut out = vec![0.0; call.pass.tokens * heads * width];

@@ -8,16 +8,16 @@ use super::decode::{Bf16, Decoder, F16};
 use crate::packed::Packing;
 use crate::packed::packing::{BLOCK, Fine, Scales, exponent_scale};
 
-/// A code put into this float's low bits counts in ones.
+/// 2²³. A code ORed into this float's low bits gives the float `OFFSET + code`, with no conversion.
 pub const OFFSET: f32 = 8_388_608.0;
 
-/// Decoded as by [`Packing::affine`].
+/// One packed row's zeros, scales and minima in F32, with the meaning that [`Packing::affine`] gives them.
 pub struct RowScales {
-    /// The first field, widened.
+    /// Scratch for the row's first field, widened to F32.
     groups: Vec<f32>,
-    /// Plus [`OFFSET`]. These and the scales are by group, not by sub-block, if columns are shuffled.
+    /// Each sub-block's zero point plus [`OFFSET`]. If columns are shuffled, zeros and scales are by group instead.
     pub zeros: Vec<f32>,
-    /// For the first half of each sub-block, and for the second if that has its own. The first has room for an
+    /// The scales of each sub-block's first half, and of its second if that has its own. The first has room for an
     /// overhang.
     pub scales: [Vec<f32>; 2],
     pub minima: [Vec<f32>; 2],
@@ -108,7 +108,8 @@ impl RowScales {
     }
 }
 
-/// At least the first `count` words. Whole vectors are faster, so it reads on where `words` allows.
+/// Widens at least the first `count` 16-bit floats to F32. Whole vectors are faster, so it reads on where `words`
+/// allows.
 #[inline(always)]
 fn widen<S: Simd, D: Decoder<Word = u16>>(simd: S, words: &[u16], count: usize, out: &mut [f32]) {
     for at in (0..count).step_by(S::F32_LANES) {

@@ -15,16 +15,16 @@ use crate::Encoding;
 use crate::extension::{Operand, Rows};
 use crate::packed::{Packing, blocks};
 
-/// Inputs up to which decoding a row again for each is faster than storing it.
+/// Up to this many inputs, dequantising a row again for each is faster than storing it.
 const FEW_INPUTS: usize = 2;
-/// Packed rows that are decoded together, and then used while they are in the cache.
+/// Packed rows that are dequantised together, and then used while they are in the cache.
 const PANEL_ROWS: usize = 32;
 
 thread_local! {
     static REPACKED: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Rows of activations, ready for one weight.
+/// Rows of F32 activations for one weight, with their int16 copy if the product is relaxed and can use one.
 pub struct Inputs<'a> {
     weight: &'a Stack,
     values: &'a [f32],
@@ -78,10 +78,11 @@ fn multiply_decoded(x: &[&[f32]], packed: PackedRows, out: &mut [&mut [f32]]) {
     }
 }
 
+/// Some rows of each expert of a weight, as the CPU's kernels read them.
 pub struct Stack {
     tensor: FlexTensor,
     packing: Option<Packing>,
-    /// Their encoding, if the tensor is GGML's blocks.
+    /// The encoding, if `tensor` holds GGML's own blocks rather than packed words.
     blocks: Option<Encoding>,
     pub experts: usize,
     pub rows: Rows,
@@ -140,7 +141,7 @@ impl Stack {
         });
     }
 
-    /// Among the rows of all experts.
+    /// The index of an expert's `row` among the stored rows of all experts.
     fn row_number(&self, packing: &Packing, expert: usize, row: usize) -> usize {
         expert * packing.shape[1] + self.rows.first + row
     }

@@ -3,7 +3,7 @@
 //! A core fetches several distant runs of memory faster than one. So a matrix is cut into equal parts, its *streams*,
 //! and a row of each is read at a time.
 
-/// Every one of `count` rows. The last is repeated if they do not divide evenly.
+/// The indices of `count` rows, one from each stream at a time. The last row is repeated if they do not divide evenly.
 #[inline(always)]
 pub fn side_by_side<const STREAMS: usize>(count: usize) -> impl Iterator<Item = [usize; STREAMS]> {
     let each = count.div_ceil(STREAMS);

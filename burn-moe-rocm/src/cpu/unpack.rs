@@ -1,4 +1,4 @@
-//! The decoder of packed rows: into memory, or straight into a dot product with one input.
+//! Dequantising packed rows on the CPU: into memory, or straight into a GEMV's dot products.
 
 use burn::tensor::DType;
 use pulp::{Simd, WithSimd};
@@ -15,14 +15,14 @@ use crate::pages::prefetch;
 pub struct PackedRows<'a> {
     pub packing: &'a Packing,
     pub words: &'a [u32],
-    /// The first of them, numbered among the rows of all experts.
+    /// The first row, numbered among the rows of all experts.
     pub first: usize,
     /// The value dtype.
     pub dtype: DType,
 }
 
 impl PackedRows<'_> {
-    /// Fills `out` with whole rows from `row` on, rounded to the value dtype.
+    /// Dequantises whole rows from `row` on into `out`, rounded to the value dtype.
     pub fn unpack(self, row: usize, out: &mut [f32]) {
         pulp::Arch::new().dispatch(Unpack::<false> { rows: Self { first: self.first + row, ..self }, x: &[], out });
     }

@@ -1,4 +1,4 @@
-//! The causal convolution.
+//! The causal depthwise convolution over tokens, followed by SiLU.
 //!
 //! Only a run's first few tokens read the state, and it is overwritten in the same launch. So the thread of
 //! a run's first token computes all of those and then writes the state; later tokens have a thread each.
@@ -10,6 +10,8 @@ use cubecl::prelude::*;
 use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use super::places::place;
 
+/// Convolves `x`, `[tokens, channels]`, with F32 `taps`, `[kept + 1, channels]`. `state` holds each slot's last `kept`
+/// inputs, and is updated in place.
 pub fn launch(
     x: CubeTensor,
     taps: CubeTensor,

@@ -137,7 +137,7 @@ impl ScaledRows {
     }
 }
 
-/// A plane for each row.
+/// Scales each row of `x` by a power of two and rounds it to F16, with a plane for each row.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn scale_rows<F: Float, N: Size>(
     x: &[Vector<F, N>],

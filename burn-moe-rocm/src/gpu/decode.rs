@@ -1,4 +1,4 @@
-//! The decoder: from a stored matrix to chunks of values in registers.
+//! The decoder: it loads a stored matrix, and dequantises or converts it to chunks of values in registers.
 //!
 //! Reading has two steps, so that a kernel can do other work while its loads are in flight:
 //! [`Fetched::load`] loads stored words, and [`Fetched::decode`] turns them into the value dtype. Both
@@ -75,7 +75,7 @@ impl Portion {
     }
 }
 
-/// A [`Portion`], as stored. It uses one of the two arrays.
+/// A [`Portion`] in registers, as stored: in `words` if it is packed or read as words, otherwise in `chunks`.
 #[derive(CubeType)]
 pub struct Fetched<W: Float> {
     chunks: Array<Chunk<W>>,
@@ -94,6 +94,7 @@ impl<W: Float> Fetched<W> {
         }
     }
 
+    /// Loads the whole portion at `spot`.
     pub fn load<N: Size>(&mut self, values: &[Vector<W, N>], spot: &Spot) {
         let portion = comptime!(self.portion);
         self.load_low::<N>(values, spot);
@@ -103,7 +104,7 @@ impl<W: Float> Fetched<W> {
         }
     }
 
-    /// All but the tails of packed rows.
+    /// Loads the portion at `spot`, except the tails (high bits and scales) of packed rows.
     pub fn load_low<N: Size>(&mut self, values: &[Vector<W, N>], spot: &Spot) {
         let portion = comptime!(self.portion);
         if comptime!(portion.words() == 0) {
@@ -137,7 +138,7 @@ impl<W: Float> Fetched<W> {
         }
     }
 
-    /// The rest of one row, if it is packed, from a tail that starts at the word `tail`.
+    /// Loads one packed row's high bits and scales, from a tail that starts at the word `tail`. A plain row has none.
     pub fn load_tail<T: Float, M: Size>(
         &mut self,
         tails: &[Vector<T, M>],
@@ -153,6 +154,7 @@ impl<W: Float> Fetched<W> {
         }
     }
 
+    /// Copies the loaded words of `from`, which must have the same portion.
     pub fn copy_words(&mut self, from: &Self) {
         #[unroll]
         for i in 0..comptime!(self.portion.rows * self.portion.words()) {
@@ -160,7 +162,7 @@ impl<W: Float> Fetched<W> {
         }
     }
 
-    /// The piece of one row, rounded to the value dtype `F`, to nearest even. `spot` is the one loaded.
+    /// One row's piece, dequantised and rounded to the value dtype `F`, to nearest even. `spot` is the one loaded.
     pub fn decode<F: Float, N: Size>(
         &self,
         values: &[Vector<W, N>],
@@ -170,7 +172,8 @@ impl<W: Float> Fetched<W> {
         self.decode_with::<F, N, W, N>(values, values, tail(spot, row, comptime!(self.portion.view)), spot, row)
     }
 
-    /// The same, for a row whose tail is elsewhere.
+    /// [`decode`](Self::decode) for a row whose tail starts at the word `tail` of another buffer, such as shared
+    /// memory.
     pub fn decode_with<F: Float, N: Size, T: Float, M: Size>(
         &self,
         values: &[Vector<W, N>],
@@ -201,7 +204,7 @@ impl<W: Float> Fetched<W> {
         out
     }
 
-    /// `sum` plus the dot product of one packed row's piece with staged [`int16`].
+    /// `sum` plus the dot product of one packed row's piece with activations quantised to [`int16`].
     pub fn dot_int16(&self, inputs: &Array<Words>, spot: &Spot, sum: f32, #[comptime] row: usize) -> f32 {
         let portion = comptime!(self.portion);
         let (at, sub_blocks) = (comptime!(row * portion.words()), comptime!(portion.sub_blocks()));

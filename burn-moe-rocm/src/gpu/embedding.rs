@@ -10,6 +10,7 @@ use super::decode::{Fetched, Portion, Spot, store_row, store_width};
 use super::launch::{Chunk, THREADS, addresses, buffer, client, element, empty, grid};
 use super::stored::{Access, Stored, View};
 
+/// Gathers the rows `ids` of `table`, as `[tokens, in]` in `dtype`. An id outside the table gives zeros.
 pub fn launch(table: &Stored, ids: CubeTensor, dtype: DType) -> CubeTensor {
     let (ids, mut view) = (into_contiguous(ids), table.view);
     if view.access == Access::AcrossRows {

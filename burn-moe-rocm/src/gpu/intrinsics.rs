@@ -4,12 +4,14 @@ use cubecl::prelude::*;
 
 use super::lowering::amd_instruction;
 
-/// The way to them.
+/// How a kernel reaches the byte-permute and dot-product instructions that CubeCL does not offer on every device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dialect {
+    /// LLVM's AMDGPU intrinsics.
     Amd,
     /// Inline PTX, which needs NVRTC.
     Ptx,
+    /// CubeCL's own operations only.
     Portable,
 }
 
@@ -20,7 +22,8 @@ impl Dialect {
     }
 }
 
-/// Each byte of `selectors`, from 0 to 7, is replaced by that byte of `low` and then `high`.
+/// Byte permute. Each byte of `selectors`, from 0 to 7, is replaced by that one of the eight bytes of `low` and then
+/// `high`.
 #[cube]
 pub fn permute(low: u32, high: u32, selectors: u32, #[comptime] dialect: Dialect) -> u32 {
     let mut picked = 0u32;

@@ -11,6 +11,7 @@ use crate::{Ops, Router};
 
 type Weight = Operand<CubeBackend>;
 
+/// The product `x·Wᵀ` for each route, not yet launched.
 pub fn plain<'a>(routing: &'a Routing, x: &CubeTensor, weight: Weight, ops: Ops) -> Product<'a> {
     routing.product(x.clone(), vec![Stored::weight(weight, ops.relaxed)], Epilogue::Plain)
 }
@@ -34,6 +35,7 @@ pub fn mlp(x: CubeTensor, Block { gate, up, down }: Block<CubeBackend>, ops: Ops
     plain(&routing, &swiglu(&routing, &x, [gate, up], ops).launch(), down, ops).launch()
 }
 
+/// A layer of SwiGLU experts. Route weights scale the gate and up products if `on_input`, otherwise the down product.
 pub fn experts(
     x: CubeTensor,
     Block { gate, up, down }: Block<CubeBackend>,
@@ -48,8 +50,9 @@ pub fn experts(
         .launch()
 }
 
-/// The shared expert runs one step ahead of the routed ones, beside the router and then beside their gate and up.
-/// So with few tokens it adds no launch. Returns the result, the ids and the route weights.
+/// A whole MoE block: router, routed experts and any shared expert. The shared expert runs one step ahead of the routed
+/// ones, beside the router and then beside their gate and up. So with few tokens it adds no launch. Returns the result,
+/// the ids and the route weights.
 pub fn sparse_block(
     x: CubeTensor,
     scorer: Weight,

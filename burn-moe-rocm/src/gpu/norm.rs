@@ -22,7 +22,8 @@ struct Plan {
     rows: usize,
 }
 
-/// Returns `x` plus the scaled branch, if there is one, and the norm of that, times the SiLU of any gate.
+/// Returns `sum = x + scale · branch` (just `x` without a branch), and the RMS norm of `sum` times the SiLU of any
+/// gate. Both are `[rows, width]` in the dtype of `x`.
 pub fn launch(
     x: CubeTensor,
     branch: Option<(CubeTensor, f32)>,

@@ -13,7 +13,7 @@ use crate::Router;
 
 const PLANES: usize = 4;
 
-/// Returns ids and route weights.
+/// From `logits`, `[tokens, experts]`, to I32 expert ids and F32 route weights, both `[tokens, top_k]`.
 pub fn launch(logits: CubeTensor, router: Router) -> (CubeTensor, CubeTensor) {
     let logits = into_contiguous(logits);
     let ([tokens, experts], plane) = (logits.shape().dims(), Hardware::of(&logits).plane);
@@ -98,7 +98,7 @@ fn route<F: Float>(
         }
     }
 
-    // Each lane keeps the logits of its own ranks.
+    // The winner of top-k rank `r` is kept by lane `r % plane`.
     let kept = comptime!(top_k.div_ceil(plane));
     let mut winners = Array::<f32>::new(kept);
     let mut chosen = 0.0f32;
@@ -140,7 +140,7 @@ fn take_best(
         own = select(scores[i] > best, UNIT_POS_X + comptime!((i * plane) as u32), own);
         best = max(best, scores[i]);
     }
-    // Both travel together, since the time goes into waiting for each exchange.
+    // The score and its expert are shuffled together, since the time goes into waiting for each exchange.
     #[unroll]
     for level in 0..comptime!(plane.ilog2()) {
         let distance = comptime!(1u32 << level);

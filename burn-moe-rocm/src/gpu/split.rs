@@ -1,4 +1,5 @@
-//! Cuts every head in two.
+//! Cuts every head in two: `[tokens, heads·(first + second)]` becomes `[tokens, heads, first]` and
+//! `[tokens, heads, second]`.
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::kernel::into_contiguous;

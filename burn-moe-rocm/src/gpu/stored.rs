@@ -17,11 +17,11 @@ use crate::packed::Packing;
 pub enum Access {
     /// `[out, in]` with aligned rows: one load is one chunk.
     AlongDepth,
-    /// The same, declared as words of this dtype, so that one kernel can take weights of several.
+    /// Aligned `[out, in]` rows of this dtype, declared as 32-bit words so that one kernel can take several dtypes.
     InWords(DType),
     /// `[in, out]` with aligned rows: eight loads, each across the rows fetched, are transposed in registers.
     AcrossRows,
-    /// Anything else, one value at a time.
+    /// Any other strides or alignment, loaded one value at a time.
     Single,
     /// Packed rows, whose strides are in words.
     Packed(Reader),
@@ -143,14 +143,14 @@ impl Stored {
         Self { tensor, experts, view }
     }
 
-    /// Its view, as words if it can be.
+    /// The view, with [`Access::AlongDepth`] replaced by [`Access::InWords`], as the direct schedule reads weights.
     pub fn in_words(&self) -> View {
         let access =
             if self.view.access == Access::AlongDepth { Access::InWords(self.tensor.dtype) } else { self.view.access };
         View { access, ..self.view }
     }
 
-    /// The size of one expert.
+    /// The bytes that one expert's rows take.
     pub fn bytes(&self) -> usize {
         self.view.rows * self.view.packing().map_or(self.view.depth, |it| it.row_words) * self.tensor.dtype.size()
     }

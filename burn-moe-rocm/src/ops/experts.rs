@@ -18,17 +18,18 @@ pub struct Experts {
 }
 
 impl Experts {
-    /// From `gate` and `up`, `[experts, width, in]`, and `down`, `[experts, out, width]`.
+    /// Experts from separate `gate` and `up`, `[experts, width, in]`, and `down`, `[experts, out, width]`.
     pub fn new(gate: Weight, up: Weight, down: Weight) -> Self {
         Self { gate, up: Some(up), down }
     }
 
-    /// From `gate_up`, `[experts, 2·width, in]` with the gate's rows first, and `down`.
+    /// Experts from a fused `gate_up`, `[experts, 2·width, in]` with the gate's rows first, and `down`,
+    /// `[experts, out, width]`.
     pub fn fused(gate_up: Weight, down: Weight) -> Self {
         Self { gate: gate_up, up: None, down }
     }
 
-    /// The device that holds them.
+    /// The device that holds the experts' weights.
     pub fn device(&self) -> Device {
         self.down.device()
     }

@@ -12,7 +12,7 @@ pub struct Router {
     pub(crate) top_k: usize,
     pub(crate) renormalize: bool,
     pub(crate) scale: f32,
-    /// The groups, and how many of them are kept.
+    /// The number of expert groups, and how many of them a token may choose from.
     pub(crate) groups: [usize; 2],
 }
 
@@ -22,7 +22,7 @@ impl Router {
         Self { top_k: k, renormalize: false, scale: 1.0, groups: [1, 1] }
     }
 
-    /// The number of experts that it chooses.
+    /// The number of experts that each token is routed to.
     pub fn top_k(&self) -> usize {
         self.top_k
     }
@@ -71,12 +71,12 @@ impl Routes {
         Self { ids: narrow_ids(ids), weights: weights.cast(DType::F32), on_input: false }
     }
 
-    /// The expert ids, as I32.
+    /// The expert ids, I32 `[tokens, top_k]`.
     pub fn ids(&self) -> Tensor<2, Int> {
         self.ids.clone()
     }
 
-    /// The route weights, as F32.
+    /// The route weights, F32 `[tokens, top_k]`.
     pub fn weights(&self) -> Tensor<2> {
         self.weights.clone()
     }

@@ -29,13 +29,13 @@ fn block_bytes(encoding: Encoding) -> Option<usize> {
     })
 }
 
-/// The bytes in a row of them.
+/// The bytes in a row of GGML's blocks, if the encoding is one of GGML's.
 pub fn row_bytes(encoding: Encoding, packing: &Packing) -> Option<usize> {
     let sub_blocks = if matches!(packing.scales, Scales::Nested(_)) { BLOCK } else { 1 };
     block_bytes(encoding).map(|size| packing.sub_blocks() / sub_blocks * size)
 }
 
-/// Writes whole rows of blocks to `words`.
+/// Repacks whole rows of GGML's `blocks` into `words`, in the layout of `packing`.
 pub fn repack_rows(encoding: Encoding, packing: &Packing, blocks: &[u8], words: &mut [u32]) {
     pulp::Arch::new().dispatch(Rows { encoding, packing, blocks, words });
 }
@@ -73,14 +73,15 @@ fn number<const N: usize>(bytes: &[u8]) -> u32 {
     u32::from_le_bytes(word)
 }
 
-/// 16 bytes whose low halves are the first 16 codes.
+/// A sub-block's 4-bit codes, from 16 bytes whose low nibbles are the first 16 codes and whose high nibbles are the
+/// rest.
 #[inline(always)]
 fn nibbles(bytes: &[u8]) -> Quads {
     let [a, b, c, d]: [u32; 4] = bytemuck::pod_read_unaligned(&bytes[..16]);
     [a, b, c, d, a >> 4, b >> 4, c >> 4, d >> 4]
 }
 
-/// One bit of each code, in order.
+/// Spreads `word`, which has one bit of each of 32 codes in order, to the lowest bit of each code's byte.
 #[inline(always)]
 fn bits(word: u32) -> Quads {
     std::array::from_fn(|quad| (word >> (4 * quad) & 15) * 0x0020_4081)
@@ -92,7 +93,8 @@ fn centred(low: u8, high: u8) -> u8 {
     (low & 15 | (high & 3) << 4).wrapping_sub(32)
 }
 
-/// The sub-blocks' six-bit scales, and their minima. The last four keep their high bits above those of the first four.
+/// The six-bit scales and minima of a Q4_K or Q5_K block's eight sub-blocks, from its 12 bytes of them. The last four
+/// keep their high bits above those of the first four.
 #[inline(always)]
 pub fn scales_and_minima(bytes: &[u8]) -> [[u8; BLOCK]; 2] {
     let [scales, minima, low]: [u32; 3] = bytemuck::pod_read_unaligned(&bytes[..12]);

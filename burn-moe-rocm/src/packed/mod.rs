@@ -1,4 +1,4 @@
-//! Packed weights on the host: laid out for the kernels, or expanded.
+//! Packed weights on the host: laying them out for the kernels, and dequantising them.
 
 pub mod blocks;
 pub mod packing;
@@ -48,8 +48,8 @@ pub struct IntegerRow<'a> {
 }
 
 impl Packed {
-    /// From one of [`Encoding::BLOCKS`], of shape `[experts, out, in]`. `row` gives a row's blocks as GGML
-    /// stores them, by its number among the rows of all experts.
+    /// Repacks a weight of shape `[experts, out, in]` from one of [`Encoding::BLOCKS`]. `row` gives a row's blocks as
+    /// GGML stores them, by its number among the rows of all experts.
     pub fn from_blocks<R: AsRef<[u8]>>(
         encoding: Encoding,
         shape: [usize; 3],
@@ -67,8 +67,8 @@ impl Packed {
         })
     }
 
-    /// From integers of shape `[experts, out, in]`. `row` fills a row, given its number among the rows of all
-    /// experts. `groups` is empty unless they are shuffled, and is then each column's group, as `[experts, in]`.
+    /// Packs group-quantised integers of shape `[experts, out, in]`. `row` fills a row, given its number among the rows
+    /// of all experts. `groups` is empty unless they are shuffled, and is then each column's group, as `[experts, in]`.
     pub fn from_integers(
         format: Integers,
         shape: [usize; 3],
@@ -112,7 +112,7 @@ impl Packed {
         Ok(Self { encoding, packing, words })
     }
 
-    /// Its values, as F32 `[experts, out, in]`.
+    /// Dequantises the whole weight to F32 `[experts, out, in]`.
     pub fn expand(&self) -> TensorData {
         TensorData::new(
             expand(&self.packing, &self.words, 0..self.packing.rows_end() / self.packing.row_words),
@@ -120,13 +120,13 @@ impl Packed {
         )
     }
 
-    /// Its words as a flat I32 tensor, for [`Weight::packed`].
+    /// The packed words as a flat I32 tensor, for [`Weight::packed`].
     pub fn into_data(self) -> TensorData {
         let length = self.words.len();
         TensorData::new(bytemuck::cast_vec::<u32, i32>(self.words), [length])
     }
 
-    /// Uploads it, as a weight whose value dtype is `dtype`.
+    /// Uploads the packed words to `device`, as a weight whose value dtype is `dtype`.
     pub fn into_weight(self, dtype: DType, device: &Device) -> Weight {
         let (encoding, shape) = (self.encoding, self.packing.shape);
         let words = Tensor::from_data(self.into_data(), (device, DType::I32));
@@ -140,7 +140,7 @@ pub fn row_bytes(encoding: Encoding, shape: [usize; 3]) -> Result<usize> {
         .ok_or_else(|| Error::Weight(format!("{encoding} has no blocks")))
 }
 
-/// The values of some rows, numbered among those of all experts.
+/// Dequantises `rows`, numbered among those of all experts, to F32 `[rows, in]`.
 pub fn expand(packing: &Packing, words: &[u32], rows: std::ops::Range<usize>) -> Vec<f32> {
     let mut values = vec![0.0; rows.len() * packing.shape[2]];
     let out = values.par_chunks_mut(packing.shape[2]).zip(rows);

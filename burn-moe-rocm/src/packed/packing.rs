@@ -15,12 +15,13 @@ use half::{bf16, f16};
 
 use crate::{Encoding, Error, Integers, Result};
 
-/// Values in a sub-block.
+/// Weights in a sub-block: the smallest run of a row that is packed and dequantised as a whole.
 pub const SUB_BLOCK: usize = 32;
-/// Sub-blocks in a block of the K types.
+/// Sub-blocks in a K-quant or IQ4_XS block of 256 weights, which GGML calls a super-block.
 pub const BLOCK: usize = 8;
 
-/// Relaxed products scale a sub-block of activations to this: the largest multiple of 256 that two signed bytes hold.
+/// The int16 that a sub-block's largest activation is quantised to in relaxed products: the largest multiple of 256
+/// that a signed high byte and a signed low byte hold.
 #[cfg(any(feature = "gpu", target_arch = "x86_64"))]
 pub const LARGEST_INT16: f32 = 32_512.0;
 
@@ -29,7 +30,7 @@ const IQ4: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181,
 /// Twice the values of E2M1, plus 12.
 const FP4: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
-/// What the two fields hold.
+/// How an encoding stores its scales, zeros and minima in a row's two [`Field`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scales {
     /// For each group: a float, and a zero of one byte if groups have their own.
@@ -56,7 +57,7 @@ pub enum Fine {
     TwoPairs,
 }
 
-/// A run of little-endian entries in each row.
+/// A run of little-endian entries in each packed row, which hold scales, zeros or minima.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Field {
     /// Its first word.
@@ -81,13 +82,15 @@ impl Field {
 pub struct Packing {
     /// `[experts, out, in]`.
     pub shape: [usize; 3],
-    /// A code's low and high bits.
+    /// How many low bits a code has, and how many high bits.
     pub bits: [usize; 2],
+    /// The values that 4-bit codes index, in IQ4 and MXFP4.
     pub table: Option<[u8; 16]>,
-    /// Unless groups have their own.
+    /// The zero point of every code, unless groups have their own.
     pub zero: u8,
     pub scales: Scales,
     pub fields: [Field; 2],
+    /// 32-bit words in a row, with its padding.
     pub row_words: usize,
 }
 
@@ -163,7 +166,7 @@ impl Packing {
         matches!(self.scales, Scales::Grouped(format) if format.shuffled)
     }
 
-    /// After any table.
+    /// The largest value that a code can have, after any table look-up.
     #[cfg(feature = "gpu")]
     pub fn largest_code(&self) -> u8 {
         self.table.map_or(u8::MAX >> (8 - self.bits[0] - self.bits[1]), |table| table.into_iter().fold(0, u8::max))
@@ -237,7 +240,7 @@ impl Packing {
         affine
     }
 
-    /// The definition of every packed encoding: one row's values, one at a time.
+    /// Dequantises row `index` to F32, one value at a time. This is the definition of every packed encoding.
     pub fn decode_row(&self, words: &[u32], index: usize, out: &mut [f32]) {
         let (row, shuffle) = (&words[index * self.row_words..], self.shuffle(words, index / self.shape[1]));
         let [low, high] = self.bits;
@@ -263,7 +266,7 @@ impl Packing {
     }
 }
 
-/// Low enough that a U16 numbers a row's groups.
+/// The longest row: short enough that a U16 numbers its groups.
 const MAX_DEPTH: usize = 1 << 21;
 
 /// The mask of `bits` low bits in each byte of a quad.

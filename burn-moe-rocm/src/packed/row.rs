@@ -18,7 +18,8 @@ impl Row<'_> {
         self.sub_blocks::<N, 1>(part, sub_block)[0] = merged(quads);
     }
 
-    /// The same for every sub-block of a block.
+    /// [`codes`](Self::codes) for all eight sub-blocks of a block. `quads` gives each one's codes by its index in the
+    /// block.
     #[inline(always)]
     pub fn block_codes<const N: usize>(&mut self, part: usize, block: usize, quads: impl Fn(usize) -> Quads) {
         let sub_blocks = self.sub_blocks::<N, BLOCK>(part, block * BLOCK);

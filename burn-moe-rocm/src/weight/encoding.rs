@@ -15,31 +15,31 @@ pub enum Encoding {
     F16,
     /// Brain floating point.
     Bf16,
-    /// GGML's 4-bit codes with a scale for each 32.
+    /// GGML's Q4_0: 4-bit codes, with an F16 scale for each 32 weights.
     Q4_0,
-    /// The same with a minimum.
+    /// GGML's Q4_1: 4-bit codes, with an F16 scale and minimum for each 32 weights.
     Q4_1,
-    /// GGML's 5-bit codes with a scale for each 32.
+    /// GGML's Q5_0: 5-bit codes, with an F16 scale for each 32 weights.
     Q5_0,
-    /// The same with a minimum.
+    /// GGML's Q5_1: 5-bit codes, with an F16 scale and minimum for each 32 weights.
     Q5_1,
-    /// GGML's 8-bit codes with a scale for each 32.
+    /// GGML's Q8_0: 8-bit codes, with an F16 scale for each 32 weights.
     Q8_0,
-    /// GGML's Q2_K, in blocks of 256.
+    /// GGML's Q2_K: 2-bit codes in blocks of 256, with a 4-bit scale and minimum for each 16 weights.
     Q2K,
-    /// GGML's Q3_K, in blocks of 256.
+    /// GGML's Q3_K: 3-bit codes in blocks of 256, with a 6-bit scale for each 16 weights.
     Q3K,
-    /// GGML's Q4_K, in blocks of 256.
+    /// GGML's Q4_K: 4-bit codes in blocks of 256, with a 6-bit scale and minimum for each 32 weights.
     Q4K,
-    /// GGML's Q5_K, in blocks of 256.
+    /// GGML's Q5_K: 5-bit codes in blocks of 256, with a 6-bit scale and minimum for each 32 weights.
     Q5K,
-    /// GGML's Q6_K, in blocks of 256.
+    /// GGML's Q6_K: 6-bit codes in blocks of 256, with an 8-bit scale for each 16 weights.
     Q6K,
-    /// GGML's IQ4_NL: indices into a fixed table, with a scale for each 32.
+    /// GGML's IQ4_NL: 4-bit indices into a fixed table, with an F16 scale for each 32 weights.
     Iq4Nl,
-    /// GGML's IQ4_XS: the same table, in blocks of 256.
+    /// GGML's IQ4_XS: 4-bit indices into IQ4_NL's table, in blocks of 256, with a 6-bit scale for each 32 weights.
     Iq4Xs,
-    /// 4-bit floats with a power of two for each 32.
+    /// MXFP4: 4-bit floats (E2M1), with a power-of-two scale for each 32 weights.
     Mxfp4,
     /// The integers of GPTQ, AWQ and compressed-tensors.
     Integers(Integers),

@@ -10,6 +10,7 @@ use super::{Values, Weight};
 use crate::packed::row_bytes;
 use crate::{Encoding, Error, Packed, Result};
 
+/// GGML's blocks for a whole `[experts, out, in]` weight, as a flat U8 tensor on the CPU.
 #[derive(Clone)]
 pub(super) struct Blocks {
     pub bytes: Tensor<1, Int>,

@@ -80,7 +80,7 @@ impl Weight {
         }
     }
 
-    /// The value dtype.
+    /// The value dtype: the one that the weight is rounded to as it is read, and that its activations must have.
     pub fn dtype(&self) -> DType {
         self.format.dtype
     }
@@ -140,13 +140,13 @@ pub(crate) struct Part<'a> {
 }
 
 impl Part<'_> {
-    /// `[experts, out, in]`.
+    /// The shape `[experts, out, in]`, where `out` counts only this part's rows.
     pub fn dims(&self) -> [usize; 3] {
         let [experts, _, depth] = self.weight.dims();
         [experts, self.rows.count, depth]
     }
 
-    /// For native code. Like the rest, it takes a weight whose [`Weight::encoding`] has been checked.
+    /// This part as an argument of a native op. The weight's [`Weight::encoding`] must have been checked.
     pub fn operand(&self) -> Operand<Dispatch> {
         match &self.weight.values {
             Values::Dense(values) => Operand::Plain(values.val().into_dispatch(), self.rows),
@@ -158,7 +158,8 @@ impl Part<'_> {
         }
     }
 
-    /// One expert's rows as `[out, in]`: in the stored dtype, or expanded on the host to F32.
+    /// One expert's rows as `[out, in]`: in the stored dtype, or, if packed, dequantised on the host to F32. The
+    /// weight's [`Weight::encoding`] must have been checked.
     pub fn matrix(&self, expert: usize) -> Tensor<2> {
         let Rows { first, count, transposed } = self.rows;
         let stored = match &self.weight.values {

@@ -1,5 +1,5 @@
-//! GGML's commonest blocks times one row of int16 activations, read where they lie. For so few inputs, repacking a row
-//! would take longer than the product, and the memory would idle during that.
+//! GEMV of Q4_K, Q5_K and Q6_K blocks, read in GGML's own layout, with int16 activations. For so few inputs, repacking
+//! a row would take longer than the product, and the memory would idle during that.
 
 use std::marker::PhantomData;
 
@@ -23,6 +23,7 @@ struct Part {
     shifts: [u32; BLOCK],
 }
 
+/// The byte layout of one of GGML's blocks of 256 weights.
 trait Format {
     const BYTES: usize;
     const LOW: Part;
@@ -60,6 +61,7 @@ impl Format for Q6K {
     const MINIMA: bool = false;
 }
 
+/// Whether blocks of `encoding` can be multiplied without repacking.
 pub fn reads(encoding: Encoding) -> bool {
     matches!(encoding, Encoding::Q4K | Encoding::Q5K | Encoding::Q6K)
 }

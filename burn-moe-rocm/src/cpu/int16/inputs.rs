@@ -7,8 +7,8 @@ use super::vectors::{Bytes, Work};
 use crate::packed::packing::{Fine, LARGEST_INT16, Packing, SUB_BLOCK, Scales};
 use crate::pages;
 
-/// The vectors that a group of sub-blocks takes: four of int16 activations, each word's scale, and what the packing's
-/// zero takes from that word's product.
+/// Vectors that a *group*, [`Bytes::SUB_BLOCKS`] sub-blocks of activations, takes: four of int16 values, one of each
+/// word's scale, and one of what the packing's zero takes from that word's product.
 pub const GROUP: usize = 6;
 
 /// Whether codes of these widths can have a scale for each half of a sub-block. Its second and third eights then change
@@ -17,8 +17,8 @@ pub const fn splits_words([low, high]: [usize; 2]) -> bool {
     low == 2 || high == 2
 }
 
-/// For each row: its groups, the sum of the values that each scale of a weight applies to, and its
-/// [`pairs`](Self::pairs).
+/// Rows of activations quantised to int16, laid out for one packing and instruction set. Each row holds its groups, the
+/// sum of the values that each scale of a weight applies to, and its [`pairs`](Self::pairs).
 pub struct Inputs<B: Bytes> {
     pub bytes: B,
     vectors: Vec<B::Vector>,
@@ -30,6 +30,7 @@ pub struct Inputs<B: Bytes> {
 }
 
 impl<B: Bytes> Inputs<B> {
+    /// Quantises `x`, F32 `[rows, in]`, with a scale for each sub-block.
     pub fn new(bytes: B, x: &[f32], packing: &Packing) -> Self {
         let (depth, groups) = (packing.shape[2], packing.sub_blocks().div_ceil(B::SUB_BLOCKS));
         let sums = groups.div_ceil(if packing.scales_halves() { 2 } else { 4 });
@@ -41,7 +42,7 @@ impl<B: Bytes> Inputs<B> {
         Self { bytes, vectors, groups, sums, pitch }
     }
 
-    /// Its groups and its sums.
+    /// The groups and the sums of row `index`.
     #[inline(always)]
     pub fn row(&self, index: usize) -> (&[[B::Vector; GROUP]], &[f32]) {
         let (groups, sums) = self.vectors[index * self.pitch..][..self.pitch].split_at(GROUP * self.groups);

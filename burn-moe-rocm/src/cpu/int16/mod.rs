@@ -1,4 +1,4 @@
-//! Relaxed products in integers, on x86.
+//! Relaxed GEMV and GEMM of packed weights with int16 activations, on x86.
 //!
 //! As on a GPU, a sub-block of activations is quantised to int16 with one scale. Codes are multiplied
 //! as they are, and scales, zeros and minima are applied to the sums.
@@ -20,14 +20,15 @@ use inputs::Inputs;
 use product::Product;
 use vectors::{Avx2, Bytes, Vnni};
 
-/// Rows of activations, ready for the processor's best instructions.
+/// Rows of activations quantised to int16, laid out for the processor's best instruction set.
 pub enum Int16Rows {
     Vnni(Inputs<Vnni>),
     Avx2(Inputs<Avx2>),
 }
 
 impl Int16Rows {
-    /// `None` if it has none for weights of this packing.
+    /// Quantises `x`, F32 `[rows, in]`, for weights of `packing`. `None` if their groups are shuffled, or the processor
+    /// lacks AVX2.
     pub fn new(x: &[f32], packing: &Packing) -> Option<Self> {
         if packing.is_shuffled() {
             return None;
@@ -44,7 +45,8 @@ impl Int16Rows {
         }
     }
 
-    /// The same for one input, and rows of GGML's blocks in an encoding that it [`reads`].
+    /// GEMV on GGML's own blocks: `out[r]` is the input `chosen` times the row `r` of `blocks`. [`reads`] must accept
+    /// `encoding`.
     pub fn multiply_blocks(&self, chosen: usize, encoding: Encoding, blocks: &[u8], out: &mut [f32]) {
         match self {
             Self::Vnni(inputs) => inputs.bytes.run(blocks::Product { encoding, blocks, inputs, chosen, out }),
@@ -62,7 +64,7 @@ fn multiply<B: Bytes>(inputs: &Inputs<B>, chosen: &[usize], rows: PackedRows, ou
     }
 }
 
-/// The suite of the ops reaches only the best instruction set.
+/// The op tests reach only the processor's best instruction set, so these also run AVX2.
 #[cfg(test)]
 mod tests {
     use burn::tensor::DType;

@@ -1,5 +1,5 @@
-//! Blocks of the K types times one row of int16 activations. Their scales are decoded in registers, between the codes,
-//! so the memory is read at an even pace. Everything here must be inlined into [`Bytes::run`].
+//! GEMV of K-quant blocks with int16 activations. The blocks' scales are decoded in registers, between the codes, so
+//! the memory is read at an even pace. Everything here must be inlined into [`Bytes::run`].
 
 use bytemuck::cast;
 use pulp::Simd;
@@ -8,22 +8,24 @@ use super::inputs::{GROUP, Inputs};
 use super::vectors::{Bytes, Floats};
 use crate::packed::packing::BLOCK;
 
-/// What a block's 16 small integers are.
+/// The layout of the 16 bytes that hold a K-quant block's integer scales and minima.
 #[derive(Clone, Copy)]
 pub enum Order {
     /// A signed scale for each half of a sub-block.
     Halves,
+    /// The eight sub-blocks' scales, then their minima.
     ScalesThenMinima,
     /// Each sub-block's scale and minimum.
     Pairs,
 }
 
+/// One K-quant block of 256 weights, in GGML's layout or in ours.
 pub trait Block<B: Bytes> {
     const ORDER: Order;
 
     /// The small integers, and the F16 factors of the scales and of the negated minima.
     fn scales(&self) -> (u128, [u16; 2]);
-    /// Those of its group of sub-blocks number `N`, as [`Bytes::dot`] takes them.
+    /// The codes of the block's `N`th group of sub-blocks, as [`Bytes::dot`] takes them.
     fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2];
 }
 
@@ -32,7 +34,7 @@ const TOP_BYTE: f32 = (1 << 24) as f32;
 /// Indices of bytes that exchange the words of each 64 bits.
 const NEIGHBOURS: u128 = 0x0b0a_0908_0f0e_0d0c_0302_0100_0706_0504;
 
-/// One row's product with one input.
+/// The running dot product of one weight row and one row of int16 activations.
 #[derive(Clone, Copy)]
 pub struct Sum<'a, B: Bytes> {
     bytes: B,
@@ -124,7 +126,8 @@ const fn on_top(byte: usize) -> u32 {
     (byte as u32) << 24 | 0x0080_8080
 }
 
-/// For a group of sub-blocks from `first` on. The last two words of a sub-block are its second half's.
+/// Look-up indices that give each word its scale, for the group of sub-blocks from `first` on. The last two words of a
+/// sub-block are its second half's.
 const fn scale_of_each_word(first: usize) -> [u32; 16] {
     let (mut words, mut word) = ([0; 16], 0);
     while word < 16 {
@@ -134,7 +137,8 @@ const fn scale_of_each_word(first: usize) -> [u32; 16] {
     words
 }
 
-/// For two groups of `sub_blocks` from `first` on, in the order of [`Inputs::pairs`].
+/// Look-up indices of the scales and minima of two groups of `sub_blocks` from `first` on, in the order of
+/// [`Inputs::pairs`].
 const fn scales_and_minima(first: usize, sub_blocks: usize, order: Order) -> [u32; 16] {
     let (mut words, mut word) = ([0; 16], 0);
     while word < 16 {

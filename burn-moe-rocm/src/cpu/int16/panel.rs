@@ -1,5 +1,6 @@
-//! Packed rows times many rows of int16 activations. Two vectors' worth of rows at a time are turned into a panel,
-//! where each lane is a row. A scale then costs one step for a whole sub-block, and nothing is added across lanes.
+//! GEMM of packed weights with many rows of int16 activations, as in prefill. Two vectors' worth of weight rows at a
+//! time are transposed into a panel, where each lane is a row. A scale then costs one step for a whole sub-block, and
+//! nothing is added across lanes.
 
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 use pulp::Simd;
@@ -53,7 +54,7 @@ impl<B: Bytes> Work<B> for ByPanels<'_, '_, B> {
     }
 }
 
-/// A value for each row.
+/// One column of a panel: a value for each of its weight rows.
 type Column<T> = [T; SIDES];
 
 struct Panel<'a, B: Bytes> {
@@ -151,7 +152,8 @@ struct Pass<'a, B: Bytes> {
 }
 
 impl<B: Bytes> Pass<'_, B> {
-    /// For `T` inputs, of which the last may repeat, and a scale for every `WORDS` words.
+    /// The panel's dot products with `T` inputs, of which the last may repeat. Weights have a scale for every `WORDS`
+    /// words.
     #[inline(always)]
     fn run<const T: usize, const WORDS: usize>(&self, bytes: B) -> [Column<Floats<B>>; MOST_INPUTS] {
         let (simd, &Panel { packing, runs, .. }) = (bytes.simd(), self.panel);

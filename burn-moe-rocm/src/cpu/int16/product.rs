@@ -1,4 +1,4 @@
-//! Packed rows times some rows of int16 activations, on one thread.
+//! Packed weight rows times a few rows of int16 activations, on one thread.
 
 use burn::tensor::DType;
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
@@ -17,10 +17,11 @@ use crate::pages::prefetch;
 /// The fewest words between what is read and what is prefetched.
 const AHEAD: usize = 768;
 
+/// `out[t][r]` is the input `chosen[t]` times the weight row `r`.
 pub struct Product<'a, 'b, B: Bytes> {
     pub rows: PackedRows<'a>,
     pub inputs: &'a Inputs<B>,
-    /// Which of them.
+    /// The rows of `inputs` to multiply.
     pub chosen: &'a [usize],
     pub out: &'a mut [&'b mut [f32]],
 }

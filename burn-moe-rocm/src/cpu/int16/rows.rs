@@ -43,7 +43,8 @@ pub fn padded(PackedRows { packing, words, first, .. }: PackedRows, count: usize
 /// One row's codes.
 #[derive(Clone, Copy)]
 pub struct Codes<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> {
-    /// Both have the words of `sub_blocks` sub-blocks, and `OVERHANG` more.
+    /// The codes' low bits; `highs` has their high bits. Each has the words of `sub_blocks` sub-blocks, and `OVERHANG`
+    /// more.
     lows: &'a [u32],
     highs: &'a [u32],
     sub_blocks: usize,
@@ -59,7 +60,7 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
         Self { lows: words, highs: &words[sub_blocks * LOW..], sub_blocks, table }.narrow(0, sub_blocks)
     }
 
-    /// `sub_blocks` sub-blocks, from `first` on.
+    /// The codes of `sub_blocks` sub-blocks, from `first` on.
     #[inline(always)]
     pub fn narrow(self, first: usize, sub_blocks: usize) -> Self {
         let lows = &self.lows[first * LOW..][..sub_blocks * LOW + OVERHANG];
@@ -67,7 +68,7 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
         Self { lows, highs, sub_blocks, ..self }
     }
 
-    /// Those of the group that starts at `sub_block`, as [`Bytes::dot`] takes them.
+    /// The codes of the group that starts at `sub_block`, as [`Bytes::dot`] takes them.
     #[inline(always)]
     pub fn read(&self, bytes: B, sub_block: usize) -> [B::Vector; 2] {
         assert!(sub_block < self.sub_blocks);
@@ -94,7 +95,7 @@ pub fn has_bases(packing: &Packing) -> bool {
     packing.has_minimum() || matches!(packing.scales, Scales::Grouped(format) if format.zeros)
 }
 
-/// For each sub-block or half of one: its scale, and what else it adds to every value.
+/// Writes, for each sub-block or half of one, its scale and its *base*: what it adds to every value besides.
 #[inline(always)]
 pub fn flatten(decoded: &RowScales, packing: &Packing, scales: &mut [f32], bases: &mut [f32]) {
     let sub_blocks = packing.sub_blocks();
@@ -124,8 +125,8 @@ fn interleave([first, second]: &[Vec<f32>; 2], out: &mut [f32]) {
     }
 }
 
-/// For word `j` of the four of sub-block `u`: `per_sub_block · u + j / run`, or with `modulus`,
-/// `per_sub_block · u + j % modulus`.
+/// Indices for a permute. Word `j` of the four of sub-block `s` gets `per_sub_block · s + j / run`, or with a
+/// `modulus`, `per_sub_block · s + j % modulus`.
 pub const fn each_word(per_sub_block: usize, run: usize, modulus: usize) -> [u32; 16] {
     let (mut words, mut word) = ([0; 16], 0);
     while word < 16 {

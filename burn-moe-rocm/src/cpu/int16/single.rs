@@ -1,5 +1,5 @@
-//! The commonest packings times a single row of int16 activations, which is most of decoding. Scales are decoded
-//! between the codes, and two rows are read side by side. Everything here must be inlined into [`Bytes::run`].
+//! GEMV of the commonest packings with int16 activations, which is most of decode. Scales are decoded between the
+//! codes, and two rows are read side by side. Everything here must be inlined into [`Bytes::run`].
 
 use bytemuck::{cast, cast_slice};
 use pulp::Simd;
@@ -16,7 +16,7 @@ use crate::pages::prefetch;
 /// Words between what is read and what is prefetched, besides a row: its scales are at its end, and are needed first.
 const AHEAD: usize = 128;
 
-/// For Q4_K, Q5_K and Q6_K.
+/// GEMV of packed Q4_K, Q5_K or Q6_K, whose codes have `HIGH` = 0, 1 or 2 high bits.
 #[inline(always)]
 pub fn by_blocks<B: Bytes, const HIGH: usize>(Product { rows, inputs, chosen, out }: Product<B>, bytes: B) {
     let (packing, stored) = (*rows.packing, &*padded(rows, out[0].len()));
@@ -33,7 +33,7 @@ pub fn by_blocks<B: Bytes, const HIGH: usize>(Product { rows, inputs, chosen, ou
     }
 }
 
-/// For whole groups of sub-blocks that have an F16 scale and nothing else.
+/// GEMV of rows that are whole groups of sub-blocks, each with an F16 scale and nothing else, as in Q4_0 and Q8_0.
 pub struct BySubBlocks<'a, 'b, B: Bytes>(pub Product<'a, 'b, B>);
 
 impl<B: Bytes> ByWidth<B> for BySubBlocks<'_, '_, B> {

@@ -10,7 +10,7 @@ use super::inputs::GROUP;
 use crate::packed::packing::SUB_BLOCK;
 
 pub const MOST_LANES: usize = 16;
-/// Indices of bytes.
+/// Byte-shuffle indices that repeat each of four F16 values four times.
 const FOUR_OF_EACH_HALF: [[u16; 4]; 4] = [[0x0100; 4], [0x0302; 4], [0x0504; 4], [0x0706; 4]];
 
 pub type Floats<B> = <<B as Bytes>::Simd as Simd>::f32s;
@@ -25,14 +25,14 @@ pub trait Bytes: Copy + Send + Sync {
     const LANES: usize = 4 * Self::SUB_BLOCKS;
     /// The [`operands`](Self::operands) that two vectors of codes make.
     const OPERANDS: usize;
-    /// Whether those can be negative.
+    /// Whether the [`operands`](Self::operands) can be negative.
     const SIGNED: bool;
 
     fn simd(self) -> Self::Simd;
     /// Runs `work` with the instruction set enabled. Whatever it calls must be inlined.
     fn run(self, work: impl Work<Self>);
     fn permute_words(self, words: Self::Vector, indices: Self::Vector) -> Self::Vector;
-    /// Within each 128 bits.
+    /// `pshufb`: the bytes of `table` that `indices` name, within each 128 bits.
     fn look_up(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
     /// The even and the odd runs of 128 bits in two vectors.
     fn deal(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
@@ -40,7 +40,7 @@ pub trait Bytes: Copy + Send + Sync {
     fn interleave(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
     /// Within each 128 bits: the low two words of both in turn, and the high two.
     fn interleave_words(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
-    /// Those of the first `2 · SUB_BLOCKS` words that `indices` name.
+    /// Gathers the words that `indices` name, from among the first `2 · SUB_BLOCKS` of `words`.
     fn spread_words(self, words: &[u32], indices: Self::Vector) -> Self::Vector;
     /// A sub-block's int16 activations, as [`dot`](Self::dot) takes them: 128 bits of each of four vectors.
     fn arrange(quantised: &[i32; SUB_BLOCK]) -> [[u64; 2]; 4];
@@ -54,11 +54,11 @@ pub trait Bytes: Copy + Send + Sync {
     /// Adds to each word the products of that word's operands and int16 activations.
     fn add_products(self, sums: Self::Vector, operands: Self::Vector, quantised: Self::Vector) -> Self::Vector;
     fn to_floats(self, words: Self::Vector) -> Floats<Self>;
-    /// In every 128 bits.
+    /// Broadcasts `bytes` to every 128 bits of a vector.
     fn repeat(self, bytes: u128) -> Self::Vector;
-    /// Two F16 values in turn.
+    /// Widens two F16 values to F32, and alternates them across the lanes.
     fn alternate_halves(self, halves: [u16; 2]) -> Floats<Self>;
-    /// `SUB_BLOCKS` F16 values, each in all the words of its sub-block.
+    /// Widens `SUB_BLOCKS` F16 values to F32, each into all four words of its sub-block.
     fn spread_halves(self, halves: &[u16]) -> Floats<Self>;
 
     /// Each word's codes, less the packing's zero, times a group of [`Inputs`](super::inputs::Inputs).
@@ -72,7 +72,7 @@ pub trait Bytes: Copy + Send + Sync {
         cast(self.simd().splat_u32s(bytemuck::cast_slice(std::slice::from_ref(vector))[word]))
     }
 
-    /// The square of words in the first `LANES` vectors.
+    /// Transposes the `LANES` × `LANES` words in the first `LANES` vectors.
     #[inline(always)]
     fn transpose(self, mut words: [Self::Vector; MOST_LANES]) -> [Self::Vector; MOST_LANES] {
         for four in &mut words.as_chunks_mut().0[..Self::SUB_BLOCKS] {
@@ -96,6 +96,7 @@ pub trait Bytes: Copy + Send + Sync {
     }
 }
 
+/// A computation that [`Bytes::run`] compiles with its instruction set enabled.
 pub trait Work<B> {
     fn with(self, bytes: B);
 }

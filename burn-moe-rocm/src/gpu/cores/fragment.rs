@@ -1,4 +1,4 @@
-//! Products of operands that a plane holds in registers.
+//! Matrix-core products of operands that a plane holds in registers.
 //!
 //! A *fragment* is a 16×16 operand or result of a matrix instruction, spread over a plane's lanes. A lane holds its
 //! share of an operand as `[row, word]`, with two values to a word. It supplies [`Cores::rows`] rows, and one of the
@@ -18,10 +18,12 @@ use crate::gpu::launch::{CHUNK, Chunk};
 type Pair<E> = Vector<E, Const<2>>;
 
 impl Cores {
+    /// Rows of an operand fragment that each lane supplies.
     pub fn rows(self) -> usize {
         if self == Self::Mma { 2 } else { 1 }
     }
 
+    /// Lanes that share one row of an operand fragment, each with an equal part of its depth.
     pub fn parts(self) -> usize {
         if let Self::Wmma(parts) = self { parts } else { 4 }
     }
@@ -36,7 +38,7 @@ impl Cores {
         self.rows() * self.run()
     }
 
-    /// The sums of a fragment that a lane holds.
+    /// F32 sums that a lane holds of one result fragment.
     pub fn sums(self) -> usize {
         if self == Self::Mfma { 4 } else { 8 }
     }
@@ -47,7 +49,7 @@ impl Cores {
     }
 }
 
-/// The `nth` row that this lane supplies.
+/// The `nth` row that this lane supplies, as a row of the fragment.
 #[cube]
 pub fn row(#[comptime] nth: usize, #[comptime] cores: Cores) -> usize {
     if comptime!(cores == Cores::Mma) {
@@ -57,7 +59,7 @@ pub fn row(#[comptime] nth: usize, #[comptime] cores: Cores) -> usize {
     }
 }
 
-/// This lane's part of the depth.
+/// Which of the [`Cores::parts`] of a row's depth this lane supplies.
 #[cube]
 pub fn part(#[comptime] cores: Cores) -> usize {
     (UNIT_POS_X as usize / comptime!(if cores == Cores::Mma { 1 } else { SIDE })) % comptime!(cores.parts())
@@ -84,7 +86,7 @@ pub fn position<F: Float>(#[comptime] nth: usize, #[comptime] cores: Cores) -> (
     }
 }
 
-/// Lanes this far apart hold other sums of the same own row. There are two such distances, or one.
+/// The XOR distances to the other lanes that hold sums of the same own row, for a reduction along that row.
 pub fn distances(cores: Cores) -> Vec<u32> {
     match cores {
         Cores::Mma => vec![1, 2],
@@ -122,7 +124,8 @@ pub fn multiply<F: Float>(
     }
 }
 
-/// The same on NVIDIA, for one half of the other operand's rows.
+/// One of the two `mma` instructions of [`multiply`] on NVIDIA: the own fragment times one `half`, 8 rows, of the
+/// other.
 #[cube]
 pub fn multiply_half<F: Float>(
     own: &Array<u32>,
@@ -142,7 +145,7 @@ fn quad<F: Float>(words: &Array<u32>, #[comptime] at: usize) -> Quad<F> {
     Quad::<F>::reinterpret(pair)
 }
 
-/// Puts a chunk of the `row`th row that this lane supplies among the fragments at `out[at..]`, of which it is the
+/// Scatters one chunk of this lane's `row`th row into its operand fragments at `out[at..]`. The chunk is the lane's
 /// `nth` along the depth.
 #[cube]
 pub fn put<F: Float>(
@@ -161,8 +164,8 @@ pub fn put<F: Float>(
     }
 }
 
-/// In natural order, the fragment whose first chunk is `shared[start]` and whose rows are `pitch` chunks apart, or
-/// its transpose.
+/// Loads this lane's share of a fragment, or of its transpose, in natural order. The fragment's first chunk is
+/// `shared[start]`, and its rows are `pitch` chunks apart.
 #[cube]
 pub fn read<F: Float>(
     shared: &Shared<[Chunk<F>]>,

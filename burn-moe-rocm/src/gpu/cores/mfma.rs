@@ -12,6 +12,7 @@ use crate::gpu::lowering::amd_instruction;
 
 pub type Quad<E> = Vector<E, Const<4>>;
 
+/// The row and column, within a result fragment, of this lane's `nth` sum.
 #[cube]
 pub fn position(#[comptime] nth: usize) -> (usize, usize) {
     let lane = UNIT_POS_X as usize;
@@ -28,6 +29,7 @@ fn half<F: Float>(chunk: Chunk<F>, #[comptime] which: usize) -> Quad<F> {
     quad
 }
 
+/// [`super::multiply`] by MFMA.
 #[cube]
 pub fn multiply<F: Float>(
     shared: &Shared<[Chunk<F>]>,

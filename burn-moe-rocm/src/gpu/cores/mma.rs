@@ -10,12 +10,14 @@ use super::{Block, SIDE};
 use crate::gpu::launch::Chunk;
 use crate::gpu::staging::address;
 
+/// The row and column, within a result fragment, of this lane's `nth` sum.
 #[cube]
 pub fn position(#[comptime] nth: usize) -> (usize, usize) {
     let lane = UNIT_POS_X as usize;
     (lane / 4 + comptime!(nth % 4 / 2 * 8), lane % 4 * 2 + comptime!(nth / 4 * 8 + nth % 2))
 }
 
+/// [`super::multiply`] by `mma`.
 #[cube]
 pub fn multiply<F: Float>(
     shared: &Shared<[Chunk<F>]>,
@@ -52,7 +54,8 @@ pub fn multiply<F: Float>(
     }
 }
 
-/// Four quarters of a fragment, or their transposes. Each run of eight lanes names the rows of one with its `at`.
+/// `ldmatrix`: loads a fragment's four 8×8 quarters, or their transposes, a word of each for every lane. Each run of
+/// eight lanes names the rows of one quarter with its `at`.
 #[cube]
 #[allow(unused_assignments, reason = "the assembly writes it")]
 pub fn load<F: Float>(shared: &Shared<[Chunk<F>]>, at: usize, #[comptime] transposed: bool) -> Array<u32> {

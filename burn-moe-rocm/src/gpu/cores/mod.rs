@@ -13,21 +13,23 @@ use cubecl::prelude::*;
 
 use super::launch::Chunk;
 
+/// Rows and columns of a fragment, the tile that matrix cores multiply.
 pub const SIDE: usize = 16;
 
+/// The matrix instructions that a kernel multiplies with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cores {
     /// No matrix instructions. F32 always runs here, since matrix cores would narrow it.
     Plain,
-    /// RDNA 3, where a lane supplies the whole depth of a row, and RDNA 4, where 2 lanes share it.
+    /// AMD's WMMA, with the number of lanes that share a row's depth: 1 on RDNA 3, and 2 on RDNA 4.
     Wmma(usize),
-    /// CDNA 2 and 3.
+    /// AMD's MFMA, on CDNA 2 and 3.
     Mfma,
-    /// NVIDIA, from Ampere on, through NVRTC.
+    /// NVIDIA's `mma`, from Ampere on, through NVRTC.
     Mma,
 }
 
-/// A plane's share of a tile.
+/// A plane's share of a workgroup's tile: a grid of result fragments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Block {
     /// Fragments along the tokens and along the weight rows.

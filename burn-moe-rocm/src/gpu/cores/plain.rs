@@ -1,5 +1,5 @@
-//! Without matrix instructions. The lanes form a grid eight wide, and each takes two of a fragment's
-//! weight rows and an equal share of its tokens, so every chunk it reads is used several times.
+//! A plane's product by F32 dot products, without matrix instructions. The lanes form a grid eight wide, and each takes
+//! two of a fragment's weight rows and an equal share of its tokens, so every chunk it reads is used several times.
 
 use cubecl::prelude::*;
 

@@ -16,6 +16,7 @@ pub fn position<F: Float>(#[comptime] nth: usize) -> (usize, usize) {
     (token as usize, row as usize)
 }
 
+/// Loads this lane's `chunks` chunks of the operand fragment that starts at `shared[start]`.
 #[cube]
 fn fragment<F: Float>(
     shared: &Shared<[Chunk<F>]>,
@@ -32,6 +33,7 @@ fn fragment<F: Float>(
     fragment
 }
 
+/// [`super::multiply`] by WMMA.
 #[cube]
 pub fn multiply<F: Float>(
     shared: &Shared<[Chunk<F>]>,

@@ -1,4 +1,4 @@
-//! [`SPAN`] tokens at a time, for prompts.
+//! The chunked gated delta rule, for prefill. It takes a *span* of [`SPAN`] tokens at a time.
 //!
 //! Within a span that starts from the state `S`, let `D(t, s)` be the decay from after token `s` to after
 //! token `t`, and `D(t)` that from the span's start. The updates `δ` then solve a triangular system:
@@ -21,8 +21,8 @@ use crate::gpu::launch::{Chunk, addresses, buffer, client, element, empty, grid}
 use crate::gpu::places::{entry, place};
 use crate::gpu::sums::dot;
 
-/// What the first kernel leaves for each token and head: its row of the inverse (times β), its row of
-/// weights for the output, and the factors of `S·k`, of `S·q`, of its key in the new state, and of the old state.
+/// F32 values that `delta_spans` leaves for each token and head: its row of the inverse (times β), its row of weights
+/// for the output, and the factors of `S·k`, of `S·q`, of its key in the new state, and of the old state.
 const RECORD: usize = 2 * SPAN + 4;
 const WEIGHTS: usize = SPAN;
 const FACTORS: usize = 2 * SPAN;
@@ -87,7 +87,7 @@ impl<F: Float> Staged<F> {
         Staged::<F> { q: Shared::new_slice(length), k: Shared::new_slice(length) }
     }
 
-    /// Rows from `count` on repeat the last token.
+    /// Stages the queries and keys of `count` tokens from `first` on. Later rows repeat the last token.
     fn load(&mut self, qkv: &[Chunk<F>], first: usize, count: usize, head: usize, #[comptime] sizes: Heads) {
         let (t, chunk) = (UNIT_POS_Y as usize, UNIT_POS_X as usize);
         if chunk < sizes.chunks {
@@ -106,7 +106,8 @@ impl<F: Float> Staged<F> {
     }
 }
 
-/// One workgroup for each span and head, with a thread for each pair of tokens `(t, s)`.
+/// Inverts each span's triangular system and writes its records. There is one workgroup for each span and head, with a
+/// thread for each pair of tokens `(t, s)`.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn delta_spans<F: Float>(
     qkv: &[Chunk<F>],
@@ -197,8 +198,9 @@ fn delta_spans<F: Float>(
     }
 }
 
-/// One workgroup for each run, head and block of [`SPAN`] rows of the state, which it keeps in shared
-/// memory. A thread is a token `t` and a row `j`; while it updates the state, `t` counts chunks instead.
+/// Carries the state through a run's spans and writes the outputs. There is one workgroup for each run, head and block
+/// of [`SPAN`] rows of the state, which it keeps in shared memory. A thread is a token `t` and a row `j`; while it
+/// updates the state, `t` counts chunks instead.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn delta_scan<F: Float>(
     chunks: &[Chunk<F>],

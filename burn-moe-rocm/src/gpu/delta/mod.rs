@@ -13,7 +13,7 @@ use super::launch::{CHUNK, empty};
 use crate::Schedule;
 use crate::extension::Delta;
 
-/// The sizes that a kernel is compiled for.
+/// The head counts and widths that a delta-rule kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Heads {
     heads: usize,
@@ -43,9 +43,10 @@ struct Operands<'a> {
     out: CubeTensor,
 }
 
-/// The mean length of a run from which chunks are worth their extra kernel.
+/// The mean tokens in a run from which the chunked schedule is worth its extra kernel.
 const CHUNKED_FROM: usize = 8;
 
+/// Updates `state` in place, and returns `[tokens, heads · width]` in the dtype of `qkv`.
 pub fn launch(
     qkv: CubeTensor,
     gates: [CubeTensor; 4],
@@ -108,6 +109,7 @@ fn key_scale(squares: f32) -> f32 {
     1.0 / (squares + 1e-6).sqrt()
 }
 
+/// The factor that L2-normalises a query and divides it by the square root of the key width.
 #[cube]
 fn query_scale(squares: f32, #[comptime] sizes: Heads) -> f32 {
     key_scale(squares) * comptime!(((sizes.chunks * CHUNK) as f32).sqrt().recip())

@@ -1,5 +1,5 @@
-//! One token at a time, for decoding. A team of lanes holds one row of the state in registers, so
-//! a plane must be as wide as a row has chunks.
+//! The recurrent gated delta rule, one token at a time, for decode. A team of lanes holds one row of the state in
+//! registers, so a plane must be as wide as a row has chunks.
 
 use cubecl::prelude::*;
 

@@ -13,7 +13,8 @@ pub struct Addend {
     pub gate: Option<CubeTensor>,
 }
 
-/// `r(sum) + r(addend[at] · sigmoid(gate[token]))`, as far as there are those.
+/// Adds the shared expert: `r(sum) + r(addend[at] · sigmoid(gate[token]))`, where `r` rounds to `F`. Without a gate the
+/// addend is not scaled, and without an addend the result is `sum`.
 #[cube]
 pub fn with_addend<F: Float>(
     sum: f32,
@@ -35,7 +36,7 @@ pub fn with_addend<F: Float>(
     result
 }
 
-/// From contiguous `[tokens · top_k, width]` to `[tokens, width]`.
+/// Sums each token's routes and any shared expert, from contiguous `[tokens · top_k, width]` to `[tokens, width]`.
 pub fn launch(routes: CubeTensor, top_k: usize, addend: Option<&Addend>) -> CubeTensor {
     let [count, width] = routes.shape().dims();
     let (out, vector) = (empty(&routes, [count / top_k, width], routes.dtype), vector_width(width));

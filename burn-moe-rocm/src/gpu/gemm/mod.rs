@@ -1,5 +1,5 @@
-//! Grouped GEMM. A *route* is one token at one of its experts, numbered `token · top_k + rank`; a
-//! dense layer is the case of one expert and one route a token.
+//! Grouped GEMM. A *route* is one token at one of its experts, numbered `token · top_k + rank`, where the *rank* is
+//! that expert's place in the token's top k. A dense layer is the case of one expert and one route a token.
 
 mod combine;
 mod direct;
@@ -27,11 +27,11 @@ use sort::Sorted;
 /// What becomes of a route's dot products. Each is first multiplied by the route's weight, if there is one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Epilogue {
-    /// Rounded; a row for each route.
+    /// Rounds the dot products. The output has a row for each route.
     Plain,
-    /// Those of two weights, gate and up, joined by [`swiglu`]; a row for each route.
+    /// Joins the dot products of gate and up by [`swiglu`]. The output has a row for each route.
     SwiGlu,
-    /// Rounded, then added up in rank order; a row for each token.
+    /// Rounds the dot products, then adds up each token's routes in rank order. The output has a row for each token.
     Combine,
 }
 
@@ -40,7 +40,7 @@ pub enum Epilogue {
 pub struct Problem {
     x: View,
     weight: View,
-    /// The same as `weight` unless the epilogue is SwiGLU.
+    /// SwiGLU's up projection, whose gate is `weight`. With any other epilogue, a copy of `weight`.
     up: View,
     epilogue: Epilogue,
     experts: usize,
@@ -55,7 +55,7 @@ impl Problem {
         self.epilogue == Epilogue::SwiGlu
     }
 
-    /// Weights multiplied together.
+    /// Weights that the kernel multiplies `x` by: 2 for gate and up, otherwise 1.
     fn operands(&self) -> usize {
         if self.gated() { 2 } else { 1 }
     }
@@ -71,21 +71,23 @@ pub struct Routing {
     top_k: usize,
     /// The expert ids, unless the layer is dense.
     ids: Option<CubeTensor>,
-    /// By the routes in a tile.
+    /// The routes sorted by expert, cached for each tile size (in routes) that a product has asked for.
     sorted: RefCell<BTreeMap<usize, Sorted>>,
-    /// The last activations that cooperative matrices took, and their operand. Most layers multiply them again.
+    /// The last activations that cooperative matrices took, and their scaled F16 copy. Most layers multiply them again.
     scaled: RefCell<Option<(CubeTensor, ScaledRows)>>,
 }
 
 /// The direct schedule reads a weight once for each route, though repeats come from the cache. Up to
 /// this many tokens, that beats a grid of tiles too small to fill the device.
 const FEW_TOKENS: usize = 4;
-/// So it does for a small dense weight, up to this many bytes read for each multiprocessor.
+/// A dense product also takes the direct schedule if it reads at most this many bytes of weights for each
+/// multiprocessor.
 const DIRECT_BYTES: usize = 512 << 10;
-/// And for a weight of so few rows that a tile would be mostly empty.
+/// A dense weight of at most this many rows takes the direct schedule, since a tile would be mostly empty.
 const FEW_ROWS: usize = 32;
 
 impl Routing {
+    /// The routing of a dense layer: one route for each row of `x`.
     pub fn dense(x: &CubeTensor, ops: Ops) -> Self {
         let hardware = Hardware::of(x);
         Self {
@@ -100,7 +102,7 @@ impl Routing {
         }
     }
 
-    /// `ids` is `[tokens, top_k]`.
+    /// The routing of an expert layer, from I32 expert `ids` of shape `[tokens, top_k]`.
     pub fn routed(x: &CubeTensor, ids: CubeTensor, ops: Ops) -> Self {
         let [tokens, top_k] = ids.shape().dims();
         Self { routes: tokens * top_k, top_k, ids: Some(into_contiguous(ids)), ..Self::dense(x, ops) }
@@ -111,6 +113,7 @@ impl Routing {
         Product { routing: self, x: Stored::activations(x), weights, epilogue, route_weights: None, addend: None }
     }
 
+    /// `x` as scaled F16 rows for cooperative matrices, reused if the last product had the same `x`.
     fn scaled(&self, x: &Stored) -> ScaledRows {
         let mut last = self.scaled.borrow_mut();
         // A routing's products take either the layer's input or a new tensor, so the buffer tells them apart.
@@ -142,11 +145,12 @@ pub fn multiply(products: &[Product]) -> Vec<CubeTensor> {
 }
 
 impl Product<'_> {
+    /// Scales each route's dot products by its F32 weight, `[tokens, top_k]`.
     pub fn weighted(self, route_weights: Option<CubeTensor>) -> Self {
         Self { route_weights: route_weights.map(into_contiguous), ..self }
     }
 
-    /// Only when combining.
+    /// Adds a shared expert's result to each token. Only [`Epilogue::Combine`] reads it.
     pub fn plus(self, addend: Option<Addend>) -> Self {
         Self { addend, ..self }
     }
@@ -159,12 +163,12 @@ impl Product<'_> {
         &self.weights[self.weights.len() - 1]
     }
 
-    /// `x`, the weight and up.
+    /// The tensors of `x`, the weight and up. Without SwiGLU, up is the weight again.
     fn tensors(&self) -> [&CubeTensor; 3] {
         [&self.x.tensor, &self.weights[0].tensor, &self.up().tensor]
     }
 
-    /// Their dtypes, as a kernel declares them.
+    /// The element types that a kernel declares for `x`, the weight and up.
     fn elements(&self, problem: &Problem) -> [ElemType; 3] {
         let [x, weight, up] = self.tensors();
         [x.dtype, problem.weight.declared(weight), problem.up.declared(up)].map(element)
@@ -183,12 +187,12 @@ impl Product<'_> {
         }
     }
 
-    /// `None` if it takes the tiled schedule.
+    /// The plan for the direct schedule (GEMV), or `None` if this product takes the tiled one (GEMM).
     fn direct_plan(&self) -> Option<Plan> {
         let (Routing { hardware, schedule, routes, top_k, ids, .. }, problem) =
             (self.routing, self.problem(Stored::in_words));
         let (tokens, bytes) = (routes / top_k, self.weights.iter().map(Stored::bytes).sum::<usize>());
-        // It beats sorting while few experts are chosen twice.
+        // The direct schedule beats sorting while few experts are chosen twice.
         let few = *routes <= problem.experts.max(FEW_TOKENS);
         let small = ids.is_none()
             && (problem.weight.rows <= FEW_ROWS || tokens * bytes <= hardware.multiprocessors * DIRECT_BYTES);
@@ -199,6 +203,7 @@ impl Product<'_> {
         direct.then(|| Plan::new(problem, items, hardware))?
     }
 
+    /// Launches this product on the tiled schedule, with the sort before it and the combine after it if it needs them.
     fn in_tiles(&self) -> CubeTensor {
         let (Routing { hardware, routes, top_k, ids, sorted, .. }, problem) =
             (self.routing, self.problem(|it| it.view));
@@ -216,7 +221,7 @@ impl Product<'_> {
     }
 }
 
-/// `r(silu(r(gate)))·r(up)`, which the caller rounds as it stores.
+/// SwiGLU: `r(silu(r(gate)))·r(up)`, where `r` rounds to `F`. The caller rounds the result as it stores.
 #[cube]
 fn swiglu<F: Float>(gate: f32, up: f32) -> f32 {
     let g = round::<F>(gate);

@@ -17,7 +17,8 @@ const BATCH: usize = 8;
 
 type Pair = Vector<u32, Const<2>>;
 
-/// Routes whose id names no expert go to one more bucket after the last, whose tiles write zeros.
+/// Routes sorted by expert and cut into tiles, in U32. Routes whose id names no expert go to one more bucket after the
+/// last, whose tiles write zeros.
 pub struct Sorted {
     /// `[routes]`: the routes, grouped by expert.
     pub order: CubeTensor,
@@ -26,6 +27,7 @@ pub struct Sorted {
     pub tiles: CubeTensor,
 }
 
+/// Sorts the routes of `ids`, `[tokens, top_k]`, into tiles of at most `tile` routes.
 pub fn launch(ids: &CubeTensor, experts: usize, tile: usize, hardware: &Hardware) -> Sorted {
     let routes = ids.shape().num_elements();
     let tiles = routes.min(experts + routes.div_ceil(tile));
@@ -141,7 +143,7 @@ fn take_places(
     }
 }
 
-/// The places and the tiles that the lanes before this one need, and that its whole plane does.
+/// Prefix sums over a plane's buckets, as `(routes, tiles)`: of the lanes before this one, and of the whole plane.
 #[cube]
 fn needs(count: u32, #[comptime] tile: u32, #[comptime] plane: usize) -> (Pair, Pair) {
     let (places_before, places) = team_scan(count, plane);
@@ -153,6 +155,7 @@ fn needs(count: u32, #[comptime] tile: u32, #[comptime] plane: usize) -> (Pair, 
     (before, all)
 }
 
+/// One row of [`Sorted::tiles`].
 #[cube]
 pub fn tile_entry(expert: u32, first: u32, count: u32) -> Vector<u32, Const<4>> {
     let mut entry = Vector::<u32, Const<4>>::new(expert);

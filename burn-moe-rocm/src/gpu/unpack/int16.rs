@@ -1,4 +1,4 @@
-//! Dot products in integers, which take codes as they are.
+//! Integer dot products of weight codes and int16 activations, for relaxed GEMV. No weight is dequantised.
 //!
 //! A sub-block of activations is quantised to int16 with one scale, and each int16 is split into a high and a low byte,
 //! both signed. That is eight bits finer than BF16 for the sub-block's largest value, and two instructions take four
@@ -12,13 +12,14 @@ use crate::gpu::intrinsics::{Dialect, dot4, permute, prmt};
 use crate::gpu::launch::{CHUNK, Chunk, Words};
 use crate::packed::packing::LARGEST_INT16;
 
-/// The vectors that a sub-block takes: the high and the low bytes of each half, then its scale and the sum of each
-/// half. An odd number puts neighbouring sub-blocks in different banks.
+/// 128-bit vectors that a quantised sub-block takes: the high and the low bytes of each half, then its scale and the
+/// sum of each half. An odd number puts neighbouring sub-blocks in different banks.
 pub const VECTORS: usize = 5;
 
 type Bits = Vector<u32, Const<4>>;
 
-/// Writes the half numbered `half` if `wanted`. The lane beside this one must hold the sub-block's other half.
+/// Quantises 16 activations, the half sub-block numbered `half`, and writes them to `shared` if `wanted`. The
+/// neighbouring lane must hold the other half, since the two share a scale.
 #[cube]
 pub fn stage(
     values: &Array<Chunk<f32>>,
@@ -72,8 +73,8 @@ pub fn stage(
     }
 }
 
-/// The four activation bytes that meet a sub-block's codes numbered `q`, from the vector `first` and the same of the
-/// other half.
+/// The four activation bytes that multiply quad `q` of a sub-block's codes. `quantised[first]` holds the high or the
+/// low bytes of the sub-block's first half, and `quantised[first + 2]` those of its second.
 #[cube]
 fn partners(
     quantised: &Array<Words>,

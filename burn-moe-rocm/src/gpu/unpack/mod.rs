@@ -1,4 +1,4 @@
-//! The decoder of packed weights, whose layout [`Packing`] describes. A thread takes whole sub-blocks.
+//! Dequantising packed weights, whose layout [`Packing`] describes. A thread takes whole sub-blocks of 32 weights.
 
 pub mod int16;
 mod pairs;
@@ -18,12 +18,12 @@ pub use words::{load_low, load_tail, load_words, registers};
 /// Chunks in a sub-block.
 pub const SUB_BLOCK_CHUNKS: usize = SUB_BLOCK / CHUNK;
 
-/// What a decoder is compiled for.
+/// The layout, instruction set and precision that the dequantising code is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Reader {
     pub packing: Packing,
     pub dialect: Dialect,
-    /// As [`Ops::relaxed`](crate::Ops::relaxed) allows.
+    /// Whether to use the faster, less exact arithmetic that [`Ops::relaxed`](crate::Ops::relaxed) allows.
     pub relaxed: bool,
 }
 
@@ -53,8 +53,8 @@ impl Reader {
     }
 }
 
-/// Rounds to nearest even. AMD has no instruction that makes BF16, and the compiler's sequence for it spends half
-/// its time on keeping NaN. This one keeps only a [`plain_nan`], whose payload no carry can overflow.
+/// Rounds F32 to `F`, to nearest even. AMD has no instruction that makes BF16, and the compiler's sequence for it
+/// spends half its time on keeping NaN. This one keeps only a [`plain_nan`], whose payload no carry can overflow.
 #[cube]
 fn narrow<F: Float>(values: Chunk<f32>, #[comptime] dialect: Dialect) -> Chunk<F> {
     let (to, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
@@ -136,7 +136,7 @@ fn quad(
     codes
 }
 
-/// One chunk of their codes, each plus [`Reader::offset`].
+/// One chunk of the codes that were loaded to `words[at..]`, as F32, each plus [`Reader::offset`].
 #[cube]
 fn codes(
     words: &Array<u32>,
@@ -170,7 +170,7 @@ pub struct Origin {
     pub sub_block: usize,
 }
 
-/// The values of the sub-blocks that were loaded to `words[at..]`, rounded to `F`.
+/// Dequantises the sub-blocks that were loaded to `words[at..]` into `out`, rounded to `F`.
 #[cube]
 pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
     values: &[Vector<W, N>],

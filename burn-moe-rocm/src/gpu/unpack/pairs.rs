@@ -1,4 +1,4 @@
-//! Relaxed decoding in NVIDIA's BF16 arithmetic, two values to an instruction.
+//! Relaxed dequantising in NVIDIA's BF16 arithmetic, two values to an instruction.
 //!
 //! Codes are centred exactly. The scale is rounded to BF16, which costs as much as rounding the value does.
 
@@ -33,7 +33,7 @@ fn multiply_add(a: u32, b: u32, c: u32) -> u32 {
     values
 }
 
-/// One chunk of the sub-blocks that were loaded to `words[at..]`, whose codes are below 128. `F` is BF16.
+/// Dequantises one chunk of the sub-blocks that were loaded to `words[at..]`. Codes must be below 128, and `F` BF16.
 #[cube]
 pub fn decode<F: Float>(
     words: &Array<u32>,

@@ -8,7 +8,7 @@ use super::{Origin, Reader, SUB_BLOCK_CHUNKS};
 use crate::packed::Packing;
 use crate::packed::packing::{Fine, Scales};
 
-/// What turns the codes of half a sub-block into values.
+/// What dequantises half a sub-block: a value is `(code − zero) · scale + minimum`.
 #[derive(CubeType)]
 pub struct Affine {
     pub zero: f32,
@@ -21,7 +21,8 @@ fn widen(word: u32, #[comptime] index: usize) -> f32 {
     f32::cast_from(Vector::<f16, Const<2>>::reinterpret(word).extract(index))
 }
 
-/// From the entries of the two fields, as [`Packing::affine`] does.
+/// The zero, scale and minimum of one `side` of a sub-block, from its entries in the two fields. The host's counterpart
+/// is [`Packing::affine`].
 #[cube]
 fn affine(first: u32, second: u32, #[comptime] side: usize, #[comptime] packing: Packing) -> Affine {
     let mut zero = comptime!(f32::from(packing.zero)).runtime();

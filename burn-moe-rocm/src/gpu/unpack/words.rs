@@ -12,7 +12,7 @@ pub fn registers(packing: &Packing) -> usize {
     packing.bits[0] + packing.bits[1] + 2
 }
 
-/// Kernels declare every weight as floats. A packed one is declared as F32, and only its bits are used.
+/// The word at `index` of a packed weight. Kernels declare such a weight as F32, and use only its bits.
 #[cube]
 fn word<W: Float, N: Size>(values: &[Vector<W, N>], index: usize, #[comptime] dialect: Dialect) -> u32 {
     if comptime!(dialect.recasts()) {
@@ -101,7 +101,8 @@ pub fn load_low<W: Float, N: Size>(
     load_words::<W, N>(values, start + sub_block * low, out, at, comptime!(sub_blocks * low), reader.dialect);
 }
 
-/// Loads what follows them in `out`: their high bits, then the two fields of each.
+/// Loads the rest of the sub-blocks that [`load_low`] began, after their low bits in `out`: their high bits, then a
+/// word of both fields for each.
 #[cube]
 pub fn load_tail<W: Float, N: Size>(
     tails: &[Vector<W, N>],

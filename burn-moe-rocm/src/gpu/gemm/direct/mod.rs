@@ -1,4 +1,5 @@
-//! The direct schedule, for few tokens: every route streams its expert's rows, with no sort.
+//! The direct schedule: a GEMV for each route, for decode and other passes of few tokens. Every route streams its
+//! expert's rows, with no sort.
 //!
 //! Such a product takes a few microseconds, about as long as a launch does. So one launch takes several
 //! independent products, each on its own range of workgroups.
@@ -14,7 +15,7 @@ use super::Product;
 use crate::gpu::launch::{THREADS, Words, addresses, buffer, client, empty, grid};
 pub use plan::Plan;
 
-/// A product, planned, and where its result goes.
+/// One product of a direct launch, with its plan and its `[items, weight rows]` output.
 pub struct Job<'a> {
     product: &'a Product<'a>,
     plan: Plan,
@@ -29,13 +30,14 @@ impl<'a> Job<'a> {
         Self { product, plan, items, out: empty(x, [items, plan.problem.weight.rows], x.dtype) }
     }
 
-    /// How its buffers are declared, on which the jobs of a launch must agree.
+    /// The element types and vector widths of `x`, the weight and up. The jobs of one launch must agree on them.
     fn signature(&self) -> ([ElemType; 3], [usize; 3]) {
         let Plan { problem, rows, .. } = self.plan;
         (self.product.elements(&problem), [problem.x.width(1), problem.weight.width(rows), problem.up.width(rows)])
     }
 }
 
+/// The kernel's arguments for one [`Job`].
 #[derive(CubeLaunch, CubeType)]
 pub struct Buffers<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size> {
     x: Box<[Vector<F, NX>]>,
@@ -49,6 +51,7 @@ pub struct Buffers<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size> {
     items: usize,
 }
 
+/// Runs `jobs`, in one launch for each run of neighbours that have the same signature.
 pub fn launch(jobs: &[Job]) {
     for jobs in jobs.chunk_by(|a, b| a.signature() == b.signature()) {
         let (elements, [x_width, weight_width, up_width]) = jobs[0].signature();

@@ -1,4 +1,4 @@
-//! How a direct product is divided among workgroups and lanes.
+//! How a GEMV of the direct schedule is divided among workgroups and lanes.
 
 use crate::gpu::gemm::{Epilogue, Problem};
 use crate::gpu::hardware::Hardware;
@@ -16,6 +16,8 @@ const SHARING_ROWS: usize = 16;
 /// More shared memory than this leaves too few workgroups resident on any device.
 const MOST_SHARED: usize = 56 << 10;
 
+/// The division of one GEMV, which its kernel is compiled for. A *team* of lanes takes a few weight rows, and each lane
+/// loads a *piece* of a row at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Plan {
     pub problem: Problem,
@@ -25,14 +27,15 @@ pub struct Plan {
     pub team: usize,
     /// Rows of each weight that a team takes.
     pub rows: usize,
-    /// Teams that take parts of the same rows' depth.
+    /// Split-K: the teams that take parts of the same rows' depth.
     pub splits: usize,
-    /// Whether inputs are staged as [`int16`].
+    /// Whether activations are quantised to [`int16`] and staged in shared memory.
     pub int16: bool,
 }
 
 impl Plan {
-    /// For about `items` rows of output. `None` if a workgroup cannot hold it.
+    /// Plans for about `items` rows of output. `None` if the product needs more threads or shared memory than a
+    /// workgroup has.
     pub fn new(problem: Problem, items: usize, hardware: &Hardware) -> Option<Self> {
         let views = [problem.weight, problem.up];
         let span = problem.weight.wide_span().max(problem.up.wide_span());
@@ -77,12 +80,12 @@ impl Plan {
         fill(plan, usual).or_else(|| fill(plain, usual)).or_else(|| fill(plain, hardware.shared_bytes))
     }
 
-    /// With the depth in twice as many parts, if there are teams and pieces for that.
+    /// This plan with its split-K doubled, if there are enough teams and pieces for that.
     fn split(self) -> Option<Self> {
         Some(Self { splits: 2 * self.splits, ..self }).filter(|finer| finer.groups() > 0 && self.steps() > 1)
     }
 
-    /// Routes in a row of the output.
+    /// Top-k ranks that are summed into a row of the output: `top_k` when combining, otherwise 1.
     pub fn ranks(&self) -> usize {
         if self.problem.epilogue == Epilogue::Combine { self.problem.top_k } else { 1 }
     }
@@ -92,7 +95,7 @@ impl Plan {
         self.ranks() * self.splits
     }
 
-    /// Sets of those in a workgroup.
+    /// Groups in a workgroup. A group is the [`parts`](Self::parts) teams that add to the same outputs.
     pub fn groups(&self) -> usize {
         THREADS / self.team / self.parts()
     }
@@ -102,16 +105,17 @@ impl Plan {
         self.groups() * self.rows
     }
 
-    /// For one row of the output.
+    /// Workgroups that compute one row of the output.
     pub fn workgroups(&self) -> usize {
         self.problem.weight.rows.div_ceil(self.outputs())
     }
 
+    /// Pieces in a weight row.
     pub fn pieces(&self) -> usize {
         self.problem.weight.chunks() / self.span
     }
 
-    /// Lanes along a row.
+    /// Lanes that share a weight row, and so the pieces from one of a lane's steps to the next.
     pub fn stride(&self) -> usize {
         self.splits * self.team
     }
@@ -121,7 +125,7 @@ impl Plan {
         self.pieces().div_ceil(self.stride())
     }
 
-    /// Those that it loads before it uses any. Inputs that are not staged need registers too.
+    /// Pieces of a row that a lane loads before it uses any. Inputs that are not staged need registers too.
     pub fn batch(&self) -> usize {
         let bits = self.problem.weight.packing().map_or(4, |packing| packing.bits[0].max(4));
         let loads = self.problem.operands() * self.rows * bits / 4;
@@ -147,7 +151,8 @@ impl Plan {
         self.parts() * self.problem.operands() * self.outputs() + self.ranks()
     }
 
-    /// Another product of the same launch may have more terms, but never more than this leaves room for.
+    /// Bytes of shared memory to budget for. The terms get a fixed allowance, since another product of the same launch
+    /// may have more of them than this one.
     fn shared_bytes(&self) -> usize {
         16 * self.staged() + 12 * THREADS
     }

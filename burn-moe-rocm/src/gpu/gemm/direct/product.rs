@@ -1,4 +1,4 @@
-//! One workgroup's share of a direct product.
+//! One workgroup's share of a GEMV on the direct schedule.
 //!
 //! A *team* of lanes takes a few rows, with its lanes side by side along the depth. An output is a sum of
 //! *terms*, each from one team: parts of the depth, for each of a token's ranks when combining. They meet in
@@ -108,7 +108,7 @@ fn total(terms: &Shared<[f32]>, #[comptime] rank: usize, #[comptime] operand: us
     sum * terms[comptime!(plan.terms() - plan.ranks() + rank)]
 }
 
-/// A negative id comes out past the end of every stack.
+/// The expert of `route`, or 0 in a dense layer. A negative id comes out past the end of every stack.
 #[cube]
 fn expert_of(ids: &ComptimeOption<Box<[i32]>>, route: usize) -> usize {
     #[comptime]

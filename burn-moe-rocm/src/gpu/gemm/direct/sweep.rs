@@ -1,4 +1,4 @@
-//! One lane's way along its rows, a batch of pieces at a time.
+//! The GEMV's inner loop: one lane's dot products with its weight rows, a batch of pieces at a time.
 
 use cubecl::prelude::*;
 
@@ -17,18 +17,20 @@ pub struct Place {
     pub expert: usize,
     pub row: usize,
     pub piece: usize,
+    /// The top-k rank of its route when combining, otherwise 0.
     pub rank: usize,
     /// Its first row among those whose tails are staged.
     pub staged_row: usize,
 }
 
+/// A lane's registers: its running sums, and one batch of weights and activations as loaded.
 #[derive(CubeType)]
 pub struct Sweep<F: Float, W: Float, U: Float> {
-    /// `[operand, row]`.
+    /// This lane's share of each dot product, `[operand, row]`.
     pub sums: Array<f32>,
     weights: Sequence<Fetched<W>>,
     ups: Sequence<Fetched<U>>,
-    /// Unless they are staged.
+    /// The batch's activations. Unused if they are staged as int16.
     inputs: Array<Chunk<F>>,
     #[cube(comptime)]
     plan: Plan,
@@ -53,6 +55,7 @@ impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
         Sweep::<F, W, U> { sums, weights, ups, inputs: chunks::<F>(comptime!(plan.batch() * span)), plan }
     }
 
+    /// Starts the loads of batch number `batch`: its weights without their tails, and activations that are not staged.
     pub fn load<NX: Size, NW: Size, NU: Size>(
         &mut self,
         job: &Buffers<F, W, U, NX, NW, NU>,
@@ -129,7 +132,8 @@ fn inside(spot: &Spot, #[comptime] step: usize, #[comptime] plan: Plan) -> bool 
     comptime!((last + 1) * plan.stride() <= plan.pieces()) || spot.piece < comptime!(plan.pieces())
 }
 
-/// A piece of activations, made ready once for all the rows that it meets. It uses one of the two arrays.
+/// A piece of activations, prepared once for all the weight rows that it multiplies: as F32 in `chunks`, or as int16 in
+/// `quantised`.
 #[derive(CubeType)]
 struct Inputs {
     chunks: Array<Chunk<f32>>,
@@ -165,7 +169,7 @@ impl Inputs {
         Inputs { chunks, quantised: read, plan }
     }
 
-    /// Adds its products with the rows of one operand to their sums.
+    /// Adds this piece's dot products with the rows of one operand (0 for the weight or gate, 1 for up) to `sums`.
     fn multiply<F: Float, W: Float, N: Size>(
         &self,
         values: &[Vector<W, N>],

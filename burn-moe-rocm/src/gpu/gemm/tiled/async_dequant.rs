@@ -1,9 +1,9 @@
-//! [`register_dequant`](super::register_dequant), with the packed words on their way through shared memory by NVIDIA's
-//! asynchronous copies.
+//! The GEMM main loop that dequantises in registers, as [`register_dequant`](super::register_dequant) does, but brings
+//! the packed words through shared memory by NVIDIA's asynchronous copies.
 //!
-//! A lane needs a few scattered words of each row. Asked for one by one, they would make more requests than the second
-//! cache can look up. So each *strip* of a row (its low bits, its high bits, either field) is copied a *window* at a
-//! time, which serves one step or several.
+//! A lane needs a few scattered words of each row. Loaded one by one, they would make more requests than the L2 cache
+//! can look up. So each *strip* of a row (its low bits, its high bits, either field) is copied a *window* at a time,
+//! which serves one step or several.
 
 use cubecl::prelude::*;
 
@@ -20,11 +20,12 @@ use crate::gpu::unpack::{self, Origin, SUB_BLOCK_CHUNKS};
 /// The fewest words in a window: a sector of the cache.
 const SECTOR: usize = 8;
 
+/// One of a packed row's four runs of words, and how shared memory buffers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Strip {
     /// Its first word in a row.
     start: usize,
-    /// So many of its bytes belong to so many sub-blocks.
+    /// `bytes` bytes of the strip cover `sub_blocks` sub-blocks.
     bytes: usize,
     sub_blocks: usize,
     /// Words in a window, and the steps that it serves.
@@ -58,7 +59,7 @@ fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; 4] {
     })
 }
 
-/// The tile's rows of one weight.
+/// The tile's rows of one packed weight, as windows of their strips in shared memory.
 #[derive(CubeType)]
 struct Stream {
     staged: Shared<[Words]>,
@@ -127,7 +128,7 @@ impl Stream {
         work.expert * comptime!(view.expert_stride / 4) + comptime!(view.start / 4) + row * pitch + vector
     }
 
-    /// This lane's sub-block of each row that it supplies, into the block's fragments from `first` on.
+    /// Dequantises this lane's sub-block of each row into `out`, from the block's `first`th fragment of rows on.
     fn decode<F: Float>(
         &self,
         values: &[Words],
@@ -181,7 +182,7 @@ impl Stream {
     }
 }
 
-/// The loop over the depth.
+/// Adds this plane's block of the product to `sums`, with copies running `tile.stages - 1` slices ahead.
 #[cube]
 pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     x: &[Vector<F, NX>],

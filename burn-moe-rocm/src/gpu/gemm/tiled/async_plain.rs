@@ -1,7 +1,8 @@
-//! Staging by NVIDIA's asynchronous copies, for operands that need no decoding.
+//! The GEMM main loop for plain weights that are stored in the activations' dtype. NVIDIA's asynchronous copies take
+//! both operands straight to shared memory.
 //!
-//! They pass no register, so several slices of the depth can be on their way at once. The stages hold
-//! the same values as in `shared_dequant`, and so the results have the same bits.
+//! The copies use no registers, so several slices of the depth can be in flight at once. The stages hold the same
+//! values as in `shared_dequant`, and so the results have the same bits.
 
 use cubecl::prelude::*;
 
@@ -13,7 +14,7 @@ use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{CHUNK, Chunk};
 use crate::gpu::staging::{commit, copy, wait};
 
-/// The loop over the depth, which must be a whole number of slices.
+/// Adds this plane's block of the product to `sums`. The depth must be a whole number of slices.
 #[cube]
 pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     x: &[Vector<F, NX>],

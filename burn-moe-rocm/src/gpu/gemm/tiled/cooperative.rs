@@ -1,4 +1,4 @@
-//! Tiles on Vulkan's cooperative matrices.
+//! The tiled GEMM on Vulkan's cooperative matrices.
 //!
 //! Weights are dequantised to F16 on their way into shared memory, as in `shared_dequant`. Each worker multiplies all
 //! of the tile's routes by its share of the weight rows. The sums then go back through shared memory for the epilogue.
@@ -22,7 +22,7 @@ use crate::gpu::gemm::{Problem, Product, route_weight, swiglu};
 use crate::gpu::launch::{CHUNK, Chunk, Words, addresses, buffer, client, empty, grid};
 use crate::gpu::stored::Stored;
 
-/// Returns a row for each route.
+/// Launches the GEMM in tiles of `tokens` routes. Returns `[routes, weight rows]` in the activations' dtype.
 pub fn launch(
     product: &Product,
     sorted: Option<&Sorted>,

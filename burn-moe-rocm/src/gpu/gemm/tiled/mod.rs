@@ -1,5 +1,5 @@
-//! The tiled schedule, for many tokens: a workgroup multiplies some of one expert's routes by some of
-//! its rows, a slice of the depth at a time, through shared memory.
+//! The tiled schedule: a GEMM for prefill and other passes of many tokens. A workgroup multiplies some of one expert's
+//! routes by some of its rows, a slice of the depth at a time, through shared memory.
 
 mod async_dequant;
 mod async_plain;
@@ -22,7 +22,7 @@ use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, empty, grid, p
 use tile::{Tile, Way};
 use work::{Work, assigned, block_origin, route_at, x_starts};
 
-/// Returns a row for each route.
+/// Launches the GEMM in tiles of `tokens` routes. Returns `[routes, weight rows]` in the activations' dtype.
 pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem: Problem) -> CubeTensor {
     let ([x, weight, up], routes, hardware) = (product.tensors(), product.routing.routes, &product.routing.hardware);
     let tile = Tile::new(tokens, &problem, [x.dtype, weight.dtype, up.dtype], hardware);
@@ -133,7 +133,8 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     }
 }
 
-/// The epilogue, from this plane's sums to the finished tile.
+/// The epilogue: applies route weights and any SwiGLU to this plane's sums, and rounds them into `shared`, or straight
+/// into `out` if the tile scatters.
 #[cube]
 fn finish<F: Float, N: Size>(
     sums: &Array<f32>,

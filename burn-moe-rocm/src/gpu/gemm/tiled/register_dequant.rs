@@ -1,8 +1,9 @@
-//! Packed weights that go from memory to the matrix cores without leaving a lane.
+//! The GEMM main loop that dequantises packed weights in registers, so they reach the matrix cores without passing
+//! through shared memory.
 //!
-//! Each plane has weight rows of its own, and all of the tile's routes. A lane decodes one sub-block of each row that
-//! it supplies, and meets it with the same sub-block of the inputs, which alone are staged. So a slice of the depth has
-//! a sub-block for each of [`Cores::parts`](crate::gpu::cores::Cores::parts).
+//! Each plane has weight rows of its own, and all of the tile's routes. A lane dequantises one sub-block of each row
+//! that it supplies, and multiplies it by the same sub-block of the activations, which alone are staged. So a slice of
+//! the depth has a sub-block for each of [`Cores::parts`](crate::gpu::cores::Cores::parts).
 
 use cubecl::prelude::*;
 
@@ -20,7 +21,7 @@ use crate::gpu::unpack::SUB_BLOCK_CHUNKS;
 #[derive(CubeType)]
 struct Held<W: Float> {
     rows: Sequence<Fetched<W>>,
-    /// The next slice's, on their way.
+    /// The same rows in the next slice of the depth, whose loads are in flight.
     next: Sequence<Fetched<W>>,
     expert: usize,
     first: usize,
@@ -73,7 +74,7 @@ impl<W: Float> Held<W> {
         }
     }
 
-    /// Into the block's fragments from `first` on.
+    /// Dequantises this lane's sub-block of each row into `out`, from the block's `first`th fragment of rows on.
     fn decode<F: Float, N: Size>(
         &self,
         values: &[Vector<W, N>],
@@ -89,7 +90,7 @@ impl<W: Float> Held<W> {
     }
 }
 
-/// Words in a decoded sub-block.
+/// Words in a dequantised sub-block, at two 16-bit values to a word.
 pub const SUB_BLOCK_WORDS: usize = SUB_BLOCK_CHUNKS * CHUNK / 2;
 
 /// The `nth` row that this lane supplies, among its plane's rows of one weight.
@@ -98,7 +99,8 @@ pub fn own_row(#[comptime] nth: usize, #[comptime] tile: Tile) -> usize {
     comptime!(nth / tile.cores.rows() * SIDE) + fragment::row(comptime!(nth % tile.cores.rows()), tile.cores)
 }
 
-/// This lane's sub-block of a slice. One past the depth repeats the last, and meets zeros.
+/// The index in the row of this lane's sub-block of the slice `step`. Past the depth it is the row's last, which is
+/// then multiplied by zeros.
 #[cube]
 pub fn own_sub_block(step: usize, #[comptime] view: View, #[comptime] tile: Tile) -> usize {
     let sub_block = step * comptime!(tile.cores.parts()) + fragment::part(tile.cores);
@@ -109,7 +111,8 @@ pub fn own_sub_block(step: usize, #[comptime] view: View, #[comptime] tile: Tile
     }
 }
 
-/// Puts a sub-block of that `nth` row into the block's fragments from `first` on.
+/// Scatters a dequantised sub-block of this lane's `nth` row into the operands in `out`. The weight's rows start at the
+/// block's `first`th fragment of rows.
 #[cube]
 pub fn put_sub_block<F: Float>(
     sub_block: &Array<Chunk<F>>,
@@ -126,7 +129,8 @@ pub fn put_sub_block<F: Float>(
     }
 }
 
-/// The loop over the depth. A plane's block has two fragments of rows: the gate's and up's, if there are both.
+/// Adds this plane's block of the product to `sums`, a slice of the depth at a time. The block has two fragments of
+/// rows: one of the gate and one of up, if there are both.
 #[cube]
 pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     x: &[Vector<F, NX>],
@@ -204,7 +208,7 @@ pub fn stage<F: Float>(
     }
 }
 
-/// Adds the products of the decoded rows with the inputs that are staged from `start` on.
+/// Adds to `sums` the products of the dequantised rows and the activations that are staged from `start` on.
 #[cube]
 pub fn multiply<F: Float>(
     decoded: &Array<u32>,

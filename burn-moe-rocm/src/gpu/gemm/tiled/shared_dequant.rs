@@ -1,7 +1,7 @@
-//! Staging through registers, for every device and encoding.
+//! The GEMM main loop that dequantises weights into shared memory. It serves every device and encoding.
 //!
-//! The next slice of the depth is loaded while the current one is multiplied, and is decoded on its way
-//! into shared memory. So the matrix cores see only the value dtype, whatever is stored.
+//! The next slice of the depth is loaded into registers while the current one is multiplied, and is dequantised on its
+//! way into shared memory. So the matrix cores see only the value dtype, whatever is stored.
 
 use cubecl::prelude::*;
 
@@ -44,7 +44,7 @@ impl<W: Float, U: Float> Slice<W, U> {
         }
     }
 
-    /// Decodes the loaded slice to `F`, into shared memory. Each element of that has the bits of one chunk.
+    /// Dequantises the loaded slice to `F`, into shared memory, whose element `S` has the bits of one chunk.
     pub fn stage<F: Float, S: CubePrimitive, NW: Size, NU: Size>(
         &self,
         weight: &[Vector<W, NW>],
@@ -64,7 +64,7 @@ impl<W: Float, U: Float> Slice<W, U> {
     }
 }
 
-/// The loop over the depth.
+/// Adds this plane's block of the product to `sums`, a slice of the depth at a time.
 #[cube]
 pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     x: &[Vector<F, NX>],
@@ -103,7 +103,7 @@ fn share(#[comptime] portion: Portion, #[comptime] tile: Tile) -> (usize, usize)
     (UNIT_POS as usize / pieces * portion.rows, UNIT_POS as usize % pieces)
 }
 
-/// A piece of the slice `step` as one of the whole row, or the last if it is past the depth.
+/// The index in the whole row of piece `own` of the slice `step`, clamped to the row's last piece.
 #[cube]
 fn piece_at(
     step: usize,
@@ -120,7 +120,7 @@ fn piece_at(
     }
 }
 
-/// Where this thread loads a weight. One with no rows of its own repeats another's, which costs no traffic.
+/// Where this thread loads a weight. A thread with no rows of its own repeats another's, which costs no traffic.
 #[cube]
 fn spot(
     work: &Work,
@@ -180,7 +180,7 @@ pub fn stage_inputs<F: Float, S: CubePrimitive>(
     }
 }
 
-/// Decodes a loaded slice of a weight into shared memory, `below` rows under the gate's.
+/// Dequantises a loaded slice of one weight into shared memory, `below` rows under the gate's.
 #[cube]
 fn stage_weight<F: Float, S: CubePrimitive, W: Float, N: Size>(
     values: &[Vector<W, N>],

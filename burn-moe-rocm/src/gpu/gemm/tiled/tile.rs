@@ -10,18 +10,23 @@ use crate::gpu::launch::CHUNK;
 use crate::gpu::stored::{Access, View};
 use crate::gpu::unpack::SUB_BLOCK_CHUNKS;
 
-/// How weights reach the matrix cores. Each has its module.
+/// How weights reach the matrix cores. Each way is the main loop in the module of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Way {
+    /// Plain weights, by asynchronous copies into shared memory.
     AsyncPlain,
+    /// Any weights, dequantised on their way into shared memory.
     SharedDequant,
+    /// Packed weights, loaded and dequantised in the registers of the lanes that multiply them.
     RegisterDequant,
+    /// Packed weights, copied asynchronously into shared memory and then dequantised in registers.
     AsyncDequant,
+    /// Plain weights, copied asynchronously and multiplied by Hopper's `wgmma`.
     Warpgroups,
 }
 
 impl Way {
-    /// Whether weights are decoded by the lanes that multiply them.
+    /// Whether weights are dequantised by the lanes that multiply them, so that a stage holds only activations.
     pub fn dequantises_in_registers(self) -> bool {
         matches!(self, Self::RegisterDequant | Self::AsyncDequant)
     }
@@ -30,9 +35,9 @@ impl Way {
 /// A workgroup's share of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
-    /// Routes.
+    /// Routes that the tile is laid out for, a multiple of [`SIDE`].
     pub tokens: usize,
-    /// Those that can be present: all, or the half of a fragment that one of NVIDIA's instructions takes.
+    /// Routes that the tile can be given: `tokens`, or 8, the half of a fragment that one NVIDIA `mma` takes.
     pub present: usize,
     /// Weight rows, gate's and up's together.
     pub rows: usize,
@@ -54,14 +59,14 @@ pub struct Tile {
 /// Routes in a tile, given the mean for an expert. A quarter more, so that most experts need one tile
 /// and are read once.
 pub fn tokens(hardware: &Hardware, mean_routes: usize, problem: &Problem) -> usize {
-    // A decoder leaves no registers for more.
+    // Dequantising leaves no registers for more than 64 routes.
     let most = if hardware.is_roomy() && problem.weight.packing().is_none() { 128 } else { 64 };
     let least =
         if packed_way(problem, hardware) == Some(Way::AsyncDequant) && mean_routes < 4 { SIDE / 2 } else { SIDE };
     (mean_routes + mean_routes / 4).next_power_of_two().clamp(least, most)
 }
 
-/// The way for weights that their lanes can decode, if these are such.
+/// The way that dequantises in registers, if the weights, the activations and the matrix cores allow one.
 fn packed_way(problem: &Problem, hardware: &Hardware) -> Option<Way> {
     let packed = [problem.weight, problem.up].iter().all(|view| view.packing().is_some() && !view.is_shuffled());
     // Two lanes of RDNA 3 supply each value, and would both have to decode it.
@@ -74,7 +79,7 @@ fn packed_way(problem: &Problem, hardware: &Hardware) -> Option<Way> {
 }
 
 impl Tile {
-    /// `dtypes` are those of the activations, the weight and up.
+    /// Chooses the tile for `present` routes. `dtypes` are those of the activations, the weight and up.
     pub fn new(present: usize, problem: &Problem, dtypes: [DType; 3], hardware: &Hardware) -> Self {
         // Without matrix cores, lanes exchange nothing, so narrow planes can be laid out as wider ones.
         let (cores, plane, scatters) = (hardware.cores, hardware.plane.max(32), !hardware.dialect.recasts());
@@ -108,8 +113,7 @@ impl Tile {
             && as_stored
             && aligned
             && problem.weight.depth.is_multiple_of(depth);
-        // A warpgroup for each 64 routes. Two have a multiprocessor to themselves, so they need enough rows to fill the
-        // grid.
+        // A warpgroup for each 64 routes. Two fill a multiprocessor, so they need enough rows to fill the grid.
         if copies && hardware.warpgroups && tokens >= 64 && problem.operands() * problem.weight.rows >= 512 {
             let (rows, planes) = (2 * tokens, [tokens / SIDE, 1]);
             return Self {
@@ -177,7 +181,7 @@ impl Tile {
         Portion { view, rows: (self.rows_per_loader(problem) / view.span()).max(1), span: view.span() }
     }
 
-    /// A plane's share.
+    /// One plane's share of the tile.
     pub fn block(&self) -> Block {
         Block {
             tokens: self.tokens / self.planes[0] / SIDE,

@@ -20,7 +20,7 @@ const ROUTES: usize = 64;
 /// What a descriptor says beside its address: [`PERIOD`] from eight rows to the next, and the swizzle.
 const LAYOUT: u64 = 1 << 16 | (PERIOD as u64 / 16) << 32 | 1 << 62;
 
-/// The loop over the depth, which must be a whole number of slices.
+/// Sets `sums` to this plane's block of the product. The depth must be a whole number of slices.
 #[cube]
 pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     x: &[Vector<F, NX>],
@@ -70,7 +70,7 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     }
 }
 
-/// Starts one slice, given the descriptors of its two operands.
+/// Starts the `wgmma`s of one slice of the depth, given the shared-memory descriptors of its two operands.
 #[cube]
 fn multiply<F: Float>(routes: u64, rows: u64, #[comptime] tile: Tile) {
     let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());

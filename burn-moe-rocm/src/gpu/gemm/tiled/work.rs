@@ -1,4 +1,4 @@
-//! Who takes what: a workgroup of the product, and a plane or a thread of its tile.
+//! Index arithmetic of the tiled GEMM: each workgroup's tile, and each plane's and thread's share of it.
 
 use cubecl::prelude::*;
 
@@ -19,7 +19,7 @@ pub struct Work {
     pub column: usize,
 }
 
-/// This workgroup's work. One that has none ends here.
+/// This workgroup's routes and weight rows. A workgroup that has none terminates here.
 #[cube]
 pub fn assigned(
     tiles: &ComptimeOption<&[Vector<u32, Const<4>>]>,
