@@ -17,7 +17,8 @@ fn project(x: Tensor<2>, part: Part, expert: usize, scale: Option<Tensor<2>>) ->
 }
 
 fn swiglu_block(x: Tensor<2>, [gate, up, down]: [Part; 3], expert: usize, scales: [Option<Tensor<2>>; 2]) -> Tensor<2> {
-    let (dtype, [on_input, on_output]) = (x.dtype(), scales);
+    let dtype = x.dtype();
+    let [on_input, on_output] = scales;
     let g = project(x.clone(), gate, expert, on_input.clone());
     let u = project(x, up, expert, on_input);
     let a = (widen(silu(widen(g)).cast(dtype)) * widen(u)).cast(dtype);
@@ -32,7 +33,9 @@ fn by_expert(
     [experts, out, _]: [usize; 3],
     run: impl Fn(usize, Tensor<2>, Tensor<1, Int>) -> Tensor<2>,
 ) -> Tensor<3> {
-    let ([tokens, top_k], device, dtype) = (ids.dims(), x.device(), x.dtype());
+    let [tokens, top_k] = ids.dims();
+    let device = x.device();
+    let dtype = x.dtype();
     let mut groups = vec![Vec::new(); experts];
     for (route, id) in ids.into_data().iter::<i64>().enumerate() {
         if let Some(group) = usize::try_from(id).ok().and_then(|id| groups.get_mut(id)) {
@@ -63,7 +66,8 @@ pub fn grouped_gemm(x: Tensor<2>, weight: Part, ids: Tensor<2, Int>) -> Tensor<3
 }
 
 pub fn experts(x: Tensor<2>, parts: [Part; 3], routes: &Routes) -> Tensor<2> {
-    let (dtype, [tokens, top_k]) = (x.dtype(), routes.ids.dims());
+    let dtype = x.dtype();
+    let [tokens, top_k] = routes.ids.dims();
     let weights = routes.weights().reshape([tokens * top_k, 1]);
     let results = by_expert(x, routes.ids(), parts[2].dims(), |expert, x, chosen| {
         let weights = Some(weights.clone().select(0, chosen));

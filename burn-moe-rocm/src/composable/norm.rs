@@ -3,7 +3,8 @@ use burn::tensor::Tensor;
 use super::{sigmoid, widen};
 
 pub fn rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
-    let (dtype, x) = (x.dtype(), widen(x));
+    let dtype = x.dtype();
+    let x = widen(x);
     let gain = gain.cast(x.dtype()).unsqueeze();
     (x.clone() / (x.square().mean_dim(1) + epsilon).sqrt() * gain).cast(dtype)
 }

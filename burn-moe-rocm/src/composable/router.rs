@@ -14,7 +14,8 @@ pub fn route(logits: Tensor<2>, router: Router) -> (Tensor<2, Int>, Tensor<2>) {
     let [groups, kept] = router.groups;
     if groups > 1 {
         // The best group left is the group of the best expert left.
-        let (size, mut left) = ((experts / groups) as i64, scores.clone());
+        let size = (experts / groups) as i64;
+        let mut left = scores.clone();
         for _ in 0..kept {
             let group = left.clone().argmax(1).cast(DType::I32).div_scalar(size).expand(shape);
             left = left.mask_fill(columns.clone().div_scalar(size).equal(group), f32::NEG_INFINITY);

@@ -76,7 +76,8 @@ impl Decoder for F16 {
         let words = extend::<S>(words);
         let sign = simd.wrapping_dyn_shl_u32s(simd.and_u32s(words, simd.splat_u32s(0x8000)), simd.splat_u32s(16));
         let fields = simd.wrapping_dyn_shl_u32s(simd.and_u32s(words, simd.splat_u32s(0x7fff)), simd.splat_u32s(13));
-        let (exponent, bias) = (simd.and_u32s(words, simd.splat_u32s(0x7c00)), simd.splat_u32s(112 << 23));
+        let exponent = simd.and_u32s(words, simd.splat_u32s(0x7c00));
+        let bias = simd.splat_u32s(112 << 23);
 
         let normal = simd.add_u32s(fields, bias);
         let not_finite = simd.add_u32s(normal, bias);

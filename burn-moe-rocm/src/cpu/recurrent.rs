@@ -15,7 +15,8 @@ use crate::extension::{Delta, Run};
 /// The causal depthwise convolution and SiLU of `x`, `[tokens, channels]`. `taps` and each slot of `state` are rows of
 /// `channels` values, and a slot has one row fewer.
 pub fn causal_conv(x: &[f32], taps: &[f32], state: &mut FlexTensor, runs: &[Run], channels: usize) -> Vec<f32> {
-    let (size, mut out) = (taps.len() - channels, vec![0.0; x.len()]);
+    let size = taps.len() - channels;
+    let mut out = vec![0.0; x.len()];
     for run in runs {
         let rows = run.first * channels..(run.first + run.count) * channels;
         let mut inputs =
@@ -42,7 +43,8 @@ pub struct DeltaInputs<'a> {
 
 /// The gated delta rule, with one task for each run and head. Updates `state`, and returns `[tokens, heads · width]`.
 pub fn delta_rule(inputs: &DeltaInputs, state: &mut FlexTensor, runs: &[Run], call: Delta) -> Vec<f32> {
-    let ([_, heads, width, key_width], channels) = (call.state, inputs.qkv.len() / call.pass.tokens);
+    let [_, heads, width, key_width] = call.state;
+    let channels = inputs.qkv.len() / call.pass.tokens;
     let mut out = vec![0.0; call.pass.tokens * heads * width];
     let mut outs: Vec<_> = out.chunks_mut(width).map(Some).collect();
     let mut states: Vec<_> = state.storage_mut::<f32>().chunks_mut(width * key_width).map(Some).collect();
@@ -57,8 +59,8 @@ pub fn delta_rule(inputs: &DeltaInputs, state: &mut FlexTensor, runs: &[Run], ca
         if run.position == 0 {
             state.fill(0.0);
         }
-        let (keys, key_head) =
-            (call.key_heads * key_width, head / call.sharing.run(heads, call.key_heads) % call.key_heads);
+        let keys = call.key_heads * key_width;
+        let key_head = head / call.sharing.run(heads, call.key_heads) % call.key_heads;
         for (token, out) in (run.first..).zip(outs) {
             let row = &inputs.qkv[token * channels..];
             let [q, k] = [0, keys].map(|start| &row[start + key_head * key_width..][..key_width]);

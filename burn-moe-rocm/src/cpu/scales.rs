@@ -26,7 +26,8 @@ pub struct RowScales {
 // Everything here must be inlined into the caller's `with_simd`, hence the plain loops.
 impl RowScales {
     pub fn new(packing: &Packing) -> Self {
-        let (sub_blocks, zeros) = (packing.sub_blocks(), || vec![0.0; packing.sub_blocks()]);
+        let sub_blocks = packing.sub_blocks();
+        let zeros = || vec![0.0; packing.sub_blocks()];
         Self {
             // Room for two floats a sub-block, and for a last vector to overhang.
             groups: vec![0.0; 2 * sub_blocks + 16],

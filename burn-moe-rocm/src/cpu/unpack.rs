@@ -77,9 +77,11 @@ impl<const DOT: bool> Unpack<'_, DOT> {
     #[inline(always)]
     fn run<S: Simd, const LOW: usize, const HIGH: usize, const KIND: u8>(self, simd: S, dtype: DType) {
         let Self { rows: PackedRows { packing, words, first, .. }, x, out } = self;
-        let (sub_blocks, last_group, second) =
-            (packing.sub_blocks(), packing.groups() - 1, usize::from(packing.scales_halves()));
-        let (table, mut decoded) = (Table::new(packing.table.unwrap_or_default()), RowScales::new(packing));
+        let sub_blocks = packing.sub_blocks();
+        let last_group = packing.groups() - 1;
+        let second = usize::from(packing.scales_halves());
+        let table = Table::new(packing.table.unwrap_or_default());
+        let mut decoded = RowScales::new(packing);
         let shuffle = packing.shuffle(words, first / packing.shape[1]).unwrap_or_default();
         let x = &x.as_chunks::<SUB_BLOCK>().0[..if DOT { sub_blocks } else { 0 }];
 
@@ -90,10 +92,8 @@ impl<const DOT: bool> Unpack<'_, DOT> {
             decoded.read(simd, packing, row);
             let (lows, highs) =
                 (&row.as_chunks::<LOW>().0[..sub_blocks], &row[sub_blocks * LOW..][..sub_blocks * HIGH]);
-            let (zeros, out_sub_blocks) = (
-                &decoded.zeros[..sub_blocks],
-                &mut out.as_chunks_mut::<SUB_BLOCK>().0[..if DOT { 0 } else { sub_blocks }],
-            );
+            let zeros = &decoded.zeros[..sub_blocks];
+            let out_sub_blocks = &mut out.as_chunks_mut::<SUB_BLOCK>().0[..if DOT { 0 } else { sub_blocks }];
             let scales = [&decoded.scales[0][..sub_blocks], &decoded.scales[second][..sub_blocks]];
             let minima = [&decoded.minima[0][..sub_blocks], &decoded.minima[second][..sub_blocks]];
             let mut sums = [simd.splat_f32s(0.0); 2];

@@ -20,7 +20,9 @@ pub fn launch(
     [slots, _, kept, channels]: [usize; 4],
     tokens: usize,
 ) -> CubeTensor {
-    let (x, taps, vector) = (into_contiguous(x), into_contiguous(taps), vector_width(channels).min(4));
+    let x = into_contiguous(x);
+    let taps = into_contiguous(taps);
+    let vector = vector_width(channels).min(4);
     let out = empty(&x, [tokens, channels], x.dtype);
     // SAFETY: each thread is checked against the number of tokens and each slot against the state, and
     // a thread reads and writes only tokens of its own run.

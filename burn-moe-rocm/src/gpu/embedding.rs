@@ -12,7 +12,8 @@ use super::stored::{Access, Stored, View};
 
 /// Gathers the rows `ids` of `table`, as `[tokens, in]` in `dtype`. An id outside the table gives zeros.
 pub fn launch(table: &Stored, ids: CubeTensor, dtype: DType) -> CubeTensor {
-    let (ids, mut view) = (into_contiguous(ids), table.view);
+    let ids = into_contiguous(ids);
+    let mut view = table.view;
     if view.access == Access::AcrossRows {
         view.access = Access::Single;
     }

@@ -61,7 +61,8 @@ pub fn sparse_block(
     router: Router,
     ops: Ops,
 ) -> (CubeTensor, CubeTensor, CubeTensor) {
-    let (dense, (shared, shared_gate)) = (Routing::dense(&x, ops), shared.into_parts());
+    let dense = Routing::dense(&x, ops);
+    let (shared, shared_gate) = shared.into_parts();
     let (gate_up, shared_down) = shared.map(|block| ([block.gate, block.up], block.down)).unzip();
 
     let mut products = vec![plain(&dense, &x, scorer, ops)];

@@ -32,7 +32,8 @@ pub fn launch(
     epsilon: f32,
 ) -> (CubeTensor, CubeTensor) {
     let (x, gain) = (into_contiguous(x), into_contiguous(gain));
-    let ([rows, width], plane) = (x.shape().dims(), Hardware::of(&x).plane);
+    let [rows, width] = x.shape().dims();
+    let plane = Hardware::of(&x).plane;
     let (branch, branch_scale) = branch.map(|(branch, scale)| (into_contiguous(branch), scale)).unzip();
     let (sum, out) = (branch.as_ref().map(|_| empty(&x, x.shape(), x.dtype)), empty(&x, x.shape(), x.dtype));
     let vectors = width / vector_width(width);

@@ -16,7 +16,8 @@ const PLANES: usize = 4;
 /// From `logits`, `[tokens, experts]`, to I32 expert ids and F32 route weights, both `[tokens, top_k]`.
 pub fn launch(logits: CubeTensor, router: Router) -> (CubeTensor, CubeTensor) {
     let logits = into_contiguous(logits);
-    let ([tokens, experts], plane) = (logits.shape().dims(), Hardware::of(&logits).plane);
+    let [tokens, experts] = logits.shape().dims();
+    let plane = Hardware::of(&logits).plane;
     let [ids, weights] = [DType::I32, DType::F32].map(|dtype| empty(&logits, [tokens, router.top_k], dtype));
     // SAFETY: each plane is checked against the number of tokens, and each lane against the row it reads or writes.
     unsafe {

@@ -9,7 +9,8 @@ use cubecl::prelude::*;
 use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 
 pub fn launch(x: CubeTensor, widths @ [first, second]: [usize; 2]) -> (CubeTensor, CubeTensor) {
-    let (x, vector) = (into_contiguous(x), vector_width(first | second));
+    let x = into_contiguous(x);
+    let vector = vector_width(first | second);
     let [tokens, width] = x.shape().dims();
     let [left, right] = widths.map(|part| empty(&x, [tokens, width / (first + second), part], x.dtype));
     let vectors = tokens * width / vector;

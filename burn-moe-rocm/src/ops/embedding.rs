@@ -12,8 +12,10 @@ impl Ops {
     /// An id outside the table gives zeros. Pass the same weight to [`linear`](Self::linear) to tie
     /// a model's output to its embedding.
     pub fn embedding(&self, ids: Tensor<1, Int>, table: &Weight) -> Result<Tensor<2>> {
-        let (part, dtype) = (table.whole(), table.dtype());
-        let ([tokens], [experts, vocabulary, width]) = (ids.dims(), part.dims());
+        let part = table.whole();
+        let dtype = table.dtype();
+        let [tokens] = ids.dims();
+        let [experts, vocabulary, width] = part.dims();
         require!(Op::Embedding, experts == 1, "the table is a stack of {experts} matrices, not one");
         let native =
             self.runs_native(Op::Embedding, Some(table.encoding()?), dtype, &[ids.device(), table.device()])?;

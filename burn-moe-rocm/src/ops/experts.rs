@@ -69,7 +69,8 @@ pub(super) fn block([gate, up, down]: [Part; 3]) -> Block<Dispatch> {
 
 /// Checks that `ids` has a row for each token, and few enough routes to number them in 32 bits.
 fn check_ids(op: Op, x: &Tensor<2>, ids: &Tensor<2, Int>) -> Result<()> {
-    let (tokens, [routed, top_k]) = (x.dims()[0], ids.dims());
+    let tokens = x.dims()[0];
+    let [routed, top_k] = ids.dims();
     require!(op, tokens == routed, "there are {tokens} tokens, but routes for {routed}");
     require!(
         op,
@@ -86,7 +87,8 @@ impl Ops {
     /// An id that names no expert gives zeros and reads nothing.
     pub fn grouped_gemm(&self, x: Tensor<2>, weight: &Weight, ids: Tensor<2, Int>) -> Result<Tensor<3>> {
         let part = weight.whole();
-        let ([tokens, top_k], [experts, out, _]) = (ids.dims(), part.dims());
+        let [tokens, top_k] = ids.dims();
+        let [experts, out, _] = part.dims();
         let op = Op::GroupedGemm(experts);
         check_ids(op, &x, &ids)?;
         let native = self.multiplies_natively(op, &x, &[part], &[ids.device()])?;

@@ -39,8 +39,9 @@ impl Ops {
                     .extend(weights.iter().map(|weight| self.linear(x.clone(), weight)).collect::<Result<Vec<_>>>()?);
                 continue;
             }
-            let (x, at, out) =
-                (x.clone().into_dispatch(), |i: usize| parts[i].operand(), |i: usize| parts[i].rows.count);
+            let x = x.clone().into_dispatch();
+            let at = |i: usize| parts[i].operand();
+            let out = |i: usize| parts[i].rows.count;
             let products = match parts.len() {
                 2 => Vec::from(<[_; 2]>::from(Dispatch::linear_pair(x, at(0), at(1), from_fn(out), *self))),
                 3 => <[_; 3]>::from(Dispatch::linear_triple(x, at(0), at(1), at(2), from_fn(out), *self)).into(),

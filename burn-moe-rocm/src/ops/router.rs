@@ -47,7 +47,9 @@ impl Router {
     }
 
     pub(crate) fn check(&self, experts: usize) -> Result<()> {
-        let (op, top_k, [groups, kept]) = (Op::Router(experts), self.top_k, self.groups);
+        let op = Op::Router(experts);
+        let top_k = self.top_k;
+        let [groups, kept] = self.groups;
         let divides = (1..=groups).contains(&kept) && experts.is_multiple_of(groups);
         require!(op, divides, "cannot keep {kept} of {groups} equal groups of {experts} experts");
         let candidates = experts / groups * kept;
@@ -91,7 +93,8 @@ impl Routes {
     /// `map[e]`, which is negative for an expert held elsewhere. The results of all the devices then
     /// add up to the whole layer's.
     pub fn localized(self, map: Tensor<1, Int>) -> Result<Self> {
-        let ([experts], shape) = (map.dims(), self.ids.dims());
+        let [experts] = map.dims();
+        let shape = self.ids.dims();
         let op = Op::GroupedGemm(experts);
         require!(op, experts > 0, "the expert map is empty");
         require!(op, map.device() == self.ids.device(), "the expert map and the routes are on different devices");
@@ -111,7 +114,9 @@ impl Ops {
     /// A tie goes to the lower id. A token with NaN logits gets NaN weights, but still distinct
     /// ids in range.
     pub fn route(&self, logits: Tensor<2>, router: Router) -> Result<Routes> {
-        let ([tokens, experts], top_k, device) = (logits.dims(), router.top_k, logits.device());
+        let [tokens, experts] = logits.dims();
+        let top_k = router.top_k;
+        let device = logits.device();
         let op = Op::Router(experts);
         router.check(experts)?;
         let native = self.runs_native(op, None, logits.dtype(), std::slice::from_ref(&device))?;

@@ -242,7 +242,8 @@ impl Packing {
 
     /// Dequantises row `index` to F32, one value at a time. This is the definition of every packed encoding.
     pub fn decode_row(&self, words: &[u32], index: usize, out: &mut [f32]) {
-        let (row, shuffle) = (&words[index * self.row_words..], self.shuffle(words, index / self.shape[1]));
+        let row = &words[index * self.row_words..];
+        let shuffle = self.shuffle(words, index / self.shape[1]);
         let [low, high] = self.bits;
         for (sub_block, out) in out.chunks_mut(SUB_BLOCK).enumerate() {
             let mut affine = self.affine(row, sub_block / self.fields[0].sub_blocks, sub_block);

@@ -44,7 +44,8 @@ impl Weight {
         if found != expected || found == 0 {
             return Err(Error::Weight(format!("{encoding} of shape {shape:?} takes {expected} bytes, not {found}")));
         }
-        let (host, words) = (Device::flex(), encoding.bytes(shape)? as usize / 4);
+        let host = Device::flex();
+        let words = encoding.bytes(shape)? as usize / 4;
         let bytes = Tensor::from_data(TensorData::from_bytes(blocks, [found], DType::U8), (&host, DType::U8));
         let (blocks, kept) = (Blocks { bytes: bytes.clone(), encoding, shape }, Blocks { bytes, encoding, shape });
         let fill = move |device: &Device, _| Tensor::from_data(kept.repack().into_data(), (device, DType::I32));

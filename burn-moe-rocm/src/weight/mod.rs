@@ -166,7 +166,8 @@ impl Part<'_> {
             Values::Dense(values) => values.val(),
             Values::Stack(values) => values.val().narrow(0, expert, 1).squeeze_dim(0),
             Values::Packed(words) => {
-                let (packing, words) = (self.packing(), words.val().into_data());
+                let packing = self.packing();
+                let words = words.val().into_data();
                 let first = expert * packing.shape[1] + first;
                 let values = expand(&packing, bytemuck::cast_slice(words.as_bytes()), first..first + count);
                 let values = TensorData::new(values, [count, packing.shape[2]]);

@@ -121,8 +121,8 @@ impl<B: Bytes, F: Format> Block<B> for Stored<'_, F> {
 
     #[inline(always)]
     fn codes<const N: usize>(&self, bytes: B) -> [B::Vector; 2] {
-        let (simd, mut codes) =
-            (bytes.simd(), const { Gather::new(&F::LOW, N, B::SUB_BLOCKS, !F::MINIMA) }.read(bytes, self.0));
+        let simd = bytes.simd();
+        let mut codes = const { Gather::new(&F::LOW, N, B::SUB_BLOCKS, !F::MINIMA) }.read(bytes, self.0);
         let high = const {
             if let Some(part) = &F::HIGH { Some(Gather::new(part, N, B::SUB_BLOCKS, !F::MINIMA)) } else { None }
         };
@@ -150,11 +150,13 @@ struct Gather {
 
 impl Gather {
     const fn new(part: &Part, group: usize, sub_blocks: usize, splits: bool) -> Self {
-        let (first, in_vector) = (group * sub_blocks % BLOCK, sub_blocks / 2);
+        let first = group * sub_blocks % BLOCK;
+        let in_vector = sub_blocks / 2;
         let base = part.runs[first] / in_vector * in_vector;
-        let (start, mask) = (part.start + 32 * base, quad_mask(part.bits));
-        let (mut gather, mut word) =
-            (Self { start, spills: false, splits, words: [[0; 16]; 2], shifts: [0; 16], mask }, 0);
+        let start = part.start + 32 * base;
+        let mask = quad_mask(part.bits);
+        let mut gather = Self { start, spills: false, splits, words: [[0; 16]; 2], shifts: [0; 16], mask };
+        let mut word = 0;
         while word < 4 * sub_blocks {
             let (sub_block, run) = (first + word / 4, part.runs[first + word / 4] - base);
             let [a, b] = if splits { [[0, 2], [1, 3], [4, 6], [5, 7]][word % 4] } else { [word % 4, word % 4 + 4] };
@@ -168,7 +170,9 @@ impl Gather {
 
     #[inline(always)]
     fn read<B: Bytes>(&self, bytes: B, block: &[u8]) -> [B::Vector; 2] {
-        let (simd, loaded, mut codes) = (bytes.simd(), bytes.load(&block[self.start..]), [B::Vector::zeroed(); 2]);
+        let simd = bytes.simd();
+        let loaded = bytes.load(&block[self.start..]);
+        let mut codes = [B::Vector::zeroed(); 2];
         if self.spills {
             codes = bytes.deal([loaded, bytes.load(&block[self.start + size_of::<B::Vector>()..])]);
             if self.splits {

@@ -32,7 +32,8 @@ pub struct Inputs<B: Bytes> {
 impl<B: Bytes> Inputs<B> {
     /// Quantises `x`, F32 `[rows, in]`, with a scale for each sub-block.
     pub fn new(bytes: B, x: &[f32], packing: &Packing) -> Self {
-        let (depth, groups) = (packing.shape[2], packing.sub_blocks().div_ceil(B::SUB_BLOCKS));
+        let depth = packing.shape[2];
+        let groups = packing.sub_blocks().div_ceil(B::SUB_BLOCKS);
         let sums = groups.div_ceil(if packing.scales_halves() { 2 } else { 4 });
         let pairs = if packing.scales == Scales::Nested(Fine::ScaleAndMinimum) { groups } else { 0 };
         let pitch = GROUP * groups + sums + pairs;
@@ -103,7 +104,8 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
                 let at = group / 2 * B::LANES + 2 * within + group % 2;
                 (pairs[at], pairs[at + B::LANES / 2]) = ([scale, 0.0], [0.0, -sums[sub_block]]);
             }
-            let ([a, b, c, d], taken) = (B::arrange(&whole), taken.map(|sum| sum * -f32::from(self.packing.zero)));
+            let [a, b, c, d] = B::arrange(&whole);
+            let taken = taken.map(|sum| sum * -f32::from(self.packing.zero));
             let own = [a, b, c, d, bytemuck::cast([scale; 4]), bytemuck::cast(taken)];
             for (vector, run) in own.into_iter().enumerate() {
                 runs[(sub_block / B::SUB_BLOCKS * GROUP + vector) * B::SUB_BLOCKS + sub_block % B::SUB_BLOCKS] = run;

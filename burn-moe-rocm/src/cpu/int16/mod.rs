@@ -88,7 +88,8 @@ mod tests {
 
     /// Random codes and small integers, with scales that are finite and far from the ends of F32's range.
     fn random_words(packing: &Packing) -> Vec<u32> {
-        let ([floats, integers], mut rng) = (packing.fields.map(|field| field.start), StdRng::seed_from_u64(1));
+        let [floats, integers] = packing.fields.map(|field| field.start);
+        let mut rng = StdRng::seed_from_u64(1);
         let word = |at: usize| match (rng.random::<u32>(), at % packing.row_words) {
             (word, at) if (floats..integers).contains(&at) => word & 0x3b3b_3b3b | 0x4040_4040,
             // A minimum has six bits.
@@ -106,7 +107,8 @@ mod tests {
         for (encoding, depth) in whole.into_iter().chain([Q4_1, Q5_0, Q8_0, Mxfp4, with_zeros].map(|odd| (odd, 96))) {
             // Whole panels and part of one, against counts of inputs that take every path.
             let packing = &Packing::new(encoding, [1, 35, depth]).unwrap();
-            let (words, x) = (&random_words(packing), (0..11 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>());
+            let words = &random_words(packing);
+            let x = (0..11 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>();
             let sets = [avx2(&x, packing), Int16Rows::new(&x, packing).unwrap()];
             for (quantised, count) in sets.iter().flat_map(|set| (1..=11).map(move |count| (set, count))) {
                 let (chosen, mut found): (Vec<_>, _) = ((11 - count..11).rev().collect(), vec![0.0; 35 * count]);
@@ -123,7 +125,8 @@ mod tests {
     fn avx2_gives_the_products_of_blocks_where_they_lie() {
         // With the high bytes of a block's factors, which are kept finite.
         for (encoding, factors) in [(Encoding::Q4K, [1, 3]), (Encoding::Q5K, [1, 3]), (Encoding::Q6K, [209, 209])] {
-            let (shape, x) = ([1, 4, 768], (0..2 * 768).map(|at| (at as f32).sin()).collect::<Vec<_>>());
+            let shape = [1, 4, 768];
+            let x = (0..2 * 768).map(|at| (at as f32).sin()).collect::<Vec<_>>();
             let length = row_bytes(encoding, shape).unwrap();
             let byte = |at: usize| ((at * at + at) as u32).wrapping_mul(0x9e37_79b9).to_be_bytes()[0];
             let mut blocks: Vec<u8> = (0..4 * length).map(byte).collect();

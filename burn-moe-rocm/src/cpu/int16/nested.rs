@@ -57,8 +57,11 @@ impl<'a, B: Bytes> Sum<'a, B> {
     /// Adds the row's block number `at`.
     #[inline(always)]
     pub fn add<K: Block<B>>(&mut self, at: usize, block: &K) {
-        let (bytes, simd, per_block) = (self.bytes, self.bytes.simd(), BLOCK / B::SUB_BLOCKS);
-        let (x, (scales, factors)) = (&self.quantised[at * per_block..][..per_block], block.scales());
+        let bytes = self.bytes;
+        let simd = self.bytes.simd();
+        let per_block = BLOCK / B::SUB_BLOCKS;
+        let x = &self.quantised[at * per_block..][..per_block];
+        let (scales, factors) = block.scales();
         let scales = bytes.repeat(scales);
         if matches!(K::ORDER, Order::Halves) {
             let mut sum = by_halves::<B, K, 0>(bytes, block, scales, x, simd.splat_f32s(0.0));
@@ -69,8 +72,8 @@ impl<'a, B: Bytes> Sum<'a, B> {
             }
             self.total = simd.mul_add_e_f32s(sum, bytes.alternate_halves([factors[0]; 2]), self.total);
         } else {
-            let (pairs, factors) =
-                (&self.pairs[at * per_block / 2..][..per_block / 2], bytes.alternate_halves(factors));
+            let pairs = &self.pairs[at * per_block / 2..][..per_block / 2];
+            let factors = bytes.alternate_halves(factors);
             self.add_pair::<K, 0, 1>(block, scales, factors, x, pairs);
             if per_block > 2 {
                 self.add_pair::<K, 2, 3>(block, scales, factors, x, pairs);

@@ -26,8 +26,11 @@ impl<B: Bytes> Work<B> for ByPanels<'_, '_, B> {
     #[inline(always)]
     fn with(self, bytes: B) {
         let Product { rows, inputs, chosen, out } = self.0;
-        let (packing, count, height) = (rows.packing, out[0].len(), SIDES * B::LANES);
-        let (stored, mut panel) = (padded(rows, count), Panel::new(packing));
+        let packing = rows.packing;
+        let count = out[0].len();
+        let height = SIDES * B::LANES;
+        let stored = padded(rows, count);
+        let mut panel = Panel::new(packing);
         let together = if B::Simd::REGISTER_COUNT >= 32 { MOST_INPUTS } else { 4 };
         for first in (0..count).step_by(height) {
             let rows = first..count.min(first + height);
@@ -101,7 +104,8 @@ struct Fill<'a, 'b, B: Bytes> {
 impl<B: Bytes> ByWidth<B> for Fill<'_, '_, B> {
     #[inline(always)]
     fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: B) {
-        let (simd, zero_left) = (bytes.simd(), bytes.simd().splat_f32s(-self.panel.zero_left()));
+        let simd = bytes.simd();
+        let zero_left = bytes.simd().splat_f32s(-self.panel.zero_left());
         let Panel { packing, codes, affine, decoded, flat, .. } = self.panel;
         let pitch = affine.len() / B::LANES;
         for side in 0..SIDES {
@@ -131,7 +135,8 @@ impl<B: Bytes> ByWidth<B> for Fill<'_, '_, B> {
                 for vector in 0..2 {
                     let words = bytes.transpose(read[vector]);
                     for word in 0..B::LANES {
-                        let (operands, each) = (bytes.operands(words[word], packing.zero), B::OPERANDS / 2);
+                        let operands = bytes.operands(words[word], packing.zero);
+                        let each = B::OPERANDS / 2;
                         for at in 0..each {
                             out[word * B::OPERANDS + vector * each + at][side] = operands[at];
                         }
@@ -156,8 +161,10 @@ impl<B: Bytes> Pass<'_, B> {
     /// words.
     #[inline(always)]
     fn run<const T: usize, const WORDS: usize>(&self, bytes: B) -> [Column<Floats<B>>; MOST_INPUTS] {
-        let (simd, &Panel { packing, runs, .. }) = (bytes.simd(), self.panel);
-        let (codes, affine) = (self.panel.codes.chunks_exact(WORDS * B::OPERANDS), &self.panel.affine[..runs]);
+        let simd = bytes.simd();
+        let &Panel { packing, runs, .. } = self.panel;
+        let codes = self.panel.codes.chunks_exact(WORDS * B::OPERANDS);
+        let affine = &self.panel.affine[..runs];
         let mut x: [&[[B::Vector; GROUP]]; T] = [&[]; T];
         let mut summed: [&[f32]; T] = [&[]; T];
         for t in 0..T {

@@ -49,10 +49,13 @@ impl<B: Bytes> Work<B> for Product<'_, '_, B> {
 impl<B: Bytes> ByWidth<B> for Product<'_, '_, B> {
     #[inline(always)]
     fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(mut self, bytes: B) {
-        let (packing, count, sums) = (self.rows.packing, self.out[0].len(), self.inputs.sums);
+        let packing = self.rows.packing;
+        let count = self.out[0].len();
+        let sums = self.inputs.sums;
         let stored = &*padded(self.rows, count);
         // Each row's scales, then its bases. With one input, all rows use the same room in turn.
-        let (size, kept) = (2 * sums + 1, if self.chosen.len() == 1 { 0 } else { 1 });
+        let size = 2 * sums + 1;
+        let kept = if self.chosen.len() == 1 { 0 } else { 1 };
         let mut all = vec![B::Vector::zeroed(); size + kept * (count - 1) * size];
         let mut decoded = RowScales::new(packing);
 
@@ -63,7 +66,8 @@ impl<B: Bytes> ByWidth<B> for Product<'_, '_, B> {
                 left => left.min(2),
             };
             for row in 0..count {
-                let (own, affine) = (&stored[row * packing.row_words..], &mut all[kept * row * size..][..size]);
+                let own = &stored[row * packing.row_words..];
+                let affine = &mut all[kept * row * size..][..size];
                 if done == 0 {
                     decoded.read(bytes.simd(), packing, own);
                     let (scales, bases) = cast_slice_mut(affine).split_at_mut(4 * B::SUB_BLOCKS * sums);
@@ -92,7 +96,9 @@ impl<B: Bytes> Product<'_, '_, B> {
         first: usize,
         row: usize,
     ) {
-        let (simd, packing, &Inputs { groups, sums: summed, .. }) = (bytes.simd(), self.rows.packing, self.inputs);
+        let simd = bytes.simd();
+        let packing = self.rows.packing;
+        let &Inputs { groups, sums: summed, .. } = self.inputs;
         let mut x: [&[[B::Vector; GROUP]]; T] = [&[]; T];
         let mut sums: [Floats<B>; T] = [simd.splat_f32s(0.0); T];
         for t in 0..T {
@@ -105,14 +111,16 @@ impl<B: Bytes> Product<'_, '_, B> {
         }
         let per_sub_block = 1 + usize::from(packing.scales_halves());
         let owners = bytes.load(&const { [each_word(1, 4, 0), each_word(2, 2, 0)] }[per_sub_block - 1]);
-        let (codes, scales) = (Codes::<B, LOW, HIGH, TABLE>::new(bytes, packing, words), cast_slice(affine));
-        let (ahead, step) = (packing.row_words.max(AHEAD), packing.row_words.div_ceil(groups));
+        let codes = Codes::<B, LOW, HIGH, TABLE>::new(bytes, packing, words);
+        let scales = cast_slice(affine);
+        let ahead = packing.row_words.max(AHEAD);
+        let step = packing.row_words.div_ceil(groups);
         for group in 0..groups {
             // A little at a time: a whole row at once would stall for as long as the work takes.
             prefetch(words, ahead + group * step, B::SUB_BLOCKS * (LOW + HIGH + 1));
             let sub_block = group * B::SUB_BLOCKS;
-            let (codes, scale) =
-                (codes.read(bytes, sub_block), cast(bytes.spread_words(&scales[per_sub_block * sub_block..], owners)));
+            let codes = codes.read(bytes, sub_block);
+            let scale = cast(bytes.spread_words(&scales[per_sub_block * sub_block..], owners));
             for t in 0..T {
                 sums[t] = simd.mul_add_e_f32s(bytes.product(codes, &x[t][group]), scale, sums[t]);
             }

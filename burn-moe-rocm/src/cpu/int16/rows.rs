@@ -35,7 +35,8 @@ pub trait ByWidth<B>: Sized {
 /// The words from the first of `count` rows on. A weight's last rows are copied if their scales are too few to be
 /// the overhang of their codes.
 pub fn padded(PackedRows { packing, words, first, .. }: PackedRows, count: usize) -> Cow<[u32]> {
-    let (stored, length) = (&words[first * packing.row_words..], count * packing.row_words);
+    let stored = &words[first * packing.row_words..];
+    let length = count * packing.row_words;
     let after_codes = stored.len() - length + packing.row_words - packing.fields[0].start;
     if after_codes < OVERHANG { [&stored[..length], &[0; OVERHANG]].concat().into() } else { stored.into() }
 }
@@ -55,8 +56,8 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
     /// `words` must be [`padded`].
     #[inline(always)]
     pub fn new(bytes: B, packing: &Packing, words: &'a [u32]) -> Self {
-        let (sub_blocks, table) =
-            (packing.sub_blocks(), bytes.repeat(u128::from_le_bytes(packing.table.unwrap_or_default())));
+        let sub_blocks = packing.sub_blocks();
+        let table = bytes.repeat(u128::from_le_bytes(packing.table.unwrap_or_default()));
         Self { lows: words, highs: &words[sub_blocks * LOW..], sub_blocks, table }.narrow(0, sub_blocks)
     }
 
@@ -140,7 +141,8 @@ pub const fn each_word(per_sub_block: usize, run: usize, modulus: usize) -> [u32
 /// second.
 #[inline(always)]
 fn bits<B: Bytes, const N: usize, const UP: usize>(bytes: B, words: &[u32]) -> [B::Vector; 2] {
-    let (simd, mut loaded) = (bytes.simd(), bytes.load(words));
+    let simd = bytes.simd();
+    let mut loaded = bytes.load(words);
     if N == 8 {
         return bytes.deal([loaded, bytes.load(&words[4 * B::SUB_BLOCKS..])]);
     } else if N < 4 {

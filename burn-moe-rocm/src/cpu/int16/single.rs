@@ -19,8 +19,10 @@ const AHEAD: usize = 128;
 /// GEMV of packed Q4_K, Q5_K or Q6_K, whose codes have `HIGH` = 0, 1 or 2 high bits.
 #[inline(always)]
 pub fn by_blocks<B: Bytes, const HIGH: usize>(Product { rows, inputs, chosen, out }: Product<B>, bytes: B) {
-    let (packing, stored) = (*rows.packing, &*padded(rows, out[0].len()));
-    let (blocks, zero) = (packing.sub_blocks() / BLOCK, Sum::new(bytes, inputs, chosen[0]));
+    let packing = *rows.packing;
+    let stored = &*padded(rows, out[0].len());
+    let blocks = packing.sub_blocks() / BLOCK;
+    let zero = Sum::new(bytes, inputs, chosen[0]);
     for [a, b] in side_by_side(out[0].len()) {
         let first = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, a, blocks);
         let second = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, b, blocks);
@@ -39,8 +41,10 @@ pub struct BySubBlocks<'a, 'b, B: Bytes>(pub Product<'a, 'b, B>);
 impl<B: Bytes> ByWidth<B> for BySubBlocks<'_, '_, B> {
     #[inline(always)]
     fn run<const LOW: usize, const HIGH: usize, const TABLE: bool>(self, bytes: B) {
-        let (Product { rows, inputs, chosen, out }, simd) = (self.0, bytes.simd());
-        let (packing, stored) = (*rows.packing, &*padded(rows, out[0].len()));
+        let Product { rows, inputs, chosen, out } = self.0;
+        let simd = bytes.simd();
+        let packing = *rows.packing;
+        let stored = &*padded(rows, out[0].len());
         let (x, _) = inputs.row(chosen[0]);
         for [a, b] in side_by_side(out[0].len()) {
             let first = Row::<B, LOW, HIGH, TABLE>::new(bytes, &packing, stored, a, x.len());

@@ -181,14 +181,17 @@ impl Bytes for Avx2 {
 
     #[inline(always)]
     fn dot(self, codes: [__m256i; 2], [w, x, y, z]: [__m256i; 4]) -> __m256i {
-        let (avx2, [a, b], [c, d]) = (self.0.avx2, self.widen(codes[0]), self.widen(codes[1]));
+        let avx2 = self.0.avx2;
+        let [a, b] = self.widen(codes[0]);
+        let [c, d] = self.widen(codes[1]);
         let first = avx2._mm256_add_epi32(avx2._mm256_madd_epi16(a, w), avx2._mm256_madd_epi16(b, x));
         avx2._mm256_add_epi32(first, avx2._mm256_add_epi32(avx2._mm256_madd_epi16(c, y), avx2._mm256_madd_epi16(d, z)))
     }
 
     #[inline(always)]
     fn operands(self, codes: __m256i, zero: u8) -> [__m256i; 2] {
-        let ([even, odd], zero) = (self.widen(codes), cast([i16::from(zero); 16]));
+        let [even, odd] = self.widen(codes);
+        let zero = cast([i16::from(zero); 16]);
         [self.0.avx2._mm256_sub_epi16(even, zero), self.0.avx2._mm256_sub_epi16(odd, zero)]
     }
 

@@ -30,8 +30,10 @@ const FACTORS: usize = 2 * SPAN;
 pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
     let Operands { qkv, gates: [a, b, rate, bias], state, places, out } = operands;
     let records = empty(qkv, [call.pass.tokens, sizes.heads, RECORD], DType::F32);
-    let (cube_dim, address) = (CubeDim::new_2d(SPAN as u32, SPAN as u32), addresses([qkv, *state, &records]));
-    let (spans, blocks) = (call.pass.chunks * sizes.heads, call.pass.runs * sizes.heads * sizes.width / SPAN);
+    let cube_dim = CubeDim::new_2d(SPAN as u32, SPAN as u32);
+    let address = addresses([qkv, *state, &records]);
+    let spans = call.pass.chunks * sizes.heads;
+    let blocks = call.pass.runs * sizes.heads * sizes.width / SPAN;
     // SAFETY: each workgroup is checked against its count and each slot against the state. Tokens past
     // the end of a run are clamped for reading and skipped for writing.
     unsafe {

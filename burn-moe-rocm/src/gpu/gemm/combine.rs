@@ -39,7 +39,8 @@ pub fn with_addend<F: Float>(
 /// Sums each token's routes and any shared expert, from contiguous `[tokens · top_k, width]` to `[tokens, width]`.
 pub fn launch(routes: CubeTensor, top_k: usize, addend: Option<&Addend>) -> CubeTensor {
     let [count, width] = routes.shape().dims();
-    let (out, vector) = (empty(&routes, [count / top_k, width], routes.dtype), vector_width(width));
+    let out = empty(&routes, [count / top_k, width], routes.dtype);
+    let vector = vector_width(width);
     let vectors = count / top_k * width / vector;
     // SAFETY: each thread is checked against the output's length, and reads its own token's rows.
     unsafe {

@@ -189,9 +189,10 @@ impl Product<'_> {
 
     /// The plan for the direct schedule (GEMV), or `None` if this product takes the tiled one (GEMM).
     fn direct_plan(&self) -> Option<Plan> {
-        let (Routing { hardware, schedule, routes, top_k, ids, .. }, problem) =
-            (self.routing, self.problem(Stored::in_words));
-        let (tokens, bytes) = (routes / top_k, self.weights.iter().map(Stored::bytes).sum::<usize>());
+        let Routing { hardware, schedule, routes, top_k, ids, .. } = self.routing;
+        let problem = self.problem(Stored::in_words);
+        let tokens = routes / top_k;
+        let bytes = self.weights.iter().map(Stored::bytes).sum::<usize>();
         // The direct schedule beats sorting while few experts are chosen twice.
         let few = *routes <= problem.experts.max(FEW_TOKENS);
         let small = ids.is_none()
@@ -205,8 +206,8 @@ impl Product<'_> {
 
     /// Launches this product on the tiled schedule, with the sort before it and the combine after it if it needs them.
     fn in_tiles(&self) -> CubeTensor {
-        let (Routing { hardware, routes, top_k, ids, sorted, .. }, problem) =
-            (self.routing, self.problem(|it| it.view));
+        let Routing { hardware, routes, top_k, ids, sorted, .. } = self.routing;
+        let problem = self.problem(|it| it.view);
         let tokens = tiled::tile::tokens(hardware, routes.div_ceil(problem.experts), &problem);
         let mut known = sorted.borrow_mut();
         let sorted = ids

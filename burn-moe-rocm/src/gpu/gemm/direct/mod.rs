@@ -26,7 +26,8 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(product: &'a Product<'a>, plan: Plan) -> Self {
-        let (x, items) = (&product.x.tensor, product.routing.routes / plan.ranks());
+        let x = &product.x.tensor;
+        let items = product.routing.routes / plan.ranks();
         Self { product, plan, items, out: empty(x, [items, plan.problem.weight.rows], x.dtype) }
     }
 
@@ -57,7 +58,8 @@ pub fn launch(jobs: &[Job]) {
         let (elements, [x_width, weight_width, up_width]) = jobs[0].signature();
         let tensors = jobs.iter().flat_map(|job| job.product.tensors().into_iter().chain([&job.out]));
         let buffers = jobs.iter().map(|Job { product, items, out, .. }| {
-            let ([x, weight, up], addend) = (product.tensors().map(buffer), product.addend.as_ref());
+            let [x, weight, up] = product.tensors().map(buffer);
+            let addend = product.addend.as_ref();
             BuffersLaunch::new(
                 x,
                 weight,

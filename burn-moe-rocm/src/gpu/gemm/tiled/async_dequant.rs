@@ -42,13 +42,14 @@ struct Strip {
 
 /// The strips of a weight, `rows` rows at a time. Absent ones have no bytes and take no room.
 fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; 4] {
-    let (packing, per_step) = (view.packing().expect("only packed weights are streamed"), tile.cores.parts());
+    let packing = view.packing().expect("only packed weights are streamed");
+    let per_step = tile.cores.parts();
     let [low, high] = packing.bits;
     let fields = packing.fields.map(|field| (field.start, field.bytes, field.sub_blocks));
     let mut next = 0;
     [(0, 4 * low, 1), (packing.tail(), 4 * high, 1), fields[0], fields[1]].map(|(start, bytes, sub_blocks)| {
-        let (window, words) =
-            ((per_step * bytes / 4).max(SECTOR), (packing.sub_blocks().div_ceil(sub_blocks) * bytes).div_ceil(4));
+        let window = (per_step * bytes / 4).max(SECTOR);
+        let words = (packing.sub_blocks().div_ceil(sub_blocks) * bytes).div_ceil(4);
         let period = 4 * window * sub_blocks / (per_step * bytes.max(1));
         let width = if bytes == 0 { 0 } else { (start % 4 + window.min(words)).div_ceil(4) };
         let buffers = ((tile.stages - 1).div_ceil(period) + 1).min(words.div_ceil(window));

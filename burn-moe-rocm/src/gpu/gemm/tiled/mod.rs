@@ -24,7 +24,9 @@ use work::{Work, assigned, block_origin, route_at, x_starts};
 
 /// Launches the GEMM in tiles of `tokens` routes. Returns `[routes, weight rows]` in the activations' dtype.
 pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem: Problem) -> CubeTensor {
-    let ([x, weight, up], routes, hardware) = (product.tensors(), product.routing.routes, &product.routing.hardware);
+    let [x, weight, up] = product.tensors();
+    let routes = product.routing.routes;
+    let hardware = &product.routing.hardware;
     let tile = Tile::new(tokens, &problem, [x.dtype, weight.dtype, up.dtype], hardware);
     let tiles = sorted.map_or(routes.div_ceil(tokens), |sorted| sorted.tiles.shape()[0]);
     let out = empty(x, [routes, problem.weight.rows], x.dtype);

@@ -82,11 +82,14 @@ impl Tile {
     /// Chooses the tile for `present` routes. `dtypes` are those of the activations, the weight and up.
     pub fn new(present: usize, problem: &Problem, dtypes: [DType; 3], hardware: &Hardware) -> Self {
         // Without matrix cores, lanes exchange nothing, so narrow planes can be laid out as wider ones.
-        let (cores, plane, scatters) = (hardware.cores, hardware.plane.max(32), !hardware.dialect.recasts());
+        let cores = hardware.cores;
+        let plane = hardware.plane.max(32);
+        let scatters = !hardware.dialect.recasts();
         let shuffled = problem.weight.is_shuffled() || problem.up.is_shuffled();
         let tokens = present.max(SIDE);
         if let Some(way) = packed_way(problem, hardware) {
-            let (chunks, copies) = (cores.parts() * SUB_BLOCK_CHUNKS, way == Way::AsyncDequant);
+            let chunks = cores.parts() * SUB_BLOCK_CHUNKS;
+            let copies = way == Way::AsyncDequant;
             // The inputs of a larger tile leave no room for a third stage.
             let stages = if copies { 2 + usize::from(tokens <= 32) } else { 1 };
             let (rows, planes) = (128, [1, 4]);
