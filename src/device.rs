@@ -17,7 +17,7 @@ pub enum DeviceChoice {
     /// the most memory. A card is reached through ROCm or CUDA if it can be, and otherwise through Vulkan.
     #[default]
     Auto,
-    /// Burn's Flex backend.
+    /// The CPU, through Burn's Flex backend.
     Cpu,
     /// An AMD GPU, by index.
     Rocm(usize),
@@ -56,8 +56,8 @@ impl fmt::Display for DeviceChoice {
 }
 
 impl DeviceChoice {
-    /// The device, or what is missing. When `Auto` passes over a GPU that it would prefer, or finds none, it says why
-    /// through `tracing`.
+    /// Opens the chosen device, or says what is missing. When `Auto` passes over a GPU that it would prefer, or finds
+    /// none, it says why through `tracing`.
     pub fn open(self) -> Result<Device> {
         let (api, index) = match self {
             Self::Auto => return Ok(best_available()),

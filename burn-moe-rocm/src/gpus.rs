@@ -36,21 +36,21 @@ pub enum GpuKind {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Gpu {
-    /// The interface that lists it.
+    /// The API that lists this GPU.
     pub api: Api,
-    /// Its number there: the `N` of `rocm:N`.
+    /// The GPU's index within that API: the `N` of `rocm:N`.
     pub index: usize,
     /// The product's name.
     pub name: String,
     /// What kernels are compiled for, such as `gfx1100` or `sm_86`. On Vulkan, the driver's name and version.
     pub target: String,
-    /// Whether it is a card of its own.
+    /// Whether the GPU is discrete, integrated or a software driver.
     pub kind: GpuKind,
-    /// The interface that its maker provides, if this crate knows one.
+    /// The vendor's own API for this GPU, if this crate knows one: ROCm for AMD, and CUDA for NVIDIA.
     pub native_api: Option<Api>,
-    /// Its memory in bytes, by its driver's count. An integrated GPU can often use more.
+    /// The GPU's memory in bytes, by its driver's count. An integrated GPU can often use more.
     pub total_memory: u64,
-    /// Why it cannot be used, if that is known before it is started.
+    /// Why the GPU cannot be used, if that is known before it is started.
     pub problem: Option<String>,
 }
 
@@ -60,12 +60,13 @@ pub struct Gpu {
 pub struct GpuMemory {
     /// The bytes that are free now.
     pub free: u64,
-    /// Whether that is all that the host has free, so that moving weights to the CPU would gain nothing.
+    /// Whether `free` is all the memory that the host has free, so that offloading weights to the
+    /// CPU would gain nothing.
     pub is_hosts: bool,
 }
 
 impl Api {
-    /// The makers' own interfaces first, since they are the faster way to a card.
+    /// Every API. ROCm and CUDA come first, since they are faster than Vulkan on the same card.
     pub const ALL: [Self; 3] = [Self::Rocm, Self::Cuda, Self::Vulkan];
 
     /// Whether the Cargo feature of this name is on.
@@ -77,7 +78,7 @@ impl Api {
         }
     }
 
-    /// Its GPUs in the order of their indices, or why there are none.
+    /// Lists this API's GPUs in the order of their indices, or says why there are none.
     pub fn gpus(self) -> Result<Vec<Gpu>> {
         self.driver()?.gpus()
     }
@@ -125,7 +126,7 @@ impl Api {
     }
 }
 
-/// The name of its Cargo feature, which also starts the names of its devices.
+/// Prints `rocm`, `cuda` or `vulkan`: the API's Cargo feature, and the prefix of its devices' names.
 impl fmt::Display for Api {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -137,27 +138,27 @@ impl fmt::Display for Api {
 }
 
 impl Gpu {
-    /// What its driver says is free. Asking may start the GPU.
+    /// The GPU's free memory, or `None` if its driver cannot say. Asking may start the GPU.
     pub fn memory(&self) -> Option<GpuMemory> {
         self.api.driver().ok()?.memory(self.index)
     }
 }
 
-/// Its name as a device, such as `rocm:0`.
+/// Prints the GPU's device name, such as `rocm:0`.
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.api, self.index)
     }
 }
 
-/// What each [`Api`] implements.
+/// Listing, opening and querying GPUs, implemented once for each [`Api`].
 pub(crate) trait Driver {
-    /// At least one GPU, or why there is none.
+    /// Lists at least one GPU, or says why there is none.
     fn gpus(&self) -> Result<Vec<Gpu>>;
 
     /// Starts a listed GPU that has no known problem.
     fn open(&self, index: usize) -> Result<Device>;
 
-    /// `None` if the driver cannot say.
+    /// The free memory of the GPU at `index`, or `None` if the driver cannot say.
     fn memory(&self, index: usize) -> Option<GpuMemory>;
 }

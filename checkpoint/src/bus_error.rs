@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// By the address of each map: its length, and the flag to set if reading it faults.
+/// The live memory maps by start address: each one's length, and the flag to set if reading it faults.
 type Regions = BTreeMap<usize, (usize, Arc<AtomicBool>)>;
 
-/// The signal handler takes this lock too. That cannot deadlock: the signal goes to the thread that read a map, and
-/// no thread reads one while it holds the lock.
+/// Locks the table of live maps. The signal handler takes this lock too. That cannot deadlock: the signal goes to the
+/// thread that read a map, and no thread reads one while it holds the lock.
 fn regions() -> MutexGuard<'static, Regions> {
     static REGIONS: Mutex<Regions> = Mutex::new(BTreeMap::new());
     REGIONS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -68,7 +68,8 @@ mod handler {
         });
     }
 
-    /// Returning from this runs the faulting instruction again: on zeros, or under the previous handler.
+    /// The SIGBUS handler. Returning from it runs the faulting instruction again: on zeros, or under
+    /// the previous handler.
     extern "C" fn handle(_: c_int, info: *mut siginfo_t, _: *mut c_void) {
         // SAFETY: with SA_SIGINFO, the system passes a valid `siginfo_t`.
         let address = unsafe { (*info).si_addr() }.addr();

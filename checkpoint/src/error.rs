@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 /// The result of reading or writing a file.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// What is wrong, and with which file.
+/// An error in reading or writing a checkpoint, with the file that it concerns.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -18,13 +18,13 @@ pub enum Error {
         /// The system's error.
         cause: io::Error,
     },
-    /// Its contents are not what they should be.
+    /// The file's contents are not what they should be.
     #[error("{}: {problem}", path.display())]
     #[non_exhaustive]
     Invalid {
         /// The file.
         path: PathBuf,
-        /// What is wrong with it.
+        /// What is wrong with the file, on one line.
         problem: String,
     },
 }

@@ -1,4 +1,4 @@
-//! Finding and mapping the files of either format.
+//! Finding and memory-mapping safetensors and GGUF files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -11,7 +11,7 @@ use crate::{Error, Result, StoredTensor};
 
 pub type Tensors = BTreeMap<String, StoredTensor>;
 
-/// In all shards. Quantised models that store each expert apart reach about a tenth of it.
+/// The most tensors in all shards together. Quantised models that store each expert apart reach about a tenth of it.
 const MAX_TENSORS: usize = 1 << 20;
 
 /// Maps a file that is read at once. Tensors outlive the call, so their files go through `MappedFiles`.
@@ -27,7 +27,7 @@ pub fn open(path: &Path) -> Result<File> {
     File::open(path).map_err(Error::io(path))
 }
 
-/// Maps `file`, which was opened at `path`, unless it is only a stand-in for the real one.
+/// Maps `file`, which was opened at `path`. Refuses a Git LFS pointer or an HTML page in place of the real file.
 pub fn map_open(file: &File, path: &Path) -> Result<Mmap> {
     // SAFETY: the map is read-only, and `Checkpoint::open` requires that nobody changes the file meanwhile. That
     // cannot be enforced, so `MappedFiles` tells when it happened.
@@ -55,7 +55,7 @@ pub fn insert(tensors: &mut Tensors, name: String, tensor: StoredTensor) -> Resu
     Ok(())
 }
 
-/// The parts of a name like `stem-00002-of-00003.gguf`.
+/// The stem, shard number and shard count in a name like `stem-00002-of-00003.gguf`.
 pub fn split_name(path: &Path) -> Option<(&str, u64, u64)> {
     let (rest, count) = path.file_stem()?.to_str()?.rsplit_once("-of-")?;
     let (stem, number) = rest.rsplit_once('-')?;

@@ -21,7 +21,7 @@ impl Checkpoint {
         self.inputs().iter().any(|input| is_same_file(input, path))
     }
 
-    /// The files that are read with it, or that would be if they existed.
+    /// The files that are read with this checkpoint, or that would be if they existed.
     pub(crate) fn inputs(&self) -> Vec<PathBuf> {
         let mut inputs: Vec<_> = self.files.paths().map(Path::to_path_buf).collect();
         if !self.is_gguf {
@@ -49,7 +49,7 @@ pub fn is_same_file(a: &Path, b: &Path) -> bool {
     }
 }
 
-/// What all the names of a file share.
+/// A file's device and inode numbers, which all of its names share.
 #[cfg(unix)]
 fn identity(path: &Path) -> Option<(u64, u64)> {
     use std::os::unix::fs::MetadataExt;

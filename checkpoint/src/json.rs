@@ -24,7 +24,7 @@ pub fn strip_bom(text: &str) -> &str {
     text.strip_prefix('\u{feff}').unwrap_or(text)
 }
 
-/// Reads such a file as JSON, of up to four million values.
+/// Reads a UTF-8 file of up to 64 MiB as JSON, of up to four million values.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = read_text(path)?;
     check_size(text.as_bytes()).map_err(|problem| Error::invalid(path, problem))?;

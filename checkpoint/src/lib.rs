@@ -43,17 +43,17 @@ pub enum Element {
     F32,
     /// IEEE half precision.
     F16,
-    /// Brain floating point.
+    /// bfloat16: the exponent of an F32, and seven bits of mantissa.
     Bf16,
-    /// An 8-bit float with four bits of exponent, and no infinity.
+    /// FP8 E4M3: four bits of exponent, three of mantissa, and no infinity.
     F8E4M3,
     /// A byte.
     U8,
     /// A 32-bit integer.
     I32,
-    /// Blocks of the GGML type of this name, such as `Q4_K`. The tensor's shape counts values, not blocks.
+    /// Quantised blocks of the GGML type of this name, such as `Q4_K`. The tensor's shape counts values, not blocks.
     Blocks(&'static str),
-    /// Any other, under the file's name for it. In a GGUF file, such a tensor has no bytes.
+    /// An unsupported type, under the file's name for it. In a GGUF file, such a tensor has no bytes.
     Other(String),
 }
 
@@ -76,13 +76,13 @@ impl fmt::Display for Element {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StoredTensor {
-    /// The type of its elements.
+    /// The tensor's dtype, or its GGML block type.
     pub element: Element,
-    /// Its shape, row-major.
+    /// The tensor's shape, row-major.
     pub shape: Vec<usize>,
-    /// Its little-endian elements, which keep the file mapped. They need not be aligned.
+    /// The tensor's little-endian data, which keeps the file mapped. It need not be aligned.
     pub bytes: Bytes,
-    /// The file that holds it.
+    /// The file that holds the tensor.
     pub file: PathBuf,
 }
 
@@ -120,22 +120,22 @@ impl Checkpoint {
         }
     }
 
-    /// The files that its tensors lie in.
+    /// The memory-mapped files that hold the checkpoint's tensors.
     pub fn files(&self) -> &MappedFiles {
         &self.files
     }
 
-    /// The folder, or the GGUF file.
+    /// The checkpoint's folder, or its GGUF file.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Whether it is a GGUF file.
+    /// Whether the checkpoint is a GGUF file, and not a folder of safetensors.
     pub fn is_gguf(&self) -> bool {
         self.is_gguf
     }
 
-    /// The file that holds its [`config`](Self::config).
+    /// The file that holds the checkpoint's [`config`](Self::config): `config.json`, or the GGUF file.
     pub fn config_file(&self) -> PathBuf {
         if self.is_gguf { self.path.clone() } else { self.path.join(CONFIG_FILE) }
     }
@@ -145,7 +145,7 @@ impl Checkpoint {
         &self.config
     }
 
-    /// The tensor of that name.
+    /// The tensor called `name`, if the checkpoint has one.
     pub fn tensor(&self, name: &str) -> Option<&StoredTensor> {
         self.tensors.get(name)
     }
@@ -155,7 +155,7 @@ impl Checkpoint {
         self.names_with("")
     }
 
-    /// Those that start with `prefix`.
+    /// The names of the tensors that start with `prefix`, sorted.
     pub fn names_with(&self, prefix: &str) -> impl Iterator<Item = &str> {
         let names = self.tensors.range(prefix.to_owned()..).map(|(name, _)| name.as_str());
         names.take_while(move |name| name.starts_with(prefix))

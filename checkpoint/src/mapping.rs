@@ -67,11 +67,11 @@ fn stamp_of(file: &File) -> io::Result<Stamp> {
 #[derive(Debug)]
 struct Watched {
     path: PathBuf,
-    /// From before the file was mapped.
+    /// The file's size and modification time from before it was mapped.
     stamp: Stamp,
     /// The mapped file, whatever `path` names by now. `None` once it is unmapped.
     file: Mutex<Option<File>>,
-    /// Stays set, since copies and caches may have been made from the wrong bytes.
+    /// Whether the file has changed. It stays set, since copies and caches may have been made from the wrong bytes.
     changed: Arc<AtomicBool>,
 }
 

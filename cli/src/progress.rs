@@ -12,7 +12,7 @@ pub fn bar(template: &str) -> ProgressBar {
     ProgressBar::no_length().with_style(style)
 }
 
-/// Loads a model behind a bar.
+/// Loads a model while showing a progress bar.
 pub fn load(path: &Path, options: &LoadOptions) -> burn_moe::Result<Model> {
     let bar = bar("loading {wide_bar} {bytes}/{total_bytes} {eta}");
     let model = Model::load_with_progress(path, options, |progress| {

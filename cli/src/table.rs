@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-/// Columns to the left, and the last to the right.
+/// Writes `rows` as a table, with the last column right-aligned and the others left-aligned.
 pub fn table<const N: usize>(out: &mut impl Write, rows: &[[String; N]]) -> std::io::Result<()> {
     let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
     for row in rows {

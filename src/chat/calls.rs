@@ -16,7 +16,7 @@ pub const END_CALL: &str = "</tool_call>";
 /// Granite opens its calls with either of these, and ends them with the reply.
 const OPENING_TAGS: [&str; 2] = [CALL, "<|tool_call|>"];
 
-/// What stands at the start of a text.
+/// The result of reading tool calls from the start of a text.
 pub enum Read<'t> {
     /// Whole calls, and the text after them.
     Calls(Vec<ToolCall>, &'t str),
@@ -53,7 +53,7 @@ pub fn read<'t>(text: &'t str, tools: &[Json], ended: bool) -> Read<'t> {
     }
 }
 
-/// JSON is a call if it has its opening tag, its closing tag, or both.
+/// Reads tool calls written as JSON, which counts as a call if it has its opening tag, its closing tag, or both.
 fn read_json(text: &str, opened: bool, ended: bool) -> Read<'_> {
     let Some(length) = json_length(text) else { return Read::Unfinished };
     let (json, rest) = text.split_at(length);

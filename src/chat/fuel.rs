@@ -11,11 +11,13 @@ use minijinja_contrib::pycompat;
 
 use super::json::items;
 
-/// A unit pays for one instruction, for one visit to a value or for 64 bytes, so a render holds about 256 MB at most.
+/// The fuel for one render. A unit pays for one instruction, for one visit to a value or for 64 bytes, so a render
+/// holds about 256 MB at most.
 const FUEL: u64 = 4_000_000;
 const BYTES_PER_UNIT: usize = 64;
 const MAX_RECURSION: usize = 200;
-/// Values are printed, compared and freed by recursion. A request's JSON has up to 128 levels.
+/// The deepest nesting of a value, since values are printed, compared and freed by recursion. A request's JSON
+/// has up to 128 levels.
 const MAX_NESTING: usize = 160;
 
 // The checks are Jinja tests and filters, under names that no template can spell.

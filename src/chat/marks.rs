@@ -10,18 +10,18 @@ use minijinja::value::{Kwargs, Tuple, ValueKind};
 
 use super::json::{entries, items};
 
-/// Some templates spell a token from a message's role, as in `'<|' + role + '|>'`. That counts for these roles only.
+/// The roles whose control token a template may spell from a message's role, as in `'<|' + role + '|>'`.
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
 /// The marks of one render. Each is the secret, the length of the token after it or 0 for a role's token, and `;`.
 pub struct Marks<'t> {
-    /// Digits, which JSON and changes of case leave alone.
+    /// A random number in decimal digits, which JSON and changes of case leave alone.
     secret: String,
     /// The control tokens, longest first.
     tokens: Vec<&'t str>,
-    /// Whether any of them starts with a byte.
+    /// For each byte, whether any control token starts with it.
     first_bytes: [bool; 256],
-    /// Those that name a role, each after its text before the role.
+    /// The control tokens that name a role, as pairs of the text before the role and the whole token.
     role_tokens: Vec<(&'t str, &'t str)>,
 }
 
@@ -36,7 +36,7 @@ impl<'t> Marks<'t> {
         Self { secret: format!("{:039}", rand::random::<u128>()), tokens, first_bytes, role_tokens }
     }
 
-    /// A text of the template's own, with its marks.
+    /// Puts a mark before each control token in `text`, which is one of the template's literals.
     pub fn on_text(&self, mut text: &str) -> String {
         let mut marked = String::new();
         while let Some(character) = text.chars().next() {
@@ -60,7 +60,7 @@ impl<'t> Marks<'t> {
         whole.or_else(|| self.role_tokens.iter().any(|&(start, _)| start == text).then_some(0))
     }
 
-    /// A constant of the template's own, with marks in all of its strings.
+    /// Marks the control tokens in every string of `value`, which is one of the template's constants.
     pub fn on_value(&self, value: &Value) -> Value {
         let marked_items = || items(value).map(|item| self.on_value(&item)).collect::<Vec<Value>>();
         match value.kind() {

@@ -12,7 +12,7 @@ use super::{Json, Piece};
 pub struct Message {
     /// `system`, `user`, `assistant`, `tool`, or any other that the template knows.
     pub role: String,
-    /// Its text.
+    /// The message's text.
     pub content: String,
     /// What the assistant thought before it answered. Templates know it as `reasoning_content`.
     pub reasoning: Option<String>,
@@ -28,11 +28,11 @@ pub struct Message {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// The caller's name for this call. Models give none.
+    /// The caller's id for this call. Models give none.
     pub id: Option<String>,
-    /// The function.
+    /// The name of the function to call.
     pub name: String,
-    /// Its arguments, by name.
+    /// The function's arguments, by name.
     pub arguments: Json,
 }
 
@@ -45,7 +45,7 @@ impl ToolCall {
         Self { id: None, name: name.into(), arguments: parsed.unwrap_or(arguments) }
     }
 
-    /// From `{"name": …, "arguments": …}`, alone or under `function`.
+    /// Reads a call from `{"name": …, "arguments": …}`, alone or under `function`.
     pub(super) fn of(call: &Value) -> Option<Self> {
         let function = function_of(call);
         let arguments = ["arguments", "parameters"].map(|key| field(&function, key)).into_iter().find(Value::is_true);
@@ -84,7 +84,7 @@ impl Message {
         }
     }
 
-    /// What a template sees. Absent fields are undefined there, not `none`.
+    /// The message as a chat template sees it. Absent fields are undefined there, not `none`.
     pub(super) fn to_value(&self) -> Value {
         let calls = (!self.tool_calls.is_empty()).then(|| self.tool_calls.iter().map(ToolCall::to_value).collect());
         let fields: [(&str, Option<Value>); 6] = [

@@ -18,7 +18,7 @@ const NAME: &str = "chat";
 const MAX_TOKENS_IN_TAG: usize = 1024;
 const MAX_ELIFS: usize = 128;
 
-/// It holds no template, so there is nothing to include, import or extend.
+/// The Jinja environment of every render. It holds no template, so there is nothing to include, import or extend.
 static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();
     environment.set_debug(false);
@@ -27,7 +27,7 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment
 });
 
-/// A source that parses. Instructions borrow from their source, so each run compiles it again.
+/// A chat template's source, known to parse. Instructions borrow from their source, so each run compiles it again.
 #[derive(Clone, Debug)]
 pub struct Program {
     source: String,

@@ -6,7 +6,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 use super::fuel;
 use super::json::{entries, items};
 
-/// Lists that share their items can stand for far more text than they cost to build.
+/// The longest output of `tojson`. Lists that share their items can stand for far more text than they cost to build.
 const MAX_JSON_BYTES: usize = 8 << 20;
 const MAX_DEPTH: usize = 256;
 const MAX_SPACING: usize = 64;
@@ -33,7 +33,8 @@ fn strftime_now(format: &str) -> Result<String, Error> {
     jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|error| invalid(error.to_string()))
 }
 
-/// In Python, strings and objects are sequences too, and `none` is not iterable.
+/// Jinja's `iterable` and `sequence` tests. In Python, strings and objects are sequences too, and
+/// `none` is not iterable.
 fn is_iterable(value: &Value) -> bool {
     matches!(
         value.kind(),
@@ -45,7 +46,7 @@ fn string(state: &State, value: &Value) -> Result<Value, Error> {
     if value.is_number() { Ok(Value::from(number(value))) } else { minijinja::filters::string(state, value) }
 }
 
-/// Rust's `{:?}` turns to exponents where Python does, but writes `1e-7` for `1e-07`.
+/// Prints a number as Python does. Rust's `{:?}` turns to exponents where Python does, but writes `1e-7` for `1e-07`.
 fn number(value: &Value) -> String {
     let text = match f64::try_from(value.clone()) {
         Ok(float) if !value.is_integer() => format!("{float:?}"),
@@ -60,7 +61,7 @@ fn number(value: &Value) -> String {
 /// The arguments of `json.dumps`.
 struct Style {
     indent: Option<usize>,
-    /// Between items, and between a key and its value.
+    /// The separator between items, and that between a key and its value.
     separators: [String; 2],
     ensure_ascii: bool,
     sort_keys: bool,

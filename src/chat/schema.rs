@@ -18,7 +18,7 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    /// Those of the tool called `name`. An unknown tool declares none.
+    /// The parameters of the tool called `name`. An unknown tool declares none.
     pub fn of(name: &str, tools: &[Json]) -> Self {
         let mut functions = tools.iter().map(|tool| function_of(&tool.0));
         let function = functions.find(|function| field(function, "name").as_str() == Some(name)).unwrap_or_default();

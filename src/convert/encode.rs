@@ -1,4 +1,4 @@
-//! From values to the bytes of GGML's types.
+//! Quantising F32 values to the bytes of GGML's types.
 
 use burn_moe_checkpoint::Element;
 use half::{bf16, f16};
@@ -6,10 +6,10 @@ use half::{bf16, f16};
 use super::search::{BLOCK, Grid, Groups, Nested, largest, ratio};
 use crate::Encoding;
 
-/// The values in a block of the types that are not K types.
+/// The values in a block of Q5_0, Q5_1, Q8_0 and MXFP4. The K-quants have [`BLOCK`].
 const SHORT: usize = 32;
 
-/// What files call an encoding that [`row`] writes.
+/// The element type that a file's header gives for an encoding that [`row`] writes.
 pub fn element(encoding: Encoding) -> Element {
     match encoding {
         Encoding::F32 => Element::F32,
@@ -26,7 +26,7 @@ pub fn element(encoding: Encoding) -> Element {
     }
 }
 
-/// A row of whole blocks in `encoding`, or a value that is beyond it.
+/// Quantises or rounds a row of whole blocks to `encoding`. The error is a value that the encoding cannot hold.
 pub fn row(values: &[f32], encoding: Encoding) -> Result<Vec<u8>, f32> {
     // Blocks have F16 scales, and no code for NaN.
     let limited = !matches!(encoding, Encoding::F32 | Encoding::Bf16);
@@ -58,7 +58,7 @@ fn pack<const BITS: usize>(codes: &[u8], shift: usize, width: usize, out: &mut V
     }
 }
 
-/// A scale, and 32 signed codes. With this many levels a search gains nothing.
+/// Quantises a block to Q8_0: an F16 scale, and 32 int8 codes. With this many levels a search gains nothing.
 fn q8_0(block: &[f32], out: &mut Vec<u8>) {
     let scale = largest(block.iter().copied()).abs() / 127.0;
     let inverse = ratio(1.0, scale);
@@ -66,7 +66,7 @@ fn q8_0(block: &[f32], out: &mut Vec<u8>) {
     out.extend(block.iter().map(|value| ((value * inverse).round() as i8).cast_unsigned()));
 }
 
-/// An exponent, and 16 bytes of codes.
+/// Quantises a block to MXFP4: an E8M0 scale, and 16 bytes of FP4 (E2M1) codes.
 fn mxfp4(block: &[f32], out: &mut Vec<u8>) {
     const LEVELS: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
     let rounded = |exponent: u32| {
@@ -87,7 +87,8 @@ fn mxfp4(block: &[f32], out: &mut Vec<u8>) {
     pack::<4>(&codes, 0, 16, out);
 }
 
-/// Up to 8 blocks of Q5_0 or Q5_1: a scale, in Q5_1 a minimum, 4 bytes of high bits and 16 of low bits.
+/// Quantises up to 8 blocks to Q5_0 or Q5_1. Each is an F16 scale, in Q5_1 an F16 minimum, 4 bytes of high
+/// bits and 16 of low bits.
 fn q5(blocks: &[f32], range: [i8; 2], out: &mut Vec<u8>) {
     let groups = Groups::<8, SHORT>::new(blocks, range);
     let stored = groups.search().map(|grid| [grid.scale, grid.offset].map(f16::from_f32));
@@ -102,7 +103,8 @@ fn q5(blocks: &[f32], range: [i8; 2], out: &mut Vec<u8>) {
     }
 }
 
-/// Q4_K or Q5_K: two factors, 12 bytes of 6-bit scales and minima, in Q5_K 32 of high bits, and 128 of low bits.
+/// Quantises a super-block to Q4_K or Q5_K: two F16 factors (`d` and `dmin`), 12 bytes of 6-bit scales and minima, in
+/// Q5_K 32 bytes of high bits, and 128 of low bits.
 fn k_with_minima(block: &[f32], highest: i8, out: &mut Vec<u8>) {
     let groups = Groups::<8, 32>::new(block, [0, highest]);
     let Nested { factors, multiples, grids } = groups.search_nested([0, 63]);
@@ -121,7 +123,7 @@ fn k_with_minima(block: &[f32], highest: i8, out: &mut Vec<u8>) {
     pack::<4>(&codes, 0, 32, out);
 }
 
-/// 128 bytes of low bits, 64 of high bits, 16 signed scales and a factor.
+/// Quantises a super-block to Q6_K: 128 bytes of low bits, 64 of high bits, 16 int8 scales and an F16 factor (`d`).
 fn q6_k(block: &[f32], out: &mut Vec<u8>) {
     let groups = Groups::<16, 16>::new(block, [-32, 31]);
     let Nested { factors, multiples, grids } = groups.search_nested([-128, 127]);

@@ -1,4 +1,4 @@
-//! A folder's files, besides its weights.
+//! Writing the files of a Hugging Face folder other than its weights.
 
 use burn_moe_checkpoint::{Checkpoint, Destination, read_text};
 use serde_json::{Value, json};
@@ -7,7 +7,8 @@ use super::templates::Templates;
 use super::{WeightType, generation};
 use crate::{Error, Result, Tokenizer};
 
-/// Settings of the source's storage, or of files that are not carried over.
+/// The keys that are dropped from `config.json`: they describe the source's storage, or files that
+/// are not carried over.
 const STALE: [&str; 5] = ["quantization_config", "auto_map", "torch_dtype", "transformers_version", "_name_or_path"];
 
 fn write_json(destination: &Destination, name: &str, json: &Value) -> Result<()> {

@@ -11,8 +11,8 @@ use crate::tokenizer::{one_or_many, optional_json};
 
 const TEMPERATURE: &str = "general.sampling.temp";
 
-/// The settings that shape a random choice, by their keys in a folder and in a GGUF file. A file has no `do_sample`,
-/// and samples if it has one of these.
+/// The sampling settings, as pairs of the key in `generation_config.json` and the GGUF key. A GGUF file has no
+/// `do_sample`, and samples if it has one of these.
 const SAMPLING: [(&str, &str); 4] = [
     ("temperature", TEMPERATURE),
     ("top_k", "general.sampling.top_k"),
@@ -20,7 +20,7 @@ const SAMPLING: [(&str, &str); 4] = [
     ("min_p", "general.sampling.min_p"),
 ];
 
-/// The settings that apply to greedy decoding too, in the same form.
+/// The settings that apply to greedy decoding too, as pairs of the key in `generation_config.json` and the GGUF key.
 const ALWAYS: [(&str, &str); 6] = [
     ("repetition_penalty", "general.sampling.penalty_repeat"),
     ("suppress_tokens", "tokenizer.ggml.suppress_tokens"),

@@ -9,7 +9,7 @@ use super::templates::Templates;
 use super::{WeightType, generation, vocabulary};
 use crate::Result;
 
-/// What starts the keys of settings that GGUF has no key for. Only burn-moe reads them.
+/// The key prefix for settings that GGUF has no key for. Only burn-moe reads them.
 pub const OWN_PREFIX: &str = "burn_moe.";
 
 /// The keys that describe a file, and not its model.
@@ -17,7 +17,8 @@ const OF_THE_FILE: [&str; 2] = ["general.architecture", "general.alignment"];
 
 pub type Metadata = BTreeMap<String, Setting>;
 
-/// `config` is the model's `config.json`.
+/// The general, tokenizer and sampling metadata for a GGUF file converted from `source`. `config` is the
+/// model's `config.json`.
 pub fn describe(source: &Checkpoint, config: &Value, kind: WeightType, notes: &mut Vec<String>) -> Result<Metadata> {
     let mut metadata = Metadata::from([("tokenizer.ggml.model".to_owned(), Setting::from("none"))]);
     if source.is_gguf() {

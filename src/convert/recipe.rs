@@ -1,4 +1,5 @@
-//! Which encoding each tensor gets. The mixes are llama.cpp's, so a name means the same size here as there.
+//! Which encoding each tensor gets. The quantisation mixes are llama.cpp's, so a name means the
+//! same size here as there.
 
 use std::fmt;
 use std::str::FromStr;
@@ -23,22 +24,22 @@ pub enum WeightType {
     Bf16,
     /// `q8_0`: 8.5 bits a weight.
     Q8_0,
-    /// `q6_k`: 6.6 bits.
+    /// `q6_k`: 6.6 bits a weight.
     Q6K,
-    /// `q5_k_m`: 5.5 bits, with Q6_K for the tensors that matter most.
+    /// `q5_k_m`: 5.5 bits a weight, with Q6_K for the tensors that matter most.
     Q5KM,
-    /// `q4_k_m`: 4.5 bits, with Q6_K for the tensors that matter most.
+    /// `q4_k_m`: 4.5 bits a weight, with Q6_K for the tensors that matter most.
     Q4KM,
     /// `mxfp4`: 4.25 bits for routed experts, and Q8_0 for the rest.
     Mxfp4,
 }
 
 impl WeightType {
-    /// Every type.
+    /// Every type that weights can be converted to.
     pub const ALL: &[Self] =
         &[Self::F32, Self::F16, Self::Bf16, Self::Q8_0, Self::Q6K, Self::Q5KM, Self::Q4KM, Self::Mxfp4];
 
-    /// Its name, its usual encoding, and its `general.file_type`.
+    /// The type's name, the encoding of most of its tensors, and its GGUF `general.file_type`.
     fn facts(self) -> (&'static str, Encoding, usize) {
         match self {
             Self::F32 => ("f32", Encoding::F32, 0),
@@ -52,7 +53,7 @@ impl WeightType {
         }
     }
 
-    /// The name that it is parsed from.
+    /// The type's name, such as `q4_k_m`, which it is also parsed from.
     pub fn name(self) -> &'static str {
         self.facts().0
     }

@@ -1,4 +1,4 @@
-//! The scales and offsets that round a block of values best.
+//! The search for the scales and offsets that quantise a block of values with the least error.
 //!
 //! Each group of a block is rounded to `scale · code + offset`. For given codes, the weighted squared error is a
 //! quadratic in the scale and the offset, whose coefficients are three sums. So one pass over the values gives both
@@ -8,10 +8,11 @@ use std::array::from_fn;
 
 use half::f16;
 
-/// The values in a block.
+/// The values in a super-block of the K-quants.
 pub const BLOCK: usize = 256;
 
-/// The levels of one group. The offset is never positive, since the K types store only its size.
+/// The quantisation levels of one group, `scale · code + offset`. The offset is never positive, since the K-quants
+/// store only its magnitude.
 #[derive(Clone, Copy, Default)]
 pub struct Grid {
     pub scale: f32,
@@ -51,9 +52,9 @@ impl Sums {
     }
 }
 
-/// Grids whose scales and offsets are small whole multiples of two factors, as the K types store them.
+/// Grids whose scales and offsets are small whole multiples of two factors, as the K-quants store them.
 pub struct Nested<const N: usize> {
-    /// Of the scales, and of the negated offsets.
+    /// The factor of the scales and that of the negated offsets: GGML's `d` and `dmin`.
     pub factors: [f16; 2],
     pub multiples: [[i8; 2]; N],
     pub grids: [Grid; N],
@@ -71,7 +72,7 @@ pub struct Groups<const N: usize, const LEN: usize> {
 }
 
 impl<const N: usize, const LEN: usize> Groups<N, LEN> {
-    /// From up to [`BLOCK`] values; the rest are zeros.
+    /// Splits up to [`BLOCK`] values into groups, padding with zeros. `codes` are the lowest and highest code.
     pub fn new(block: &[f32], codes: [i8; 2]) -> Self {
         let values: [[f32; N]; LEN] = from_fn(|at| from_fn(|lane| block.get(lane * LEN + at).copied().unwrap_or(0.0)));
         let squares: [f32; N] = from_fn(|lane| values.iter().map(|row| row[lane] * row[lane]).sum());

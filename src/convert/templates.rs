@@ -10,7 +10,7 @@ use super::metadata::Metadata;
 use crate::tokenizer::optional_json;
 use crate::{Error, Result};
 
-/// Where transformers saves them in a model's folder, each as `NAME.jinja`.
+/// The subfolder in which transformers saves named chat templates, each as `NAME.jinja`.
 const FOLDER: &str = "additional_chat_templates";
 /// What precedes a template's name in its GGUF key.
 const PREFIX: &str = "tokenizer.chat_template.";
@@ -19,7 +19,7 @@ const PREFIX: &str = "tokenizer.chat_template.";
 pub struct Templates(BTreeMap<String, String>);
 
 impl Templates {
-    /// Those of a model's folder. A file takes the place of an entry in `tokenizer_config.json`.
+    /// Reads the named templates of a model's folder. A file takes the place of an entry in `tokenizer_config.json`.
     pub fn of_folder(folder: &Path) -> Result<Self> {
         let mut templates = BTreeMap::new();
         let config = optional_json(folder, "tokenizer_config.json")?;
@@ -33,7 +33,7 @@ impl Templates {
         Ok(Self(templates))
     }
 
-    /// Those that a model's folder has as files.
+    /// Reads the named templates that a model's folder has as `.jinja` files.
     pub fn of_files(folder: &Path) -> Result<Self> {
         let mut templates = BTreeMap::new();
         let files = folder.join(FOLDER);
@@ -49,14 +49,14 @@ impl Templates {
         Ok(Self(templates))
     }
 
-    /// Those in a GGUF file's metadata.
+    /// Reads the named templates in a GGUF file's metadata.
     pub fn of_gguf(metadata: &Value) -> Self {
         let entries = metadata.as_object().into_iter().flatten();
         let named = entries.filter_map(|(key, text)| key.strip_prefix(PREFIX).zip(text.as_str()));
         Self(named.map(|(name, text)| (name.to_owned(), text.to_owned())).collect())
     }
 
-    /// Adds them to a GGUF file's metadata, with the list of their names.
+    /// Adds the templates to a GGUF file's metadata, with the list of their names.
     pub fn add_to(self, metadata: &mut Metadata) {
         if !self.0.is_empty() {
             metadata.insert("tokenizer.chat_templates".into(), Setting::Texts(self.0.keys().cloned().collect()));
@@ -64,7 +64,7 @@ impl Templates {
         metadata.extend(self.0.into_iter().map(|(name, text)| (format!("{PREFIX}{name}"), Setting::Text(text))));
     }
 
-    /// Writes them as files of a folder.
+    /// Writes each template to `additional_chat_templates/NAME.jinja` in the output folder.
     pub fn write(&self, destination: &Destination) -> Result<()> {
         for (name, text) in &self.0 {
             // A name from a GGUF file could lead out of the folder.

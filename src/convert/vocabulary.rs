@@ -1,4 +1,4 @@
-//! A folder's tokenizer as GGUF metadata, which can describe only byte-level BPE with one of a few ways of splitting.
+//! A folder's tokenizer as GGUF metadata, which can describe only byte-level BPE with one of a few pre-tokenizers.
 
 use std::path::Path;
 

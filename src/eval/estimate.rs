@@ -4,9 +4,9 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Estimate {
-    /// The figure.
+    /// The measured value.
     pub value: f64,
-    /// Its standard error, taking the tokens or items as independent. `None` if there was only one.
+    /// The standard error of `value`, taking the tokens or items as independent. `None` if there was only one.
     ///
     /// For a share of exactly 0 or 1 among `n`, it is `1 / (n + 1)`: the width of Wilson's interval at one standard
     /// error.
@@ -14,7 +14,7 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// `e` to its power, with the error carried over to first order.
+    /// The estimate of `exp(value)`, with the standard error propagated to first order.
     pub(super) fn exp(self) -> Self {
         let value = self.value.exp();
         Self { value, standard_error: self.standard_error.map(|error| error * value) }
@@ -42,7 +42,7 @@ impl fmt::Display for Estimate {
 pub(super) struct Mean {
     count: f64,
     sum: f64,
-    /// Of the distances from the mean, by Welford's update, which does not cancel.
+    /// The sum of squared deviations from the mean, by Welford's update, which avoids cancellation.
     squares: f64,
 }
 

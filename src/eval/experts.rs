@@ -13,7 +13,7 @@ pub struct ExpertUse {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LayerUse {
-    /// Its index among all of the model's layers.
+    /// The layer's index among all of the model's layers.
     pub layer: usize,
     /// For each expert, the tokens that went to it.
     pub counts: Vec<u64>,

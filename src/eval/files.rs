@@ -68,7 +68,7 @@ pub struct ItemFile {
 }
 
 impl ItemFile {
-    /// Reads it once, so it may be a pipe.
+    /// Reads the file at `path`. It is read only once, so it may be a pipe.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         Ok(Self { path: Arc::from(path), text: read_whole(path)?, delimiter: None })
@@ -80,7 +80,8 @@ impl ItemFile {
         Self { delimiter: Some(delimiter.into()), ..self }
     }
 
-    /// Its items, tokenised. An error names its line, or its place in the array, counting from 1.
+    /// Parses and tokenises the file's items. An error names the item's line, or its place in the
+    /// array, counting from 1.
     pub fn items(&self, tokenizer: &Tokenizer) -> Result<Vec<Item>> {
         if self.text.trim_start().starts_with('[') {
             return self.elements(tokenizer);

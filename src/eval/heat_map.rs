@@ -69,7 +69,8 @@ fn label(f: &mut Formatter<'_>, x: usize, y: usize, text: impl Display) -> fmt::
     writeln!(f, r#"<text x="{x}" y="{y}">{text}</text>"#)
 }
 
-/// Pale grey at an even share, blue below it and red above, on a logarithmic scale. Black is unused.
+/// Draws one cell, coloured by `load`: pale grey at an even share, blue below it and red above, on a logarithmic
+/// scale. Black is unused.
 fn patch(f: &mut Formatter<'_>, [x, y, width]: [usize; 3], load: f64, tip: &str) -> fmt::Result {
     let level = (load.log2() / 3.0).clamp(-1.0, 1.0);
     let end: [f64; 3] = if level < 0.0 { [30.0, 90.0, 170.0] } else { [180.0, 25.0, 35.0] };
@@ -78,7 +79,7 @@ fn patch(f: &mut Formatter<'_>, [x, y, width]: [usize; 3], load: f64, tip: &str)
     writeln!(f, r##"<rect {place} fill="#{r:02x}{g:02x}{b:02x}"><title>{tip}</title></rect>"##)
 }
 
-/// As the text of an element. XML has no way to write most control characters, or the two non-characters.
+/// Escapes `text` for an XML element. XML has no way to write most control characters, or the two non-characters.
 fn escape(text: &str) -> String {
     let text = text.replace(|it: char| it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}'), " ");
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")

@@ -7,23 +7,23 @@ pub struct Item {
     /// The context's ids, then each choice's; at least one of each. A file may have millions of short items, which
     /// a list for each choice would make twice as large.
     ids: Box<[u32]>,
-    /// At least one.
+    /// The choices, of which there is at least one.
     pub(super) choices: Box<[Choice]>,
     pub(super) answer: usize,
-    /// Its place in a file, for errors.
+    /// The item's place in its file, for errors.
     pub(super) origin: Option<Origin>,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Choice {
-    /// Where its ids start among the item's.
+    /// Where the choice's token ids start among the item's.
     start: usize,
     pub characters: usize,
 }
 
 impl Item {
-    /// `answer` is the index of the right choice. A space is put between the context and a choice, unless there is
-    /// white space there already or the context is empty.
+    /// Tokenises a context and its choices. `answer` is the index of the right choice. A space is put between the
+    /// context and a choice, unless there is white space there already or the context is empty.
     ///
     /// The boundary is drawn as lm-evaluation-harness draws it. White space that ends the context belongs to the
     /// choice. The two are encoded as one text, and the choice is what follows as many tokens as the context has
@@ -79,7 +79,7 @@ impl Item {
         Ok(Self { ids: ids.as_slice().into(), choices: encoded.into(), answer, origin: None })
     }
 
-    /// The tokens of its context and its longest choice together.
+    /// The number of tokens in the item's context and its longest choice together.
     pub fn length(&self) -> usize {
         self.context_ids().len() + (0..self.choices.len()).map(|at| self.choice_ids(at).len()).max().unwrap_or(0)
     }
@@ -98,7 +98,7 @@ impl Item {
         &self.ids[self.choices[index].start..end]
     }
 
-    /// What errors call it, as the one at `index` of a list.
+    /// The item's name in errors: its place in its file, or else its number as the one at `index` of a list.
     pub(super) fn name(&self, index: usize) -> String {
         self.origin.as_ref().map_or_else(|| format!("item {}", index + 1), Origin::to_string)
     }

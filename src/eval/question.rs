@@ -16,7 +16,7 @@ const MMLU: &str = r#"MMLU's {"question": "…", "choices": ["…", "…"], "ans
 
 const LETTERS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZ";
 
-/// An item as text.
+/// A multiple-choice item before it is tokenised.
 pub struct Question {
     pub context: String,
     /// What goes between the context and a choice. `None` is a space where there is none.
@@ -145,7 +145,7 @@ fn arc(row: &Value) -> Reading {
     Ok(Question { context: format!("Question: {question}\nAnswer:"), delimiter: None, choices: choices.text, answer })
 }
 
-/// The choices are listed in the context, and what is scored is their letters.
+/// Reads an MMLU row. The choices are listed in the context, and what is scored is their letters.
 fn mmlu(row: &Value) -> Reading {
     #[derive(Deserialize)]
     struct Row {

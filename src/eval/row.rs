@@ -5,14 +5,14 @@ use crate::Error;
 /// One token's logits, as a distribution. Each exponential is F32, like the logits; sums are F64.
 pub(super) struct Row<'a> {
     logits: &'a [f32],
-    /// `ln Σ exp(logit)`.
+    /// The log-sum-exp of the logits, `ln Σ exp(logit)`.
     normaliser: f64,
-    /// The likeliest token; the first of equals.
+    /// The argmax: the likeliest token, or the first of equals.
     pub top: usize,
 }
 
 impl<'a> Row<'a> {
-    /// `None` if a logit is NaN or infinite.
+    /// The softmax distribution of `logits`, `[vocabulary]`. `None` if a logit is NaN or infinite.
     pub fn new(logits: &'a [f32]) -> Option<Self> {
         if !logits.iter().all(|logit| logit.is_finite()) {
             return None;
@@ -27,7 +27,7 @@ impl<'a> Row<'a> {
         f64::from(self.logits[id as usize]) - self.normaliser
     }
 
-    /// `KL(self ‖ other)`, in nats.
+    /// The Kullback-Leibler divergence `KL(self ‖ other)`, in nats.
     pub fn divergence(&self, other: &Row) -> f64 {
         let terms = self.logits.iter().zip(other.logits).map(|(&p, &q)| {
             let (p, q) = (f64::from(p) - self.normaliser, f64::from(q) - other.normaliser);

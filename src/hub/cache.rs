@@ -125,7 +125,7 @@ impl Snapshot {
         self.cache.path("snapshots", &self.commit)
     }
 
-    /// Whether its weights are read from shards.
+    /// Whether the snapshot's weights are read from shards.
     pub fn is_sharded(&self) -> bool {
         !self.folder().join(WEIGHTS_FILE).exists() && self.folder().join(INDEX_FILE).exists()
     }
@@ -187,7 +187,7 @@ fn stamp_of(path: &Path) -> Option<String> {
     Some(format!("{} {}", metadata.len(), modified.as_nanos()))
 }
 
-/// The link is relative, so that the cache can be moved.
+/// Links a snapshot's file to its blob. The symbolic link is relative, so that the cache can be moved.
 #[cfg(unix)]
 fn link_to(_: &Path, link: &Path, file: &str, etag: &str) -> io::Result<()> {
     let up = "../".repeat(2 + file.matches('/').count());
@@ -200,7 +200,7 @@ fn link_to(_: &Path, link: &Path, file: &str, etag: &str) -> io::Result<()> {
     std::os::unix::fs::symlink(target, link)
 }
 
-/// Windows gives symbolic links only to privileged users.
+/// Moves the blob into the snapshot, since Windows gives symbolic links only to privileged users.
 #[cfg(not(unix))]
 fn link_to(blob: &Path, link: &Path, _: &str, _: &str) -> io::Result<()> {
     fs::rename(blob, link)

@@ -9,12 +9,12 @@ use super::{CONFIG_FILE, Cause, Fallible, Files, OPTIONAL_FILES, Report, TOKENIZ
 
 /// How much of a model the cache holds.
 pub(super) enum Holding {
-    /// Enough to load it. The `unasked` files are neither there nor known to be absent from the hub: other clients
-    /// download only what they need.
+    /// Enough to load the model. The `unasked` files are neither there nor known to be absent from the hub: other
+    /// clients download only what they need.
     Usable { folder: PathBuf, unasked: Vec<&'static str> },
     /// A file that does not have the hub's hash.
     Damaged(PathBuf),
-    /// Too little to load it.
+    /// Too little to load the model.
     Incomplete,
 }
 

@@ -38,25 +38,25 @@ type Cause = Box<dyn std::error::Error + Send + Sync>;
 type Fallible<T> = std::result::Result<T, Cause>;
 type Report<'a> = &'a mut (dyn FnMut(Progress<'_>) + Send);
 
-/// What to download.
+/// Which of a model's files to download.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Files {
     /// The configuration and the tokenizer.
     Tokenizer,
-    /// Those, and the weights.
+    /// The configuration, the tokenizer and the weights.
     All,
 }
 
-/// How far a file has come.
+/// The progress of downloading or checking one file.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress<'a> {
     /// The file's name.
     pub file: &'a str,
-    /// Bytes so far.
+    /// The bytes downloaded or checked so far.
     pub done: u64,
-    /// Bytes in all.
+    /// The file's size in bytes.
     pub total: u64,
     /// Whether the file is being read back to check its hash, and not downloaded.
     pub checking: bool,

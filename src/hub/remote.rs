@@ -12,7 +12,7 @@ use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
 use super::retry::{Backoff, Failure, check_status};
 use super::{CONFIG_FILE, Fallible, environment, is_plain_name};
 
-/// How long a server may stay silent. A mirror may be fetching the file itself.
+/// The read timeout. It is long, since a mirror may be fetching the file itself.
 const PATIENCE: Duration = Duration::from_secs(300);
 const MAIN: &str = "main";
 const COMMIT_HEADER: &str = "x-repo-commit";
@@ -24,7 +24,8 @@ pub struct Remote {
     revision: String,
     /// The commit that every answer must be about, once it is chosen.
     commit: Option<String>,
-    /// Stops at a redirect to another host, since the hub's own answer is the one that names the commit.
+    /// The client for HEAD requests. It stops at a redirect to another host, since the hub's own answer is the one
+    /// that names the commit.
     asking: Client,
     fetching: Client,
     token: Option<String>,
@@ -81,7 +82,7 @@ impl Remote {
         Ok(commit)
     }
 
-    /// `None` if the hub has no such file.
+    /// Asks the hub for a file's commit, ETag and size, with retries. `None` if the hub has no such file.
     pub async fn metadata(&mut self, file: &str) -> Fallible<Option<Metadata>> {
         let mut backoff = Backoff::default();
         loop {

@@ -8,7 +8,7 @@ use reqwest::{Response, StatusCode};
 use super::{Cause, Fallible, with_causes};
 
 const RETRIES: u32 = 5;
-/// It doubles with each retry.
+/// The wait before the first retry. It doubles with each one after that.
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 /// The longest `Retry-After` that is waited for. The hub's rate limits last five minutes.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
@@ -50,7 +50,7 @@ pub fn check_status(response: &Response, file: &str) -> Result<(), Failure> {
     }
 }
 
-/// The header is a number of seconds, or a date.
+/// The wait that a response's `Retry-After` asks for. The header is a number of seconds, or a date.
 fn retry_after(response: &Response) -> Option<Duration> {
     let value = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
     let until_date = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();

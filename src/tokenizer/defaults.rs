@@ -43,7 +43,8 @@ const NOT_APPLIED: &[(&str, Option<f64>)] = &[
     ("watermarking_config", None),
 ];
 
-/// The settings of llama.cpp that a GGUF file may hold and that are not applied here, in the same form.
+/// The settings of llama.cpp that a GGUF file may hold and that are not applied here, each with the number that turns
+/// it off, if one does.
 const NOT_APPLIED_IN_GGUF: &[(&str, Option<f64>)] = &[
     ("general.sampling.mirostat", Some(0.0)),
     ("general.sampling.penalty_last_n", Some(-1.0)),
@@ -95,7 +96,7 @@ impl Defaults {
         Ok((defaults, ends))
     }
 
-    /// As in transformers, decoding is greedy unless the file says `do_sample`.
+    /// The defaults in a `generation_config.json`. As in transformers, decoding is greedy unless it says `do_sample`.
     fn of_generation_config(config: &Value) -> Result<Self> {
         let off = Sampling::default();
         let temperature = read::<f32>(config, "temperature")?.unwrap_or(1.0);
@@ -156,7 +157,7 @@ fn end_tokens(config: &Value) -> Result<Vec<u32>> {
     Ok(ids.into_iter().filter_map(|id| u32::try_from(id).ok()).collect())
 }
 
-/// Files that were written for vLLM or llama.cpp turn top-k off with -1.
+/// Reads a top-k setting. Files that were written for vLLM or llama.cpp turn it off with -1, which becomes 0.
 fn top_k(config: &Value, key: &str) -> Result<Option<usize>> {
     Ok(read::<i64>(config, key)?.map(|count| count.max(0) as usize))
 }

@@ -22,10 +22,10 @@ use super::{Defaults, Tokenizer, splits};
 pub const NORMAL: i32 = 1;
 pub const CONTROL: i32 = 3;
 pub const USER_DEFINED: i32 = 4;
-/// Padding up to the rows of the embedding.
+/// The type of the tokens that pad the vocabulary up to the rows of the embedding.
 pub const UNUSED: i32 = 5;
 
-/// A file names only one end of text, where Qwen has both of these.
+/// Qwen's two end-of-text tokens. They are looked up by name, since a GGUF file names only one.
 pub const END_TOKENS: [&str; 2] = ["<|im_end|>", "<|endoftext|>"];
 
 fn read<'a, T: Deserialize<'a>>(metadata: &'a Value, key: &str) -> Result<T> {
@@ -119,7 +119,8 @@ pub fn tokenizer(metadata: &Value, file: &Path) -> Result<Tokenizer> {
     })
 }
 
-/// Checked here, since the BPE builder panics on a merge that is longer than every token.
+/// Reads the BPE merges. They are checked here, since the BPE builder panics on a merge that is
+/// longer than every token.
 fn merges(metadata: &Value, vocabulary: &Vocab) -> Result<Vec<(String, String)>> {
     let pair = |merge: &str| match merge.split_once(' ') {
         Some((left, right)) if vocabulary.contains_key(&[left, right].concat()) => Ok((left.into(), right.into())),

@@ -32,7 +32,7 @@ pub struct Tokenizer {
     /// The file that `inner` came from.
     file: PathBuf,
     end_tokens: Vec<u32>,
-    /// With its file.
+    /// The default chat template's Jinja source, with the file that it came from.
     pub(crate) chat_template: Option<(String, PathBuf)>,
     /// The template named `tool_use`, with its file.
     pub(crate) tool_template: Option<(String, PathBuf)>,
@@ -41,7 +41,8 @@ pub struct Tokenizer {
     defaults: Defaults,
 }
 
-/// `tokenizers` trusts its files, and panics on some that contradict themselves.
+/// Runs `work`, and turns its error or panic into an error that names `file`. `tokenizers` trusts its files, and panics
+/// on some that contradict themselves.
 fn guarded<T>(file: &Path, work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
     let result = contain(work).unwrap_or_else(|cause| Err(format!("the tokenizer is inconsistent: {cause}").into()));
     result.map_err(|error| Error::Tokenizer(format!("{}: {}", file.display(), one_line(&error))))

@@ -11,7 +11,7 @@ use tokenizers::{AddedToken, Encoding, Result, Token};
 /// The classes of transformers that rebuild the post-processor from the settings, so that `false` removes a token.
 const REBUILDING_CLASSES: [&str; 5] = ["CodeLlama", "Cohere", "GPTNeoX", "Gemma", "Llama"];
 
-/// The contents of a folder's files, each null if it is absent.
+/// The contents of a folder's two files of tokenizer settings, each null if it is absent.
 pub struct Settings {
     /// `tokenizer_config.json`.
     pub config: Value,
@@ -78,7 +78,7 @@ impl Settings {
         }
     }
 
-    /// Makes control tokens of those that have a name or are listed as special.
+    /// Makes control tokens of the tokens that have a role, such as `eos`, or are listed as special.
     fn add_control_tokens(&self, tokenizer: &mut tokenizers::Tokenizer) -> Result<()> {
         let mut texts: Vec<String> = self.named_tokens().into_iter().map(|(_, text)| text).collect();
         for key in ["additional_special_tokens", "extra_special_tokens"] {
@@ -131,7 +131,7 @@ impl Settings {
     }
 }
 
-/// A token is written as its text, or as an object that has it.
+/// The text of a token in the settings, which is written as a string or as an object with `content`.
 fn text_of(token: &Value) -> Option<&str> {
     token.as_str().or(token["content"].as_str())
 }

@@ -1,13 +1,13 @@
-//! How text is split before merging, by a GGUF file's `tokenizer.ggml.pre`. A file holds only the name; the
-//! patterns are those of each model's published tokenizer, as llama.cpp applies them.
+//! The pre-tokenizer's regexes, which split text before BPE merging, by a GGUF file's `tokenizer.ggml.pre`. A file
+//! holds only the name; the patterns are those of each model's published tokenizer, as llama.cpp applies them.
 
 const QWEN2: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// The same, with combining marks as letters.
+/// Qwen3.5's pattern: that of Qwen2, with combining marks counted as letters.
 const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 
-/// Escaped, since some of these characters look like others.
+/// DeepSeek's pattern for a run of letters. It is escaped, since some of these characters look like others.
 const DEEPSEEK_LETTERS: &str = concat!(
     r"\s?[A-Za-z\x{B5}\x{C0}-\x{D6}\x{D8}-\x{F6}\x{F8}-\x{1BA}\x{1BC}-\x{1BF}\x{1C4}-\x{293}\x{295}-\x{2AF}",
     r"\x{370}-\x{373}\x{376}\x{377}\x{37B}-\x{37D}\x{37F}\x{386}\x{388}-\x{38A}\x{38C}\x{38E}-\x{3A1}",
@@ -34,7 +34,7 @@ const DEEPSEEK: [&str; 6] = [
 
 pub const NAMES: &str = "qwen2, qwen35, deepseek-llm, refact, starcoder, gpt-2";
 
-/// The patterns to split by, one after another.
+/// The regexes of the pre-tokenizer `name`, to split by one after another. `None` if the name is unknown.
 pub fn patterns(name: &str) -> Option<&'static [&'static str]> {
     Some(match name {
         "qwen2" => &[QWEN2],

@@ -1,5 +1,5 @@
-//! A walk over a header's lengths and type ids, before gguf-rs sees it. That crate allocates on a length's
-//! word alone, panics on a type that it does not know, and lets a repeated key replace the first.
+//! Validates a GGUF header's lengths and type ids, before gguf-rs sees it. That crate allocates whatever a length asks
+//! for, panics on a type that it does not know, and lets a repeated key replace the first.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ const MAX_HEADER_BYTES: usize = 128 << 20;
 const MAX_KEYS: u64 = 1 << 16;
 const MAX_TENSORS: u64 = 1 << 18;
 const MAX_RANK: u64 = 8;
-/// In all arrays together.
+/// The most items in all of the metadata's arrays together.
 const MAX_ITEMS: u64 = 3_000_000;
 
 const STRING: u64 = 8;

@@ -2,7 +2,7 @@
 
 use crate::Element;
 
-/// Id, name, elements in a block and bytes in a block.
+/// The GGML types that can be read: id, name, elements in a block and bytes in a block.
 const READABLE: [(u32, &str, usize, usize); 16] = [
     (0, "F32", 1, 4),
     (1, "F16", 1, 2),
@@ -25,7 +25,7 @@ const READABLE: [(u32, &str, usize, usize); 16] = [
 /// The first id that gguf-rs cannot parse.
 pub const FIRST_UNKNOWN: u32 = 40;
 
-/// The element, and the elements and bytes in a block if the type can be read.
+/// The element type for a GGML type id and, if it can be read, `[elements, bytes]` of one block.
 pub fn describe(id: u32) -> (Element, Option<[usize; 2]>) {
     let Some(&(_, name, elements, bytes)) = READABLE.iter().find(|entry| entry.0 == id) else {
         return (Element::Other(unreadable_name(id)), None);
@@ -39,7 +39,7 @@ pub fn describe(id: u32) -> (Element, Option<[usize; 2]>) {
     (element, Some([elements, bytes]))
 }
 
-/// The id of an element's type, and the elements and bytes in a block.
+/// The GGML type id of `element`, and `[elements, bytes]` of one block.
 pub fn identify(element: &Element) -> Option<(u32, [usize; 2])> {
     let name = element.to_string();
     READABLE.iter().find(|entry| entry.1 == name).map(|&(id, _, elements, bytes)| (id, [elements, bytes]))

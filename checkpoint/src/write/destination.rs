@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use super::{Entry, TensorWriter, old_model};
 use crate::{CONFIG_FILE, Checkpoint, Error, Result, TEMPLATES_FOLDER, WEIGHTS_FILE, is_same_file};
 
-/// The two ends of a temporary folder's name.
+/// The prefix and suffix of a temporary folder's name.
 const TEMPORARY: [&str; 2] = ["burn-moe-", ".partial"];
 
 /// Where a checkpoint is being written. Nothing has its final name until [`commit`](Self::commit), and dropping it
@@ -18,9 +18,9 @@ const TEMPORARY: [&str; 2] = ["burn-moe-", ".partial"];
 pub struct Destination {
     path: PathBuf,
     force: bool,
-    /// The source's files.
+    /// The source checkpoint's files, which must never be replaced.
     protected: Vec<PathBuf>,
-    /// The files that it would have replaced at the start.
+    /// The old model's files that were found at `path` when writing began, and are to be replaced.
     old: Vec<PathBuf>,
     temporary: TempDir,
 }
@@ -44,8 +44,8 @@ impl Destination {
         path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
     }
 
-    /// `path` must be absent or an empty folder, unless `force` is set. Even then only a model's own files are
-    /// replaced, and never those of `source`.
+    /// Prepares to write a checkpoint at `path`, which must be absent or an empty folder, unless `force` is set. Even
+    /// then only a model's own files are replaced, and never those of `source`.
     pub fn new(path: &Path, force: bool, source: &Checkpoint) -> Result<Self> {
         let path = final_name(path)?;
         let path = path.as_path();
@@ -69,14 +69,15 @@ impl Destination {
         self.temporary.path().join("model")
     }
 
-    /// Starts a GGUF file.
+    /// Writes a GGUF file's header, and returns the writer for its tensors.
     #[cfg(feature = "gguf")]
     pub fn gguf(&self, metadata: &[(String, super::Setting)], entries: &[Entry]) -> Result<TensorWriter> {
         let layout = super::gguf::layout(metadata, entries).map_err(|problem| Error::invalid(&self.path, problem))?;
         TensorWriter::new(File::create(self.staged()).map_err(Error::io(&self.path))?, self.path.clone(), layout)
     }
 
-    /// Starts a folder's weights. They are aligned if the widest elements come first.
+    /// Writes the header of a folder's `model.safetensors`, and returns the writer for its tensors. They are aligned if
+    /// the widest elements come first.
     pub fn safetensors(&self, entries: &[Entry]) -> Result<TensorWriter> {
         let path = self.path.join(WEIGHTS_FILE);
         let layout = super::safetensors::layout(entries).map_err(|problem| Error::invalid(&path, problem))?;
@@ -84,7 +85,7 @@ impl Destination {
         TensorWriter::new(file, path, layout)
     }
 
-    /// Writes another file of a folder.
+    /// Writes a file other than the weights, such as `config.json`, into the output folder.
     pub fn write(&self, name: &str, contents: &[u8]) -> Result<()> {
         // `commit` would refuse this too, but only after all the weights.
         check_free(&self.path.join(name), &self.old)?;

@@ -5,10 +5,10 @@ use super::{Entry, Layout, Setting};
 use crate::gguf::types::identify;
 
 const VERSION: u32 = 3;
-/// What readers assume of a file that states none.
+/// The alignment of tensors in bytes, which readers assume of a file with no `general.alignment`.
 const ALIGNMENT: u64 = 32;
 
-// The types of metadata.
+// GGUF's type ids for metadata values.
 const U32: u32 = 4;
 const I32: u32 = 5;
 const F32: u32 = 6;

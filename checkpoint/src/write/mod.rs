@@ -26,7 +26,8 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `shape` is row-major, and counts values even if they are in blocks.
+    /// Describes a tensor for a file's header. `shape` is row-major, and counts values even if they are
+    /// in quantised blocks.
     pub fn new(name: &str, element: Element, shape: &[usize]) -> Self {
         Self { name: name.to_owned(), element, shape: shape.to_vec() }
     }
@@ -58,12 +59,12 @@ impl TensorWriter {
         Ok(Self { file, path, pending: sizes.map(|size| [size, size.next_multiple_of(alignment) - size]).collect() })
     }
 
-    /// The bytes that are still to come.
+    /// The bytes of tensor data that are still to be written, without padding.
     pub fn remaining(&self) -> u64 {
         self.pending.iter().map(|[lacking, _]| lacking).sum()
     }
 
-    /// Adds to the current tensor. The next one starts when that is whole.
+    /// Appends `bytes` to the current tensor. The next tensor starts when this one is complete.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let length = bytes.len() as u64;
         let Some([lacking, padding]) = self.pending.front_mut().filter(|tensor| tensor[0] >= length) else {

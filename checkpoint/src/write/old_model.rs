@@ -9,7 +9,7 @@ use super::Destination;
 use crate::files::split_name;
 use crate::{CONFIG_FILE, Error, INDEX_FILE, Result, TEMPLATES_FOLDER, WEIGHTS_FILE, read_json};
 
-/// A tokenizer in the older form. No reader looks at these files beside a `tokenizer.json`.
+/// The files of a "slow" tokenizer, the older form. No reader looks at them beside a `tokenizer.json`.
 const SLOW_TOKENIZER: [&str; 2] = ["vocab.json", "merges.txt"];
 
 /// The files of the model in `folder`, whose entries are `names`; none if it holds no model. It is an error if any

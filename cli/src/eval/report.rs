@@ -116,7 +116,8 @@ struct Object<'a> {
 pub struct Report {
     lines: Vec<(&'static str, String)>,
     json: Value,
-    /// Kept apart from `json`, where each number would take eight times the memory.
+    /// The log-likelihood of each choice of each item. Kept apart from `json`, where each number would take
+    /// eight times the memory.
     log_likelihoods: Option<Vec<Vec<f64>>>,
     experts: Option<ExpertUse>,
 }
@@ -146,7 +147,7 @@ impl Report {
         Self { lines: Vec::new(), json: json!({}), log_likelihoods: None, experts }
     }
 
-    /// The main figure, whose error is plain `standard_error`.
+    /// Adds the main figure, whose error has the plain JSON key `standard_error`.
     fn headline(mut self, name: &'static str, key: &str, estimate: Estimate, places: usize) -> Self {
         self.lines.push((name, format!("{estimate:.places$}")));
         self.json[key] = json!(estimate.value);

@@ -9,7 +9,8 @@ use serde_json::Value;
 use crate::load::Quantization;
 use crate::{Error, Result};
 
-/// Far above any published model, and low enough that products of sizes cannot overflow.
+/// The largest size of a dimension: far above any published model, and low enough that products of
+/// sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 20;
 const MAX_VOCABULARY: usize = 1 << 24;
 const MAX_LAYERS: usize = 4096;
@@ -82,7 +83,7 @@ pub fn check(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Config(problem())) }
 }
 
-/// The section that holds the rotary settings: `rope_scaling` if it has any, as in transformers, else the
+/// The section that holds the RoPE settings: `rope_scaling` if it has any, as in transformers, else the
 /// newer `rope_parameters`.
 pub fn rope_section(config: &Value) -> Result<&'static str> {
     let stated =
@@ -93,13 +94,13 @@ pub fn rope_section(config: &Value) -> Result<&'static str> {
     Ok(name)
 }
 
-/// Refuses `partial_rotary_factor` unless whole heads are rotated.
+/// Refuses a `partial_rotary_factor` other than 1, for models that apply RoPE to whole heads.
 pub fn require_whole_rotation(config: &Value) -> Result<()> {
     require(config, "partial_rotary_factor", 1.0)?;
     require(config, &format!("{}.partial_rotary_factor", rope_section(config)?), 1.0)
 }
 
-/// A positive rotary setting, from [`rope_section`] or else from the top.
+/// A positive RoPE setting, from [`rope_section`] or else from the top level of `config`.
 pub fn rope_setting(config: &Value, key: &str) -> Result<Option<f32>> {
     let Some(found) = setting(config, &format!("{}.{key}", rope_section(config)?)).or(setting(config, key)) else {
         return Ok(None);
@@ -108,8 +109,8 @@ pub fn rope_setting(config: &Value, key: &str) -> Result<Option<f32>> {
     positive.map(Some).ok_or_else(|| Error::Config(format!("{key} is {found}, but must be a positive number")))
 }
 
-/// A positive rotary setting, from [`rope_section`] or else from the top, or `default` if neither has the key.
-/// A null is refused, unless the other place has a value.
+/// A positive RoPE setting, from [`rope_section`] or else from the top level, or `default` if neither has the key. A
+/// null is refused, unless the other place has a value.
 pub fn rope_setting_or(config: &Value, key: &str, default: f32) -> Result<f32> {
     if let Some(found) = rope_setting(config, key)? {
         return Ok(found);
@@ -119,17 +120,18 @@ pub fn rope_setting_or(config: &Value, key: &str, default: f32) -> Result<f32> {
     Ok(default)
 }
 
-/// The base of the rotary frequencies. Its default is that of transformers.
+/// The base of the RoPE frequencies. The default is 10,000, as in transformers.
 pub fn rope_theta(config: &Value) -> Result<f32> {
     rope_setting_or(config, "rope_theta", 10_000.0)
 }
 
-/// `theta^(-2i / rotated)` for each pair of the `rotated` elements, in F32 as transformers computes it.
+/// RoPE's inverse frequencies, `[rotated / 2]`: `theta^(-2i / rotated)` for each pair of the `rotated` elements, in F32
+/// as transformers computes it.
 pub fn rotary_frequencies(theta: f32, rotated: usize) -> Vec<f32> {
     (0..rotated / 2).map(|i| theta.powf((2 * i) as f32 / rotated as f32).recip()).collect()
 }
 
-/// What every decoder has.
+/// The settings of `config.json` that every decoder-only model has.
 #[derive(Clone, Debug, Deserialize)]
 #[non_exhaustive]
 pub struct DecoderConfig {
@@ -137,14 +139,14 @@ pub struct DecoderConfig {
     pub vocab_size: usize,
     /// Width of the residual stream.
     pub hidden_size: usize,
-    /// Layers.
+    /// The number of decoder layers.
     pub num_hidden_layers: usize,
     /// The longest sequence that the model was trained for.
     pub max_position_embeddings: usize,
-    /// Added to the mean square in every norm.
+    /// The epsilon that every RMSNorm adds to the mean square.
     #[serde(default = "default_epsilon")]
     pub rms_norm_eps: f32,
-    /// Whether the output layer is the embedding.
+    /// Whether the LM head shares the embedding's weights.
     #[serde(default)]
     pub tie_word_embeddings: bool,
 }
@@ -154,7 +156,7 @@ fn default_epsilon() -> f32 {
 }
 
 impl DecoderConfig {
-    /// Reads them, and refuses the settings that no architecture here supports.
+    /// Reads the decoder's settings from `config.json`, and refuses those that no architecture here supports.
     pub fn from_json(config: &Value) -> Result<Self> {
         require(config, "hidden_act", "silu")?;
         require(config, "is_causal", true)?;
@@ -175,26 +177,27 @@ impl DecoderConfig {
     }
 }
 
-/// The sizes of grouped-query attention with unscaled rotary positions.
+/// The sizes of grouped-query attention (GQA) with unscaled RoPE.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AttentionConfig {
     /// Width of the residual stream.
     pub hidden_size: usize,
-    /// Query heads.
+    /// The number of query heads.
     pub num_attention_heads: usize,
-    /// Key and value heads.
+    /// The number of KV heads, which divides the number of query heads.
     pub num_key_value_heads: usize,
     /// Width of a head.
     pub head_dim: usize,
-    /// Base of the rotary frequencies.
+    /// Base of the RoPE frequencies.
     pub rope_theta: f32,
-    /// The share of a head's elements that are rotated.
+    /// The share of a head's elements that RoPE rotates.
     pub partial_rotary_factor: f32,
 }
 
 impl AttentionConfig {
-    /// Reads them. Without `head_dim` or a default for it, the heads divide the hidden width.
+    /// Reads the attention settings from `config.json`. Without `head_dim` or a default for it, a head's width is
+    /// `hidden_size / num_attention_heads`.
     pub fn from_json(config: &Value, default_head_dim: Option<usize>) -> Result<Self> {
         #[derive(Deserialize)]
         struct Stated {
@@ -234,7 +237,7 @@ impl AttentionConfig {
         (self.head_dim as f32 * self.partial_rotary_factor) as usize
     }
 
-    /// The rotary frequencies.
+    /// RoPE's inverse frequencies, one for each rotated pair of a head's elements.
     pub fn frequencies(&self) -> Vec<f32> {
         rotary_frequencies(self.rope_theta, self.rotated())
     }

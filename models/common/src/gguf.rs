@@ -26,24 +26,25 @@ pub(crate) enum Rows {
 }
 
 impl Alias {
-    /// `model.layers.N.{hub}` is `blk.N.{file}`, with `.weight` after both or neither.
+    /// Maps the hub's `model.layers.N.{hub}` to GGUF's `blk.N.{file}`, with `.weight` after both or neither.
     pub const fn new(hub: &'static str, file: &'static str) -> Self {
         Self { hub, file, rows: Rows::All, change: Change::NONE }
     }
 
-    /// Only the rows from `first` on, of a tensor with `total` rows.
+    /// Marks the hub's tensor as a slice of a fused GGUF tensor: it starts at row `first` of that one's `total` rows.
     #[must_use]
     pub fn part(self, first: usize, total: usize) -> Self {
         Self { rows: Rows::Part { first, total }, ..self }
     }
 
-    /// The file alternates the rows of each head's two halves.
+    /// Marks a projection as permuted for interleaved RoPE: the GGUF file alternates the rows of
+    /// each head's two halves.
     #[must_use]
     pub fn interleaved(self, head_dim: usize) -> Self {
         Self { rows: Rows::Interleaved { head_dim }, ..self }
     }
 
-    /// The file's values differ from the hub's. The loader hands them to the model as they are.
+    /// Records how the GGUF file's values differ from the hub's. The loader hands them to the model as they are.
     #[must_use]
     pub fn changed(self, change: Change) -> Self {
         Self { change, ..self }
@@ -56,7 +57,8 @@ const OUTSIDE_LAYERS: [Alias; 3] = [
     Alias::new("lm_head", "output"),
 ];
 
-/// Those of the shared layers. Unlike any hub checkpoint, a file may hold gate and up as two stacks.
+/// The aliases within a layer that all architectures share. Unlike any hub checkpoint, a file may hold gate
+/// and up as two stacks.
 const SHARED: [Alias; 14] = [
     Alias::new("input_layernorm", "attn_norm"),
     Alias::new("post_attention_layernorm", "ffn_norm"),
@@ -74,7 +76,7 @@ const SHARED: [Alias; 14] = [
     Alias::new("mlp.experts.down_proj", "ffn_down_exps.weight"),
 ];
 
-/// The names that a file may have for `name`, with the architecture's `own` first.
+/// The names that a GGUF file may have for the hub's tensor `name`, with the architecture's `own` aliases first.
 pub(crate) fn candidates(name: &str, own: &[Alias]) -> Vec<(String, Alias)> {
     let (stem, suffix) = name.strip_suffix(".weight").map_or((name, ""), |stem| (stem, ".weight"));
     let (prefix, stem, tables) = match stem.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
@@ -104,18 +106,18 @@ impl<'a> Metadata<'a> {
         Ok(found)
     }
 
-    /// A setting, or null.
+    /// The value of `{architecture}.{key}`, or null if the file has none.
     pub fn get(&self, key: &str) -> &'a Value {
         &self.checkpoint.config()[format!("{}.{key}", self.architecture)]
     }
 
-    /// A count that the file must have.
+    /// Reads `key` as a count. It is an error if the file lacks it.
     pub fn size(&self, key: &str) -> Result<usize> {
         let missing = |_| Error::Config(format!("{}.{key} is {}, not a count", self.architecture, self.get(key)));
         parse::<u32>(self.get(key)).map(|size| size as usize).map_err(missing)
     }
 
-    /// A count, or `absent`.
+    /// Reads `key` as a count, or returns `absent` if the file lacks it.
     pub fn size_or(&self, key: &str, absent: usize) -> Result<usize> {
         if self.get(key).is_null() { Ok(absent) } else { self.size(key) }
     }
@@ -129,7 +131,7 @@ impl<'a> Metadata<'a> {
         })
     }
 
-    /// Whether the file has a tensor of this name of its own.
+    /// Whether the file has a tensor with this GGUF name, such as `output.weight`.
     pub fn has(&self, name: &str) -> bool {
         self.checkpoint.tensor(name).is_some()
     }
@@ -141,7 +143,8 @@ impl<'a> Metadata<'a> {
         }
     }
 
-    /// The settings that every decoder has, under their hub names. Draft layers are left out of the count.
+    /// The settings that every decoder has, under their hub names. Multi-token prediction (draft) layers are left out
+    /// of `num_hidden_layers`.
     pub fn config(&self, model_type: &str) -> Result<Value> {
         self.require("attention.causal", &[json!(true)])?;
         self.require("attention.sliding_window", &[json!(0)])?;

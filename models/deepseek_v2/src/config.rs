@@ -21,7 +21,7 @@ pub struct Config {
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Latent {
     pub num_attention_heads: usize,
-    /// `None` where queries are not compressed, as in V2-Lite.
+    /// The rank of the compressed queries. `None` where they are not compressed, as in V2-Lite.
     pub q_lora_rank: Option<usize>,
     pub kv_lora_rank: usize,
     pub qk_nope_head_dim: usize,
@@ -102,7 +102,8 @@ impl Config {
         self.yarn.map_or_else(|| rotary_frequencies(theta, rotated), |yarn| yarn.frequencies(theta, rotated))
     }
 
-    /// From the width of a head as it was trained, not as it is cached.
+    /// The scale of attention scores: `1 / sqrt(width)` times YaRN's factor. The width is that of a head as it was
+    /// trained, not that of the latent KV cache.
     pub fn softmax_scale(&self) -> f32 {
         let width = self.attention.qk_nope_head_dim + self.attention.qk_rope_head_dim;
         self.yarn.map_or(1.0, |yarn| yarn.score_factor()) / (width as f32).sqrt()
@@ -110,7 +111,7 @@ impl Config {
 }
 
 impl Blocks {
-    /// The groups of experts, and how many of them a token may use.
+    /// `[n_group, topk_group]`: the groups of experts, and how many of them a token may use.
     fn groups(&self) -> [usize; 2] {
         match self.topk_method {
             Some(TopKMethod::GroupLimitedGreedy) => [self.n_group, self.topk_group].map(|count| count.unwrap_or(0)),

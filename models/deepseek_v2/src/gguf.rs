@@ -1,5 +1,5 @@
-//! DeepSeek-V2 in a GGUF file. Old files keep `kv_b_proj` whole; new ones split it into the two stacks that
-//! attention uses, and state the widths of the cache where the old ones state those of a head.
+//! DeepSeek-V2 in a GGUF file. Old files keep `kv_b_proj` whole; new ones split it into the two stacks that latent
+//! attention (MLA) uses, and state the widths of the KV cache where the old ones state those of a head.
 
 use burn_moe_common::config::{check, parse, rope_section, rope_setting};
 use burn_moe_common::convert::{Convertible, Format, Mapping, Named, Settings};

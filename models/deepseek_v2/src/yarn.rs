@@ -1,4 +1,4 @@
-//! YaRN, which stretches rotary positions to a longer context. It applies at every position.
+//! YaRN, the RoPE scaling that stretches positions to a longer context. It applies at every position.
 
 use std::f64::consts::TAU;
 
@@ -7,7 +7,7 @@ use burn_moe_common::config::{check, parse, refuse_null, require, rope_section, 
 use serde::Deserialize;
 use serde_json::Value;
 
-/// The defaults are those of DeepSeek's own code.
+/// YaRN's settings, under their names in `rope_scaling`. The defaults are those of DeepSeek's own code.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Yarn {
     factor: f64,
@@ -19,7 +19,7 @@ pub struct Yarn {
 }
 
 impl Yarn {
-    /// From `rope_scaling`, or the newer `rope_parameters`. `None` if positions are not scaled.
+    /// Reads the settings from `rope_scaling`, or the newer `rope_parameters`. `None` if RoPE is not scaled.
     pub fn from_json(config: &Value) -> Result<Option<Self>> {
         let (section, mut found) = (rope_section(config)?, None);
         for key in ["type", "rope_type"].map(|key| format!("{section}.{key}")) {
@@ -44,17 +44,18 @@ impl Yarn {
         1.0 + 0.1 * strength * self.factor.max(1.0).ln()
     }
 
-    /// What multiplies the softmax scale.
+    /// The factor on attention's softmax scale, from `mscale_all_dim`.
     pub fn score_factor(&self) -> f32 {
         self.magnitude(self.mscale_all_dim.unwrap_or(0.0)).powi(2) as f32
     }
 
-    /// What multiplies the cosines and sines.
+    /// The factor on RoPE's cosines and sines, from `mscale` and `mscale_all_dim`.
     pub fn rotary_factor(&self) -> f32 {
         (self.magnitude(self.mscale.unwrap_or(1.0)) / self.magnitude(self.mscale_all_dim.unwrap_or(0.0))) as f32
     }
 
-    /// Fast pairs keep their frequency, slow ones have it divided by the factor, and a ramp joins them.
+    /// RoPE's inverse frequencies under YaRN, `[rotated / 2]`. Fast pairs keep their frequency, slow ones have it
+    /// divided by the factor, and a ramp joins them.
     pub fn frequencies(&self, theta: f32, rotated: usize) -> Vec<f32> {
         // The pair that makes this many turns over the original context.
         let original = self.original_max_position_embeddings.unwrap_or(4096.0);

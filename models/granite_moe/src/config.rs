@@ -12,12 +12,12 @@ pub struct Config {
     pub intermediate_size: usize,
     #[serde(default = "one")]
     pub embedding_multiplier: f32,
-    /// The softmax scale.
+    /// The scale of attention scores before the softmax.
     #[serde(default = "one")]
     pub attention_multiplier: f32,
     #[serde(default = "one")]
     pub residual_multiplier: f32,
-    /// A divisor.
+    /// The divisor of the LM head's logits.
     #[serde(default = "one")]
     pub logits_scaling: f32,
 }

@@ -16,7 +16,8 @@ const FACTORS: [(&str, &str); 4] = [
     ("logits_scaling", "logit_scale"),
 ];
 
-/// llama.cpp rotates neighbours, so its converter reorders the rows of queries and keys.
+/// Granite's own GGUF tensor names. llama.cpp's RoPE is interleaved (it rotates neighbours), so its converter permutes
+/// the rows of the query and key projections.
 fn aliases(head_dim: usize) -> [Alias; 3] {
     [
         Alias::new("self_attn.q_proj", "attn_q").interleaved(head_dim),

@@ -8,12 +8,13 @@ use serde_json::Value;
 
 use crate::Qwen3;
 
-/// The settings of the whole family.
+/// The settings of a Qwen3 or Qwen3.5 model, dense or MoE.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub decoder: DecoderConfig,
     pub attention: AttentionConfig,
-    /// Only Qwen3.5 has these, and with them gated attention and zero-centred norms.
+    /// The sizes of the Gated DeltaNet (linear attention) layers. Only Qwen3.5 has them, and with them gated attention
+    /// and zero-centred norms.
     pub delta_net: Option<DeltaNetConfig>,
     /// Whether the settings sit under `text_config`, as they do beside a vision model.
     pub nested: bool,
@@ -38,7 +39,7 @@ pub struct DeltaNetConfig {
     pub linear_conv_kernel_dim: usize,
 }
 
-/// What the MoE models add. The defaults are transformers'.
+/// The settings that the MoE models add. The defaults are transformers'.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Sparse {
     #[serde(alias = "num_local_experts")]
@@ -101,7 +102,7 @@ impl Config {
         })
     }
 
-    /// The DeltaNet settings, if `layer` is one.
+    /// The Gated DeltaNet settings if `layer` has linear attention, and `None` if it has full attention.
     pub fn delta_net_at(&self, layer: usize) -> Option<DeltaNetConfig> {
         self.delta_net.filter(|_| self.layer_types[layer] == LayerType::LinearAttention)
     }
@@ -147,7 +148,7 @@ impl DeltaNetConfig {
         Ok(sizes)
     }
 
-    /// The width of all values together.
+    /// The width of all value heads together.
     pub fn values(&self) -> usize {
         self.linear_num_value_heads * self.linear_value_head_dim
     }

@@ -1,4 +1,5 @@
-//! The family in a GGUF file. A model that is loaded from one keeps Qwen3.5's changed values: see `weights.rs`.
+//! Qwen3 and Qwen3.5 in a GGUF file. A model that is loaded from one keeps Qwen3.5's values as the file has them, not
+//! as the hub does: see `weights.rs`.
 
 use burn_moe_common::config::{check_range, parse};
 use burn_moe_common::convert::{Change, Convertible, FUSED_EXPERTS, Format, Mapping, Named, Setting, Settings};
@@ -18,7 +19,7 @@ const NAMES: [Alias; 6] = [
     Alias::new("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
 ];
 
-/// What Qwen3.5 adds or changes. These come before [`NAMES`].
+/// The tensor aliases that Qwen3.5 adds or changes. These come before [`NAMES`].
 fn hybrid_names(sizes: DeltaNetConfig) -> [Alias; 18] {
     let norm = |hub, file| Alias::new(hub, file).changed(Change::NONE.mapped(|gain| gain + 1.0, |gain| gain - 1.0));
     // The hub lists the value heads of each key head together. A file cycles through the key heads.
@@ -172,7 +173,7 @@ fn write_delta_net(settings: &mut Settings, config: &Config, sizes: DeltaNetConf
         settings.beyond_llama_cpp("a linear_value_head_dim that differs from linear_key_head_dim");
     }
 
-    // The rotated pairs are dealt out to three axes of position, which are equal for text. A fourth gets none.
+    // M-RoPE shares the rotated pairs among three axes of position, which are equal for text. A fourth gets none.
     let pairs = config.attention.frequencies().len() as i32;
     settings.set("rope.dimension_sections", Setting::Integers(vec![(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0]));
 

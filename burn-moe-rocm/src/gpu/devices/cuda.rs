@@ -61,7 +61,7 @@ fn describe(index: usize) -> std::result::Result<Gpu, DriverError> {
     })
 }
 
-/// Turing, the oldest whose kernels are tested.
+/// The lowest compute capability that is accepted: 7.5 (Turing), the oldest whose kernels are tested.
 const OLDEST_CAPABILITY: i32 = 75;
 
 /// Whether kernels can be compiled for a compute capability, such as 86.

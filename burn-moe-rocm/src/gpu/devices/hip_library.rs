@@ -13,7 +13,7 @@ use super::library_alias::alias;
 
 const HIP: &str = "libamdhip64.so";
 
-/// CubeCL insists on loading this too, although its LLVM compiler never calls it.
+/// HIP's runtime compiler. CubeCL insists on loading it, although its LLVM compiler never calls it.
 const HIPRTC: &str = "libhiprtc.so";
 
 /// The versions in library names that are tried, newest first: some that are yet to come, and one that is too old, so
@@ -78,7 +78,8 @@ fn open(folder: &Path, name: &str, failures: &mut Vec<String>) -> Option<(PathBu
     })
 }
 
-/// What the user chose comes first: by ROCm's variables, the library path, or an active Python environment.
+/// The folders to search for the HIP library, in order. What the user chose comes first: by ROCm's variables, the
+/// library path, or an active Python environment.
 fn folders() -> Vec<PathBuf> {
     let mut folders = Vec::new();
     for root in roots(["ROCM_PATH", "HIP_PATH"]) {

@@ -19,7 +19,8 @@ const BUILDS_KEPT: usize = 4;
 /// How many processes of one build can run at once with a database each. Any more share one.
 const MOST_DATABASES: usize = 32;
 
-/// In each build's folder. A running program holds a shared lock on it, and its time is that of the last start.
+/// The lock file in each build's folder. A running program holds a shared lock on it, and its modification time is
+/// that of the last start.
 const LOCK: &str = "in-use";
 
 /// Turns the kernel cache on, unless CubeCL has been configured or used already.

@@ -125,7 +125,7 @@ fn without_features(target: &str) -> &str {
     target.split_once(':').map_or(target, |(name, _)| name)
 }
 
-/// Accepts the families of which CI compiles a member.
+/// Checks that a `gfx` target is supported: that it is of a family of which CI compiles a member.
 fn check_target(target: &str) -> std::result::Result<(), String> {
     let number = target.strip_prefix("gfx").and_then(|digits| u32::from_str_radix(digits, 16).ok());
     match number {
@@ -162,7 +162,7 @@ pub fn admit(device: &CubeDevice) -> std::result::Result<(), String> {
 /// LLVM's options hold for the whole process, so this covers Burn's own kernels too.
 fn turn_off_dual_issue() {
     unsafe extern "C" {
-        /// Of the LLVM that `cubecl-llvm` links.
+        /// LLVM's option parser, from the copy of LLVM that `cubecl-llvm` links.
         fn LLVMParseCommandLineOptions(count: c_int, arguments: *const *const c_char, overview: *const c_char);
     }
     static ONCE: Once = Once::new();

@@ -8,7 +8,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::GpuMemory;
 
-/// What `amdgpu` reports of one GPU, in bytes.
+/// The VRAM and GTT pools of one GPU as `amdgpu` reports them, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct AmdPools {
     vram: u64,
@@ -17,7 +17,7 @@ pub struct AmdPools {
 }
 
 impl AmdPools {
-    /// Those of the GPU at a PCI address, such as `0000:c5:00.0`.
+    /// Reads from sysfs the pools of the GPU at a PCI address, such as `0000:c5:00.0`.
     #[cfg(feature = "rocm")]
     pub fn of(address: &str) -> Option<Self> {
         let read = |name: &str| {
@@ -27,7 +27,7 @@ impl AmdPools {
     }
 }
 
-/// What an integrated GPU can get, given what its driver says is free.
+/// The memory that an integrated GPU can get, given the bytes that its driver says are free.
 pub fn memory(reported_free: u64, pools: Option<AmdPools>) -> GpuMemory {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
@@ -47,7 +47,7 @@ fn within(host_free: u64, reported_free: u64, pools: Option<AmdPools>) -> GpuMem
 mod tests {
     use super::*;
 
-    /// In GiB, for a Strix Halo with 128.
+    /// The free memory and `is_hosts` of a Strix Halo with 128 GiB. All sizes are in GiB.
     fn strix_halo(host_free: u64, reported_free: u64, [vram, gtt, gtt_used]: [u64; 3]) -> (u64, bool) {
         let memory = within(host_free, reported_free, Some(AmdPools { vram, gtt, gtt_used }));
         (memory.free, memory.is_hosts)

@@ -20,7 +20,8 @@ const NVIDIA: u32 = 0x10de;
 
 pub struct Vulkan;
 
-/// Discrete GPUs first, and drivers that run on the CPU last. Listing them loads every driver, so it is done once.
+/// Every Vulkan device with its wgpu adapter: discrete GPUs first, and drivers that run on the CPU last. Listing them
+/// loads every driver, so it is done once.
 static DEVICES: LazyLock<Vec<(Device, wgpu::Adapter)>> = LazyLock::new(|| {
     let devices = Device::enumerate(burn::tensor::DeviceType::Vulkan).to_vec();
     let backends = wgpu::Backends::VULKAN;
@@ -48,7 +49,7 @@ static DEVICES: LazyLock<Vec<(Device, wgpu::Adapter)>> = LazyLock::new(|| {
     devices
 });
 
-/// The `N` of `vulkan:N`.
+/// The index of a Vulkan device: the `N` of `vulkan:N`.
 pub fn index_of(device: &Device) -> Option<usize> {
     DEVICES.iter().position(|(known, _)| known == device)
 }
@@ -134,7 +135,7 @@ fn query(adapter: &wgpu::Adapter) -> Option<Queried> {
     Some(Queried { version, total: heap.size, free })
 }
 
-/// What the device lacks, if anything.
+/// Checks that a Vulkan device can run the kernels on activations of `dtype`, or says what it lacks.
 pub fn check(device: &CubeDevice, dtype: DType) -> Result<(), String> {
     let client = device.client();
     let (properties, hardware) = (client.properties(), &client.properties().hardware);

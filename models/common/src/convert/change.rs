@@ -1,48 +1,52 @@
-//! How a GGUF file's values differ from the hub's, in a form that can be done and undone.
+//! How a tensor's values in a GGUF file differ from those in a Hugging Face checkpoint, in a form that can be applied
+//! in either direction.
 
 use super::{Format, Values};
 
 type Function = fn(f32) -> f32;
 
-/// A run of heads along one axis, which the hub lists group by group, and a file by taking one from each group in turn.
+/// A permutation of heads along one axis: the hub lists them group by group, and a GGUF file takes one
+/// from each group in turn.
 #[derive(Clone, Copy, Debug)]
 struct Dealt {
     along_columns: bool,
-    /// Where the run starts. It reaches the end of the axis.
+    /// The first row or column that is permuted. All later ones are too.
     first: usize,
     /// The groups, the heads in each, and the width of a head.
     sizes: [usize; 3],
 }
 
-/// What a GGUF file does to a tensor's values.
+/// What a GGUF file does to a tensor's values: an elementwise function, a permutation of heads, both or neither.
 #[derive(Clone, Copy, Debug)]
 pub struct Change {
-    /// From the hub's value to the file's, and back.
+    /// The elementwise function from the hub's value to the file's, and its inverse.
     functions: Option<[Function; 2]>,
     dealt: Option<Dealt>,
 }
 
 impl Change {
-    /// Nothing.
+    /// No change: both formats hold the same values in the same order.
     pub const NONE: Self = Self { functions: None, dealt: None };
 
-    /// The rows from `first` on are `[groups, heads, width]` on the hub, and `[heads, groups, width]` in the file.
+    /// Permutes heads along the rows: those from `first` on are `[groups, heads, width]` on the hub, and
+    /// `[heads, groups, width]` in the GGUF file.
     pub fn dealt_rows(first: usize, sizes: [usize; 3]) -> Self {
         Self { dealt: Some(Dealt { along_columns: false, first, sizes }), ..Self::NONE }
     }
 
-    /// The same for all columns, or for the elements of a vector.
+    /// Permutes heads along the columns, or along a vector: they are `[groups, heads, width]` on the hub, and
+    /// `[heads, groups, width]` in the GGUF file.
     pub fn dealt_columns(sizes: [usize; 3]) -> Self {
         Self { dealt: Some(Dealt { along_columns: true, first: 0, sizes }), ..Self::NONE }
     }
 
-    /// The file also holds `to_file` of each value, which `to_hub` undoes.
+    /// Adds an elementwise function: the GGUF file holds `to_file` of each value, which `to_hub` undoes.
     #[must_use]
     pub fn mapped(self, to_file: fn(f32) -> f32, to_hub: fn(f32) -> f32) -> Self {
         Self { functions: Some([to_file, to_hub]), ..self }
     }
 
-    /// A tensor from the other format, as `format` holds it.
+    /// Converts `values`, read from the other format, to what `format` holds.
     pub(crate) fn apply(self, mut values: Values, format: Format) -> Values {
         if let Some([to_file, to_hub]) = self.functions {
             let function = if format == Format::Gguf { to_file } else { to_hub };

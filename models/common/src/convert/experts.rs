@@ -1,4 +1,5 @@
-//! A layer's experts: three stacks in a GGUF file, and on the hub either two or a matrix for each.
+//! The layouts of a layer's experts. A GGUF file has three stacks (gate, up and down), each `[experts, out, in]`. A hub
+//! checkpoint has either two, with gate and up fused, or separate matrices for each expert.
 
 use super::{Named, Values};
 
@@ -15,7 +16,8 @@ fn apart(layer: &str, expert: usize, which: &str) -> String {
     format!("{layer}.mlp.experts.{expert}.{which}.weight")
 }
 
-/// Makes three stacks of a layer's experts, from any layout. `fused` is the architecture's own.
+/// Rearranges a layer's experts from any layout into gate, up and down stacks. `fused` has the architecture's own names
+/// for the two fused stacks.
 pub fn stack(tensors: &mut Named, layer: &str, fused: Option<[&str; 2]>) {
     for [gate_up, down] in fused.into_iter().chain([FUSED_EXPERTS]) {
         if let Some(both) = tensors.remove(&format!("{layer}.{gate_up}")) {
@@ -35,7 +37,7 @@ pub fn stack(tensors: &mut Named, layer: &str, fused: Option<[&str; 2]>) {
     }
 }
 
-/// From a layer's three stacks, if it has experts, to the `fused` two, or else to a matrix for each expert.
+/// Rearranges a layer's three stacks, if it has experts, into the `fused` two, or else into matrices for each expert.
 pub fn unstack(tensors: &mut Named, layer: &str, fused: Option<[&str; 2]>) {
     let [Some(gate), Some(up), Some(down)] = PROJECTIONS.map(|which| tensors.remove(&stacked(layer, which))) else {
         return;

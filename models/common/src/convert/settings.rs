@@ -1,4 +1,4 @@
-//! Writing what [`Metadata`](crate::gguf::Metadata) reads.
+//! Writing an architecture's GGUF metadata, which [`Metadata`](crate::gguf::Metadata) reads.
 
 use burn_moe_checkpoint::Setting;
 
@@ -14,7 +14,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Those that every decoder has.
+    /// Starts the metadata of `architecture` with the settings that every decoder has.
     pub fn new(architecture: &str, decoder: &DecoderConfig) -> Self {
         let entries = vec![("general.architecture".to_owned(), Setting::from(architecture))];
         let mut settings =
@@ -27,12 +27,12 @@ impl Settings {
         settings
     }
 
-    /// Adds one.
+    /// Adds the setting `{architecture}.{key}`.
     pub fn set(&mut self, key: &str, value: impl Into<Setting>) {
         self.entries.push((format!("{}.{key}", self.architecture), value.into()));
     }
 
-    /// Adds those of grouped-query attention.
+    /// Adds the head counts, head widths and RoPE settings of grouped-query attention.
     pub fn add_attention(&mut self, attention: &AttentionConfig) {
         self.set("attention.head_count", attention.num_attention_heads);
         self.set("attention.head_count_kv", attention.num_key_value_heads);

@@ -10,9 +10,9 @@ use rayon::prelude::*;
 /// One row of a tensor.
 #[derive(Clone, Debug)]
 pub enum Row {
-    /// Its values.
+    /// The row's values as F32, dequantised if need be.
     Floats(Vec<f32>),
-    /// Its stored bytes, which are in the encoding that was asked for.
+    /// The row's stored bytes, which are in the encoding that was asked for.
     Encoded(Vec<u8>),
 }
 
@@ -22,12 +22,12 @@ type Read = Arc<dyn Fn(usize, Option<Encoding>) -> Row + Send + Sync>;
 pub struct Reader(Read);
 
 impl Reader {
-    /// A row, left as it is if it is stored in the `wanted` encoding.
+    /// Reads a row: its stored bytes if they are in the `wanted` encoding, and otherwise F32 values.
     pub fn row(&self, row: usize, wanted: Encoding) -> Row {
         (self.0)(row, Some(wanted))
     }
 
-    /// A row's values.
+    /// Reads a row as F32, dequantising it if need be.
     pub fn floats(&self, row: usize) -> Vec<f32> {
         let Row::Floats(values) = (self.0)(row, None) else { unreachable!("no encoding was asked for") };
         values
@@ -63,22 +63,22 @@ impl Values {
         Self { shape, open: Arc::new(move || Arc::clone(&read)) }
     }
 
-    /// Its shape, row-major.
+    /// The tensor's shape, row-major.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// The length of a row.
+    /// The length of a row: the last axis, which is a weight matrix's input width.
     pub fn depth(&self) -> usize {
         self.shape[self.shape.len() - 1]
     }
 
-    /// The number of rows.
+    /// The number of rows: the product of all axes but the last.
     pub fn rows(&self) -> usize {
         self.shape[..self.shape.len() - 1].iter().product()
     }
 
-    /// Prepares to read it. Only a tensor that was [`transposed`](Self::transposed) is held in memory.
+    /// Opens the tensor for reading by rows. Only one that was [`transposed`](Self::transposed) is held in memory.
     pub fn open(&self) -> Reader {
         Reader((self.open)())
     }
@@ -95,7 +95,8 @@ impl Values {
         reshaped
     }
 
-    /// A tensor whose each row is the part, and the row of it, that `locate` names.
+    /// A tensor of `shape` gathered from the rows of `parts`. `locate` maps each of its rows to
+    /// `(part, row of that part)`.
     pub(crate) fn gather(
         parts: Vec<Self>,
         shape: Vec<usize>,
@@ -118,13 +119,13 @@ impl Values {
         })
     }
 
-    /// `[matrices, rows in each, depth]`.
+    /// The shape as a stack of matrices: `[matrices, rows in each, depth]`.
     fn as_stack(&self) -> [usize; 3] {
         let out = self.shape.iter().rev().nth(1).copied().unwrap_or(1);
         [self.rows() / out, out, self.depth()]
     }
 
-    /// A stack of matrices of one shape.
+    /// Stacks matrices of one shape `[out, in]` into `[matrices, out, in]`.
     pub(crate) fn stack(matrices: Vec<Self>) -> Self {
         let (count, out, depth) = (matrices.len(), matrices[0].rows(), matrices[0].depth());
         Self::gather(matrices, vec![count, out, depth], move |row| (row / out, row % out))
@@ -136,7 +137,7 @@ impl Values {
         Self::gather(vec![self.clone()], vec![out, depth], move |row| (0, index * out + row))
     }
 
-    /// These rows of each matrix of a stack.
+    /// Slices `rows` out of each matrix of a stack, giving `[matrices, rows.len(), in]`.
     #[must_use]
     pub fn part(&self, rows: Range<usize>) -> Self {
         let ([count, out, depth], first, taken) = (self.as_stack(), rows.start, rows.len());
@@ -144,7 +145,8 @@ impl Values {
         Self::gather(vec![self.clone()], vec![count, taken, depth], locate)
     }
 
-    /// Each matrix of a stack, followed by the rows of its counterpart in `other`.
+    /// Concatenates two stacks along their rows: `[matrices, a, in]` and `[matrices, b, in]` give
+    /// `[matrices, a + b, in]`.
     #[must_use]
     pub fn above(self, other: Self) -> Self {
         let ([count, upper, depth], [_, lower, _]) = (self.as_stack(), other.as_stack());
@@ -154,7 +156,7 @@ impl Values {
         })
     }
 
-    /// Each matrix of a stack, transposed.
+    /// Transposes each matrix of a stack: `[matrices, out, in]` gives `[matrices, in, out]`.
     #[must_use]
     pub fn transposed(self) -> Self {
         let [count, out, depth] = self.as_stack();

@@ -1,17 +1,17 @@
-//! The integer matrices of GPTQ, AWQ and compressed-tensors, which differ only in where each number lies.
+//! The integer-quantised matrices of GPTQ, AWQ and compressed-tensors, which differ only in where each number lies. A
+//! weight dequantises to `(code - zero point) * scale`, with a zero point and a scale for each group of columns.
 
 use burn_moe_rocm::{IntegerRow, Integers};
 use bytes::Bytes;
 
 use super::matrix::Floats;
 
-/// A table of small unsigned numbers, packed into 32-bit words from their low bits up.
+/// A table of 4-bit or 8-bit codes or zero points, packed into 32-bit words from their low bits up.
 #[derive(Clone, Debug)]
 pub struct Fields {
     pub bytes: Bytes,
     pub bits: usize,
-    /// The words from one place to the next along the table's two axes, which are a matrix's rows and then its
-    /// columns or groups.
+    /// The strides of the table's two axes, in words. The axes are a matrix's rows, and then its columns or groups.
     pub strides: [usize; 2],
     pub along: Along,
 }
@@ -21,12 +21,13 @@ pub struct Fields {
 pub enum Along {
     Rows,
     Columns,
-    /// Rows, with the even ones of a word before the odd ones.
+    /// Rows in AWQ's order: the even ones of a word come before the odd ones.
     AwqRows,
 }
 
 impl Fields {
-    /// Adds `offset` to every number of a word at once, as GPTQ's writers subtract it: a borrow crosses numbers.
+    /// Unpacks a row into `out`. It adds `offset` to every number of a word at once, as GPTQ's writers subtract it: a
+    /// borrow crosses numbers.
     fn read_row(&self, row: usize, offset: u8, out: &mut [u8]) {
         let (per_word, mask, words) = (32 / self.bits, u8::MAX >> (8 - self.bits), self.bytes.as_chunks().0);
         let ([down, across], offsets) = (self.strides, u32::MAX / u32::from(mask) * u32::from(offset));
@@ -49,19 +50,20 @@ impl Fields {
 #[derive(Clone, Debug)]
 pub struct IntegerMatrix {
     pub codes: Fields,
-    /// With what to add to each.
+    /// The zero points, `[out, groups]`, and the offset to add to each. `None` for symmetric quantisation, whose zero
+    /// point is `2^(bits - 1)`.
     pub zeros: Option<(Fields, u8)>,
     pub scales: Floats,
     pub scale_strides: [usize; 2],
     /// Columns in a group, and groups in a row.
     pub group: usize,
     pub groups: usize,
-    /// Each column's group, unless they are in order.
+    /// Each column's group (`g_idx`), or `None` if the groups are consecutive columns.
     pub shuffle: Option<Vec<u16>>,
 }
 
 impl IntegerMatrix {
-    /// Its format, but for whether it is shuffled: any matrix can join a stack that is.
+    /// The matrix's integer format, leaving out whether it is shuffled: any matrix can join a stack that is.
     pub fn format(&self) -> Integers {
         Integers::new(self.codes.bits, self.group, self.scales.dtype).with_zeros(self.zeros.is_some())
     }
@@ -84,7 +86,7 @@ impl IntegerMatrix {
         }
     }
 
-    /// For any size of group, also those that cannot stay packed.
+    /// Dequantises a row to F32. This takes any group size, also those that cannot stay packed.
     pub fn expand_row(&self, row: usize, out: &mut [f32]) {
         let (mut codes, mut scales) = (vec![0; out.len()], vec![0.0; self.groups]);
         let mut zeros = vec![1 << (self.codes.bits - 1); self.groups];

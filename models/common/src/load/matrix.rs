@@ -11,10 +11,10 @@ use half::{bf16, f16};
 use super::integers::IntegerMatrix;
 use super::quantization_config::Mx;
 
-/// Values that share a scale in the microscaling formats.
+/// The number of values that share a scale in the microscaling (MX) formats.
 pub const MX_BLOCK: usize = 32;
 
-/// The elements of a plain tensor, which need not be aligned.
+/// The bytes of an unquantised F32, F16 or BF16 tensor, which need not be aligned.
 #[derive(Clone, Debug)]
 pub struct Floats {
     pub dtype: DType,
@@ -41,7 +41,7 @@ impl Floats {
     }
 }
 
-/// A stack counts as one matrix of all its rows.
+/// A stored matrix, `[rows, depth]`. A stack of experts counts as one matrix of all its rows.
 #[derive(Clone, Debug)]
 pub struct Matrix {
     pub rows: usize,
@@ -52,16 +52,16 @@ pub struct Matrix {
 #[derive(Clone, Debug)]
 pub enum Data {
     Plain(Floats),
-    /// GGML's.
+    /// Quantised blocks of a GGML type such as Q4_K, as a GGUF file stores them.
     Blocks(Encoding, Bytes),
     Integers(IntegerMatrix),
-    /// Codes packed along each row from the low bits up, and an exponent for each [`MX_BLOCK`].
+    /// MXFP4 or MXFP6: codes packed along each row from the low bits up, and an E8M0 scale for each [`MX_BLOCK`].
     Mx {
         element: Mx,
         codes: Bytes,
         exponents: Bytes,
     },
-    /// E4M3 codes, and a scale for each block of these rows and columns.
+    /// Block-scaled FP8: E4M3 codes, and a scale for each `block` of `[rows, columns]`.
     Fp8 {
         codes: Bytes,
         scales: Floats,
@@ -70,7 +70,7 @@ pub enum Data {
 }
 
 impl Matrix {
-    /// The encoding that can hold it as it is.
+    /// The encoding that can hold the matrix as it is stored. `None` for MXFP6 and FP8, which must be dequantised.
     pub fn encoding(&self) -> Option<Encoding> {
         match &self.data {
             Data::Plain(floats) => Encoding::of(floats.dtype),
@@ -81,7 +81,7 @@ impl Matrix {
         }
     }
 
-    /// The name of its encoding.
+    /// The name of the stored format, such as `MXFP6_E2M3` or `FP8_E4M3`.
     pub fn name(&self) -> String {
         match (self.encoding(), &self.data) {
             (Some(encoding), _) => encoding.to_string(),
@@ -113,6 +113,7 @@ impl Matrix {
         }
     }
 
+    /// Writes a row to `out` as `depth` F32 values, dequantising it if need be.
     pub fn expand_row(&self, row: usize, out: &mut [f32]) {
         match &self.data {
             Data::Plain(floats) => out.iter_mut().zip(row * self.depth..).for_each(|(out, at)| *out = floats.at(at)),
@@ -153,7 +154,8 @@ fn power_of_two(exponent: i32) -> f32 {
     f64::from_bits(((exponent + 1023) as u64) << 52) as f32
 }
 
-/// A sign, an exponent and a mantissa in the low bits of `code`, with subnormals and the usual bias.
+/// Decodes an FP6 or FP8 number: a sign, an exponent and a mantissa in the low bits of `code`, with
+/// subnormals and the usual bias.
 fn small_float(code: u8, exponent_bits: u8, mantissa_bits: u8) -> f32 {
     let (exponent, mantissa) = (code >> mantissa_bits & ((1 << exponent_bits) - 1), code & ((1 << mantissa_bits) - 1));
     let bias = (1 << (exponent_bits - 1)) - 1 + i32::from(mantissa_bits);

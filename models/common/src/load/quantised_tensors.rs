@@ -1,5 +1,5 @@
-//! The tensors that each tool stores a quantised module in. `P` is the number of codes in a 32-bit word,
-//! and `G` that of groups in a row.
+//! The tensors in which GPTQ, AWQ, compressed-tensors, Quark and FP8 checkpoints store a quantised module. In the
+//! shapes below, `P` is the number of codes in a 32-bit word, and `G` that of groups in a row.
 
 use burn_moe_checkpoint::Element;
 
@@ -56,7 +56,7 @@ impl Tensors<'_> {
         }
     }
 
-    /// `qweight [in/P, out]`, `qzeros [G, out/P]`, `scales [G, out]` and `g_idx [in]`.
+    /// Reads a GPTQ module: `qweight [in/P, out]`, `qzeros [G, out/P]`, `scales [G, out]` and `g_idx [in]`.
     fn gptq(&mut self, module: &str, [out, depth]: [usize; 2], zero_offset: Option<u8>) -> Result<Data> {
         let at = |part| format!("{module}.{part}");
         let (bits, [group, groups]) = (self.bits(&at("qweight"), 0, depth)?, self.groups(&at("scales"), 0, depth)?);
@@ -75,7 +75,7 @@ impl Tensors<'_> {
         }))
     }
 
-    /// `qweight [in, out/8]`, `qzeros [G, out/8]` and `scales [G, out]`.
+    /// Reads an AWQ module: `qweight [in, out/8]`, `qzeros [G, out/8]` and `scales [G, out]`.
     fn awq(&mut self, module: &str, [out, depth]: [usize; 2]) -> Result<Data> {
         let at = |part| format!("{module}.{part}");
         let [group, groups] = self.groups(&at("scales"), 0, depth)?;
@@ -90,8 +90,8 @@ impl Tensors<'_> {
         }))
     }
 
-    /// `weight_packed [out, in/P]`, `weight_scale [out, G]`, and perhaps `weight_zero_point [out/P, G]` and
-    /// `weight_g_idx [in]`.
+    /// Reads a compressed-tensors module: `weight_packed [out, in/P]`, `weight_scale [out, G]`, and perhaps
+    /// `weight_zero_point [out/P, G]` and `weight_g_idx [in]`.
     fn compressed_tensors(&mut self, module: &str, [out, depth]: [usize; 2]) -> Result<Data> {
         let at = |part| format!("{module}.weight_{part}");
         let (bits, [group, groups]) = (self.bits(&at("packed"), 1, depth)?, self.groups(&at("scale"), 1, depth)?);
@@ -155,7 +155,8 @@ impl Tensors<'_> {
         Ok([group, groups])
     }
 
-    /// A packed table of `shape`, which is stored transposed or not.
+    /// Reads an I32 tensor of packed codes or zero points, which is stored transposed or not. `shape` is the
+    /// table's once unpacked.
     fn fields(
         &mut self,
         name: &str,
@@ -170,7 +171,7 @@ impl Tensors<'_> {
         Ok(Fields { bytes: self.bytes(name, Element::I32, &stored)?, bits, strides, along })
     }
 
-    /// Each column's group, unless that is not stored or they are in order.
+    /// Reads `g_idx`, the group of each column. `None` if it is not stored, or if the groups are consecutive columns.
     fn shuffle(&mut self, name: &str, depth: usize, [group, groups]: [usize; 2]) -> Result<Option<Vec<u16>>> {
         if !self.has(name) && !self.quantization.as_ref().is_some_and(|quantization| quantization.shuffled) {
             return Ok(None);

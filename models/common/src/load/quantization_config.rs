@@ -1,5 +1,5 @@
-//! `quantization_config`. Which modules are quantised is decided by the tensors that are there, since each
-//! tool matches its list of exclusions by other rules; this holds what the tensors do not tell.
+//! Reading `quantization_config` in `config.json`. Which modules are quantised is decided by the tensors that are
+//! there, since each tool matches its list of exclusions by other rules; this holds what the tensors do not tell.
 
 use serde_json::Value;
 
@@ -9,30 +9,32 @@ use crate::{Error, Result};
 #[derive(Clone, Debug)]
 pub struct Quantization {
     pub method: Method,
-    /// The group sizes that it names.
+    /// The group sizes that the configuration names, in columns.
     pub groups: Vec<usize>,
-    /// Whether it declares quantised activations or caches too.
+    /// Whether the configuration also declares quantised activations or a quantised KV cache.
     pub activations: bool,
-    /// Whether every module must have zero points, and a table of groups.
+    /// Whether every compressed-tensors module must have zero points (asymmetric quantisation).
     pub zeros: bool,
+    /// Whether every module must have a `g_idx`, as with activation ordering (`desc_act` or `actorder`).
     pub shuffled: bool,
 }
 
 #[derive(Clone, Debug)]
 pub enum Method {
-    /// `zero_offset` is what a stored zero lacks. Symmetric files disagree on that, so their zeros are not read.
+    /// GPTQ. `zero_offset` is added to each stored zero point: 1, or 0 in `gptq_v2`. Symmetric files disagree on that,
+    /// so their zero points are not read.
     Gptq {
         symmetric: bool,
         zero_offset: u8,
     },
     Awq,
     CompressedTensors,
-    /// The type of the modules that each pattern matches, and of all others.
+    /// Quark's microscaling formats: the element type of the modules that each pattern matches, and of all others.
     Quark {
         patterns: Vec<(glob::Pattern, Mx)>,
         others: Mx,
     },
-    /// The rows and columns of a block.
+    /// Block-scaled FP8, with the `[rows, columns]` of a block that shares a scale.
     Fp8([usize; 2]),
 }
 
@@ -40,7 +42,7 @@ pub enum Method {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mx {
     Fp4,
-    /// With this many bits of exponent.
+    /// FP6 with this many bits of exponent: E2M3 or E3M2.
     Fp6(u8),
 }
 

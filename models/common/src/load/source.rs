@@ -13,20 +13,20 @@ pub type RowMap = Box<dyn Fn(usize) -> usize + Send + Sync>;
 
 /// The checked bytes of one weight.
 pub struct Source {
-    /// Several with equal shapes if experts are stored apart, and none if the weight is zeros.
+    /// The stored matrices: several with equal shapes if experts are stored apart, and none if the weight is zeros.
     pub pieces: Vec<Matrix>,
     /// The name and shape of each piece.
     pub stored: Vec<(String, Vec<usize>)>,
-    /// `[experts, out, in]`.
+    /// The weight's shape, `[experts, out, in]`.
     pub shape: [usize; 3],
-    /// The stored row of each of its own, unless they are the same.
+    /// Maps each of the weight's rows to its stored row. `None` if they are the same.
     pub rows: Option<RowMap>,
     /// Whether each expert is stored as `[in, out]`. `rows` then maps those rows.
     pub transposed: bool,
 }
 
 impl Source {
-    /// The encoding that can hold it as it is stored, if there is one.
+    /// The encoding that can hold the weight as it is stored, without dequantising, if there is one.
     pub fn encoding(&self) -> Option<Encoding> {
         let first = self.pieces.first()?.encoding()?;
         let encoding = match first {
@@ -40,7 +40,7 @@ impl Source {
         (uniform && fits).then_some(encoding)
     }
 
-    /// The names of its pieces' encodings.
+    /// The names of the pieces' encodings, joined by `+`.
     pub fn name(&self) -> String {
         let mut names: Vec<_> = self.pieces.iter().map(Matrix::name).collect();
         names.sort();
@@ -48,7 +48,7 @@ impl Source {
         names.join("+")
     }
 
-    /// The mapped file's own bytes, if they are one whole tensor, plain and aligned or of GGML's blocks.
+    /// The mapped file's own bytes, with no copy, if they are one whole tensor: aligned floats, or GGML blocks.
     pub fn in_place(&self) -> Option<Bytes> {
         let bytes = match self.pieces.as_slice() {
             [Matrix { data: Data::Plain(it), .. }] if it.bytes.as_ptr().addr().is_multiple_of(it.dtype.size()) => {
@@ -60,7 +60,8 @@ impl Source {
         (self.rows.is_none() && !self.transposed).then(|| Bytes::from_shared(bytes.clone(), AllocationProperty::Other))
     }
 
-    /// Its values in `encoding`, which is a plain one or its own, as a flat tensor.
+    /// Reads the weight as a flat tensor in `encoding`: F32, F16 or BF16, dequantising if need be, or else the weight's
+    /// own quantised encoding, as packed I32 words.
     pub fn read(&self, encoding: Encoding) -> TensorData {
         let count = self.shape.iter().product::<usize>();
         let as_stored = self.encoding() == Some(encoding) && !self.transposed;
@@ -73,7 +74,7 @@ impl Source {
         }
     }
 
-    /// One row: as it is stored if that is the `wanted` encoding, and otherwise expanded.
+    /// Reads one row: as it is stored if that is the `wanted` encoding, and otherwise dequantised to F32.
     pub fn row(&self, row: usize, wanted: Option<Encoding>) -> Row {
         let (piece, row) = self.locate(row);
         if wanted.is_some() && wanted == piece.encoding() && !matches!(piece.data, Data::Integers(_)) {
@@ -117,7 +118,8 @@ impl Source {
         })
     }
 
-    /// Copies the rows if they are `as_stored`, and otherwise expands and rounds them.
+    /// The weight as floats of type `E`. Copies the rows if they are `as_stored`, and otherwise dequantises them to
+    /// F32 and rounds them.
     fn plain<E: bytemuck::Pod + Send + Sync>(&self, as_stored: bool, round: fn(f32) -> E) -> Vec<E> {
         let ([experts, out, depth], length) = (self.shape, self.pieces[0].depth);
         let mut values = vec![E::zeroed(); experts * out * depth];

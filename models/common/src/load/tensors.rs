@@ -14,7 +14,7 @@ use crate::{Error, Result};
 pub struct Tensors<'a> {
     pub checkpoint: &'a Checkpoint,
     pub quantization: Option<Quantization>,
-    /// How many were left out on purpose.
+    /// How many tensors were left out on purpose, by [`skip`](Self::skip).
     pub skipped: usize,
     seen: BTreeSet<String>,
 }
@@ -23,7 +23,7 @@ impl<'a> Tensors<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
         let quantization = Quantization::from_json(checkpoint.config());
         let quantization = quantization.map_err(|error| error.in_file(&checkpoint.config_file()))?;
-        // The scales of a quantised cache, which runs unquantised.
+        // The scales of a quantised KV cache are ignored, since the cache is not quantised here.
         let of_cache = |name: &&str| {
             let kind = name.rsplit_once(".self_attn.").and_then(|(_, last)| last.split_once('_'));
             matches!(kind, Some(("q" | "k" | "v" | "prob", "scale" | "zero_point" | "output_scale")))
@@ -43,7 +43,7 @@ impl<'a> Tensors<'a> {
         self.skipped += self.seen.len() - before;
     }
 
-    /// A tensor that may be absent, unchecked.
+    /// Takes a tensor that may be absent, without checking its dtype or shape.
     pub fn optional(&mut self, name: &str) -> Option<&'a StoredTensor> {
         let tensor = self.checkpoint.tensor(name)?;
         self.seen.insert(name.to_owned());
@@ -85,7 +85,8 @@ impl<'a> Tensors<'a> {
         self.shaped(name, shape).map(|_| floats)
     }
 
-    /// A tensor as a matrix of its last axis, from whichever tensors hold it.
+    /// Takes the weight `name` as a matrix whose rows are its last axis. It may be stored as floats, as GGML blocks, or
+    /// as the several tensors of a quantised module.
     pub fn matrix(&mut self, name: &str, shape: &[usize]) -> Result<Matrix> {
         let depth = shape[shape.len() - 1];
         let rows = shape[..shape.len() - 1].iter().product();
@@ -103,7 +104,8 @@ impl<'a> Tensors<'a> {
         Ok(Matrix { rows, depth, data })
     }
 
-    /// A bias, a scale or a further layer would change the result, so none is dropped in silence.
+    /// Fails if any tensor was neither taken nor skipped. A bias, a scale or a further layer would change the result,
+    /// so none is dropped in silence.
     pub fn check_all_used(&self) -> Result<()> {
         let mut unused = self.checkpoint.names().filter(|name| !self.seen.contains(*name));
         let Some(first) = unused.next() else { return Ok(()) };

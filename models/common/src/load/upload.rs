@@ -11,7 +11,7 @@ use super::Plan;
 use super::source::Source;
 use crate::{Error, Result};
 
-/// A parameter that is read and uploaded when it is first used.
+/// A float parameter that is read and uploaded when it is first used.
 pub fn floats<const D: usize>(
     shape: [usize; D],
     dtype: DType,
@@ -31,7 +31,7 @@ pub fn floats<const D: usize>(
     Param::uninitialized(ParamId::new(), upload, device.clone(), false, shape.into())
 }
 
-/// The same for the words of a packed weight.
+/// The `count` I32 words of a quantised weight, as a parameter that is read and uploaded when it is first used.
 pub fn words(
     count: usize,
     device: &Device,
@@ -46,13 +46,14 @@ pub fn words(
 /// Fills each parameter while the one before is being copied, so that the host holds no more than two.
 struct Upload<'a, F> {
     unfilled: &'a [ParamId],
-    /// Waits for the last one. Only a read tells whether its allocation failed.
+    /// Waits for the latest upload, and returns its error. Only a read tells whether its allocation failed.
     pending: Option<Box<dyn FnOnce() -> Option<String>>>,
-    /// The bytes that have arrived, and those of the last.
+    /// The bytes that are known to be on the device.
     arrived: u64,
+    /// The bytes of the latest upload.
     last: u64,
     failure: Option<String>,
-    /// Is told the bytes of each parameter as it is filled, and says whether to go on.
+    /// The progress callback: it is given the bytes of each parameter as it is filled, and says whether to go on.
     filled: F,
     stopped: bool,
 }
@@ -99,14 +100,14 @@ impl<F: FnMut(u64) -> bool> ModuleVisitor for Upload<'_, F> {
 }
 
 impl Plan {
-    /// Fills the parameters of the model that this is the plan of, unless it does not fit.
-    /// The plan's notes are said through `tracing`.
+    /// Reads the weights of `model`, which was built with this plan, and uploads them. Fails if they do not fit. The
+    /// plan's notes are logged through `tracing`.
     pub fn upload(&self, model: &impl Module) -> Result<()> {
         self.upload_while(model, |_| true).map(|_| ())
     }
 
-    /// The same, for as long as `go_on` says so. It is given the bytes filled so far, which end at
-    /// [`weight_bytes`](Self::weight_bytes). Returns whether it always did.
+    /// Uploads the weights as [`upload`](Self::upload) does, until `go_on` returns false. `go_on` is given the bytes
+    /// filled so far, which end at [`weight_bytes`](Self::weight_bytes). Returns whether it always returned true.
     pub fn upload_while(&self, model: &impl Module, mut go_on: impl FnMut(u64) -> bool) -> Result<bool> {
         self.memory.check()?;
         self.notes.iter().for_each(|note| tracing::warn!("{note}"));
