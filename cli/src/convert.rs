@@ -50,7 +50,8 @@ impl Convert {
         });
         bar.finish_and_clear();
         let converted = converted?;
-        let (out, size) = (self.out.display(), ByteSize(converted.bytes));
+        let out = self.out.display();
+        let size = ByteSize(converted.bytes);
         Ok(writeln!(std::io::stdout(), "{out}: {} tensors, {size}", converted.tensors)?)
     }
 }

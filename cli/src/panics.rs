@@ -11,7 +11,8 @@ thread_local! {
 
 /// Runs `work` on the main thread, where a panic is shown only if nothing catches it, or under `RUST_BACKTRACE`.
 pub fn as_errors(work: impl FnOnce() -> Result<()> + UnwindSafe) -> Result<()> {
-    let (usual, main) = (panic::take_hook(), std::thread::current().id());
+    let usual = panic::take_hook();
+    let main = std::thread::current().id();
     let shown = std::env::var_os("RUST_BACKTRACE").is_some_and(|level| level != "0");
     panic::set_hook(Box::new(move |info| {
         LAST.set(burn_moe_checkpoint::one_line(info));

@@ -70,7 +70,9 @@ fn q8_0(block: &[f32], out: &mut Vec<u8>) {
 fn mxfp4(block: &[f32], out: &mut Vec<u8>) {
     const LEVELS: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
     let rounded = |exponent: u32| {
-        let (scale, mut codes, mut error) = (f32::from_bits(exponent << 23), [0u8; SHORT], 0.0f32);
+        let scale = f32::from_bits(exponent << 23);
+        let mut codes = [0u8; SHORT];
+        let mut error = 0.0f32;
         for (code, value) in codes.iter_mut().zip(block) {
             let size = value.abs() / scale;
             let level = (1..LEVELS.len()).filter(|&upper| size > (LEVELS[upper - 1] + LEVELS[upper]) / 2.0).count();

@@ -138,7 +138,8 @@ struct Mix {
 
 impl Mix {
     fn encoding(&self, name: &str, values: &Values) -> Encoding {
-        let (usual, is_mixed) = (self.kind.facts().1, matches!(self.kind, WeightType::Q4KM | WeightType::Q5KM));
+        let usual = self.kind.facts().1;
+        let is_mixed = matches!(self.kind, WeightType::Q4KM | WeightType::Q5KM);
         let role = name.rsplit('.').nth(1).unwrap_or(name);
         if values.shape().len() == 1 || matches!(role, "ffn_gate_inp" | "ssm_conv1d") {
             return Encoding::F32;

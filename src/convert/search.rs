@@ -160,14 +160,16 @@ impl<const N: usize, const LEN: usize> Groups<N, LEN> {
     /// The best grids whose multiples are within `range`. Rounding a multiple moves the codes, so its neighbours are
     /// tried too.
     pub fn search_nested(&self, range: [i8; 2]) -> Nested<N> {
-        let (ideal, [least, most]) = (self.search().map(|grid| [grid.scale, -grid.offset]), range.map(f32::from));
+        let ideal = self.search().map(|grid| [grid.scale, -grid.offset]);
+        let [least, most] = range.map(f32::from);
         let factors =
             [0usize, 1].map(|which| f16::from_f32(largest(ideal.map(|it| it[which])) / largest([least, most])));
         let [of_scales, of_offsets] = factors.map(f16::to_f32);
         let grid = |[scale, offset]: [f32; 2]| Grid { scale: scale * of_scales, offset: -offset * of_offsets };
         let rounded = ideal.map(|[scale, offset]| [ratio(scale, of_scales).round(), ratio(offset, of_offsets).round()]);
 
-        let (mut best, steps) = ([(f32::INFINITY, [0.0f32; 2]); N], [0.0f32, -1.0, 1.0]);
+        let mut best = [(f32::INFINITY, [0.0f32; 2]); N];
+        let steps = [0.0f32, -1.0, 1.0];
         for &offset_step in steps.iter().take(if self.has_offset() { 3 } else { 1 }) {
             for scale_step in steps {
                 let tried = rounded.map(|[scale, offset]| {

@@ -17,7 +17,8 @@ const SPLITTING_FLAGS: [&str; 3] = ["lstrip", "rstrip", "single_word"];
 
 /// Adds the tokenizer of `folder`, whose `config.json` is `config`.
 pub fn add(metadata: &mut Metadata, folder: &Path, config: &Value, notes: &mut Vec<String>) -> Result<()> {
-    let (tokenizer, file) = (Tokenizer::load(folder)?, folder.join("tokenizer.json"));
+    let tokenizer = Tokenizer::load(folder)?;
+    let file = folder.join("tokenizer.json");
     let json: Value = read_json(&file)?;
     let refuse = |what: &str| Error::Convert(format!("{}: GGUF cannot hold {what}", file.display()));
     if let Some(template) = tokenizer.chat_template() {

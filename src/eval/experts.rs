@@ -42,7 +42,8 @@ impl ExpertUse {
 impl LayerUse {
     /// Each expert's count over the mean count, so that 1 is an even share.
     pub fn loads(&self) -> Vec<f64> {
-        let (total, experts) = (self.counts.iter().sum::<u64>().max(1) as f64, self.counts.len() as f64);
+        let total = self.counts.iter().sum::<u64>().max(1) as f64;
+        let experts = self.counts.len() as f64;
         self.counts.iter().map(|&count| count as f64 * experts / total).collect()
     }
 

@@ -20,7 +20,8 @@ pub(super) struct HeatMap<'a> {
 impl Display for HeatMap<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let experts = self.layers.iter().map(|layer| layer.counts.len()).max().unwrap_or(0);
-        let (cell, bottom) = ((1024 / experts.max(1)).clamp(4, 32), TOP + ROW * self.layers.len());
+        let cell = (1024 / experts.max(1)).clamp(4, 32);
+        let bottom = TOP + ROW * self.layers.len();
         let widest = (cell * experts).max(SWATCH * LEGEND.len()).max(8 * self.title.chars().count());
         let (width, height) = (LEFT + widest + 16, bottom + 80);
         let size = format!(r#"width="{width}" height="{height}" viewBox="0 0 {width} {height}""#);
@@ -58,7 +59,8 @@ impl HeatMap<'_> {
 fn legend(f: &mut Formatter<'_>, y: usize) -> fmt::Result {
     label(f, LEFT, y, "An expert's tokens, as a multiple of an even share")?;
     for (index, load) in LEGEND.into_iter().enumerate() {
-        let (x, name) = (LEFT + SWATCH * index, format!("{load}×"));
+        let x = LEFT + SWATCH * index;
+        let name = format!("{load}×");
         patch(f, [x, y + 8, SWATCH], load, &name)?;
         label(f, x, y + ROW + 22, name)?;
     }

@@ -62,15 +62,18 @@ pub fn check(file: &[u8]) -> Result<()> {
         2 | 3 => {}
         version => return Err(format!("GGUF version {version} is not supported; 2 and 3 are, in little-endian")),
     }
-    let (tensors, keys) = (cursor.count("tensors", MAX_TENSORS)?, cursor.count("keys", MAX_KEYS)?);
+    let tensors = cursor.count("tensors", MAX_TENSORS)?;
+    let keys = cursor.count("keys", MAX_KEYS)?;
 
-    let (mut seen, mut items) = (BTreeSet::new(), 0);
+    let mut seen = BTreeSet::new();
+    let mut items = 0;
     for _ in 0..keys {
         let key = cursor.text()?;
         if !seen.insert(key) {
             return Err(format!("the key {:?} is repeated", String::from_utf8_lossy(key)));
         }
-        let (mut kind, mut count) = (cursor.number(4)?, 1);
+        let mut kind = cursor.number(4)?;
+        let mut count = 1;
         if kind == ARRAY {
             (kind, count) = (cursor.number(4)?, cursor.count("items in an array", MAX_ITEMS - items)?);
             items += count;
@@ -78,7 +81,8 @@ pub fn check(file: &[u8]) -> Result<()> {
         cursor.values(kind, count)?;
     }
     for _ in 0..tensors {
-        let (name, rank) = (cursor.text()?, cursor.number(4)?);
+        let name = cursor.text()?;
+        let rank = cursor.number(4)?;
         if rank > MAX_RANK {
             return Err(format!("the tensor {:?} has {rank} dimensions", String::from_utf8_lossy(name)));
         }

@@ -53,7 +53,8 @@ fn read_file(path: &Path, tensors: &mut Tensors, mapped: &mut MappedFiles) -> Re
     }
 
     let data = bytes.slice(header.data_offset().min(bytes.len() as u64) as usize..);
-    let (mut entries, mut end) = (header.tensors().iter().collect::<Vec<_>>(), 0);
+    let mut entries = header.tensors().iter().collect::<Vec<_>>();
+    let mut end = 0;
     entries.sort_by_key(|entry| entry.offset);
     for entry in entries {
         let tensor = if entry.offset < end || !entry.offset.is_multiple_of(header.alignment()) {

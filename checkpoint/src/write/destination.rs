@@ -98,7 +98,8 @@ impl Destination {
     /// Gives what was written its final name.
     pub fn commit(self) -> Result<()> {
         // Something else may have taken the name meanwhile.
-        let (staged, mut old) = (self.staged(), replaced(&self.path, self.force, &self.protected)?);
+        let staged = self.staged();
+        let mut old = replaced(&self.path, self.force, &self.protected)?;
         if !self.path.is_dir() {
             return fs::rename(staged, &self.path).map_err(Error::io(&self.path));
         }

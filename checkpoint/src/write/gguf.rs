@@ -61,7 +61,8 @@ pub(super) fn layout(metadata: &[(String, Setting)], entries: &[Entry]) -> Resul
         header.text(key).setting(setting);
     }
 
-    let (mut sizes, mut offset) = (Vec::new(), 0u64);
+    let mut sizes = Vec::new();
+    let mut offset = 0u64;
     for Entry { name, element, shape } in entries {
         let fits = |(_, [elements, _]): &(u32, [usize; 2])| shape.last().unwrap_or(&1).is_multiple_of(*elements);
         let Some((id, [elements, bytes])) = identify(element).filter(fits) else {

@@ -6,7 +6,9 @@ use super::{Entry, Layout};
 use crate::Element;
 
 pub(super) fn layout(entries: &[Entry]) -> Result<Layout, String> {
-    let (mut header, mut sizes, mut offset) = (json!({ "__metadata__": { "format": "pt" } }), Vec::new(), 0);
+    let mut header = json!({ "__metadata__": { "format": "pt" } });
+    let mut sizes = Vec::new();
+    let mut offset = 0;
     for Entry { name, element, shape } in entries {
         let width: u64 = match element {
             Element::F32 | Element::I32 => 4,

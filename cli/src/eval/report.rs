@@ -45,7 +45,8 @@ impl Output {
 
     pub fn options(&self, model: &ModelOptions) -> EvalOptions {
         let mut options = EvalOptions::default();
-        (options.context, options.experts) = (model.context(), self.experts || self.experts_svg.is_some());
+        options.context = model.context();
+        options.experts = self.experts || self.experts_svg.is_some();
         options
     }
 
@@ -61,7 +62,8 @@ impl Output {
     }
 
     fn print(&self, report: &Report) -> std::io::Result<()> {
-        let (mut out, experts) = (std::io::stdout().lock(), report.experts.as_ref().filter(|_| self.experts));
+        let mut out = std::io::stdout().lock();
+        let experts = report.experts.as_ref().filter(|_| self.experts);
         if self.json {
             let object = Object {
                 figures: &report.json,
@@ -96,7 +98,9 @@ fn table(out: &mut impl Write, layers: &[LayerUse]) -> std::io::Result<()> {
     }
     writeln!(out, "\nlayer  experts  unused  evenness    peak")?;
     for layer in layers {
-        let (index, experts, unused) = (layer.layer, layer.counts.len(), layer.unused());
+        let index = layer.layer;
+        let experts = layer.counts.len();
+        let unused = layer.unused();
         writeln!(out, "{index:>5}  {experts:>7}  {unused:>6}  {:>8.3}  {:>6.2}", layer.evenness(), layer.peak())?;
     }
     Ok(())

@@ -212,8 +212,8 @@ impl AttentionConfig {
         }
         let Stated { hidden_size, num_attention_heads: heads, num_key_value_heads, head_dim } = parse(config)?;
         check_size("num_attention_heads", heads)?;
-        let (shared, head_dim) =
-            (num_key_value_heads.unwrap_or(heads), head_dim.or(default_head_dim).unwrap_or(hidden_size / heads));
+        let shared = num_key_value_heads.unwrap_or(heads);
+        let head_dim = head_dim.or(default_head_dim).unwrap_or(hidden_size / heads);
         check_size("head_dim", head_dim)?;
         check(heads.is_multiple_of(shared), || {
             format!("num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({shared})")

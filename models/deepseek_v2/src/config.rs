@@ -81,7 +81,8 @@ impl Config {
             format!("qk_rope_head_dim ({}) is odd", attention.qk_rope_head_dim)
         })?;
 
-        let (experts, [groups, kept]) = (blocks.n_routed_experts, blocks.groups());
+        let experts = blocks.n_routed_experts;
+        let [groups, kept] = blocks.groups();
         check(experts.is_multiple_of(groups), || {
             format!("n_routed_experts ({experts}) is not a multiple of n_group ({groups})")
         })?;
@@ -98,7 +99,8 @@ impl Config {
     }
 
     pub fn frequencies(&self) -> Vec<f32> {
-        let (theta, rotated) = (self.rope_theta, self.attention.qk_rope_head_dim);
+        let theta = self.rope_theta;
+        let rotated = self.attention.qk_rope_head_dim;
         self.yarn.map_or_else(|| rotary_frequencies(theta, rotated), |yarn| yarn.frequencies(theta, rotated))
     }
 

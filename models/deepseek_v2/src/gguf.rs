@@ -103,7 +103,8 @@ impl Convertible for DeepSeekV2 {
 
     fn settings(json: &Value) -> Result<Settings> {
         let Config { decoder, attention, blocks, yarn, .. } = Config::from_json(json)?;
-        let (mut settings, rotated) = (Settings::new("deepseek2", &decoder), attention.qk_rope_head_dim);
+        let mut settings = Settings::new("deepseek2", &decoder);
+        let rotated = attention.qk_rope_head_dim;
         let grouped = json["topk_method"] == "group_limited_greedy";
         let of_groups = |key: &str| if grouped { parse::<usize>(&json[key]) } else { Ok(1) };
         let counts = [

@@ -21,7 +21,8 @@ pub struct Yarn {
 impl Yarn {
     /// Reads the settings from `rope_scaling`, or the newer `rope_parameters`. `None` if RoPE is not scaled.
     pub fn from_json(config: &Value) -> Result<Option<Self>> {
-        let (section, mut found) = (rope_section(config)?, None);
+        let section = rope_section(config)?;
+        let mut found = None;
         for key in ["type", "rope_type"].map(|key| format!("{section}.{key}")) {
             if setting(config, &key).is_some_and(|kind| kind != "default") {
                 require(config, &key, "yarn")?;

@@ -48,8 +48,8 @@ impl Convertible for GraniteMoe {
     }
 
     fn settings(config: &Value) -> Result<Settings> {
-        let (mut settings, own) =
-            (Settings::new("granitemoe", &DecoderConfig::from_json(config)?), Config::from_json(config)?);
+        let mut settings = Settings::new("granitemoe", &DecoderConfig::from_json(config)?);
+        let own = Config::from_json(config)?;
         settings.add_attention(&AttentionConfig::from_json(config, None)?);
         settings.set("feed_forward_length", own.intermediate_size);
         settings.set("expert_count", own.num_local_experts);

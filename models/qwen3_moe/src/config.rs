@@ -89,7 +89,8 @@ impl Config {
             require_whole_rotation(&config)?;
         }
 
-        let (decoder, layers) = (DecoderConfig::from_json(&config)?, parse::<Layers>(&config)?);
+        let decoder = DecoderConfig::from_json(&config)?;
+        let layers = parse::<Layers>(&config)?;
         layers.intermediate_size.map(|width| check_size("intermediate_size", width)).transpose()?;
         Ok(Self {
             attention: AttentionConfig::from_json(&config, if hybrid { Some(256) } else { (!moe).then_some(128) })?,
@@ -136,8 +137,9 @@ impl Layers {
 impl DeltaNetConfig {
     pub fn from_json(config: &Value) -> Result<Self> {
         let sizes: Self = parse(config)?;
-        let (keys, values, taps) =
-            (sizes.linear_num_key_heads, sizes.linear_num_value_heads, sizes.linear_conv_kernel_dim);
+        let keys = sizes.linear_num_key_heads;
+        let values = sizes.linear_num_value_heads;
+        let taps = sizes.linear_conv_kernel_dim;
         check_size("linear_num_value_heads", values)?;
         check_size("linear_key_head_dim", sizes.linear_key_head_dim)?;
         check_size("linear_value_head_dim", sizes.linear_value_head_dim)?;

@@ -59,7 +59,8 @@ pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
     gguf.add_attention(&mut config)?;
     loader.alias(&NAMES);
 
-    let (layers, blocks) = (parse(&config["num_hidden_layers"])?, gguf.size("block_count")?);
+    let layers = parse(&config["num_hidden_layers"])?;
+    let blocks = gguf.size("block_count")?;
     check_range("block_count", blocks, u16::MAX.into())?;
     (layers..blocks).for_each(|draft| loader.skip(&format!("blk.{draft}.")));
 
@@ -118,7 +119,8 @@ impl Convertible for Qwen3 {
     }
 
     fn settings(json: &Value) -> Result<Settings> {
-        let (config, moe) = (Config::from_json(json)?, is_moe(json));
+        let config = Config::from_json(json)?;
+        let moe = is_moe(json);
         let family = if config.delta_net.is_some() { "qwen35" } else { "qwen3" };
         let mut settings = Settings::new(&format!("{family}{}", if moe { "moe" } else { "" }), &config.decoder);
         settings.add_attention(&config.attention);

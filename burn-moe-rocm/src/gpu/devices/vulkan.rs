@@ -57,7 +57,8 @@ pub fn index_of(device: &Device) -> Option<usize> {
 impl Driver for Vulkan {
     fn gpus(&self) -> crate::Result<Vec<Gpu>> {
         let describe = |(index, (_, adapter)): (usize, &(Device, wgpu::Adapter))| {
-            let (info, queried) = (adapter.get_info(), query(adapter));
+            let info = adapter.get_info();
+            let queried = query(adapter);
             let is_old = queried.is_none_or(|queried| queried.version < vk::API_VERSION_1_2);
             Gpu {
                 api: Api::Vulkan,
@@ -113,7 +114,8 @@ struct Queried {
 fn query(adapter: &wgpu::Adapter) -> Option<Queried> {
     // SAFETY: the handles are only read, while the adapter lives.
     let raw = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
-    let (shared, capabilities) = (raw.shared_instance(), raw.physical_device_capabilities());
+    let shared = raw.shared_instance();
+    let capabilities = raw.physical_device_capabilities();
     let version = capabilities.properties().api_version.min(shared.instance_api_version());
     if version < vk::API_VERSION_1_1 {
         return None;
@@ -138,7 +140,8 @@ fn query(adapter: &wgpu::Adapter) -> Option<Queried> {
 /// Checks that a Vulkan device can run the kernels on activations of `dtype`, or says what it lacks.
 pub fn check(device: &CubeDevice, dtype: DType) -> Result<(), String> {
     let client = device.client();
-    let (properties, hardware) = (client.properties(), &client.properties().hardware);
+    let properties = client.properties();
+    let hardware = &properties.hardware;
     let stores = |dtype| properties.type_usage(element(dtype)).contains(TypeUsage::Buffer);
     let needs = [
         (dtype != DType::BF16, "activations in f32 or f16 on Vulkan"),

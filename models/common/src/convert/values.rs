@@ -140,7 +140,9 @@ impl Values {
     /// Slices `rows` out of each matrix of a stack, giving `[matrices, rows.len(), in]`.
     #[must_use]
     pub fn part(&self, rows: Range<usize>) -> Self {
-        let ([count, out, depth], first, taken) = (self.as_stack(), rows.start, rows.len());
+        let [count, out, depth] = self.as_stack();
+        let first = rows.start;
+        let taken = rows.len();
         let locate = move |row: usize| (0, row / taken * out + first + row % taken);
         Self::gather(vec![self.clone()], vec![count, taken, depth], locate)
     }
@@ -149,7 +151,8 @@ impl Values {
     /// `[matrices, a + b, in]`.
     #[must_use]
     pub fn above(self, other: Self) -> Self {
-        let ([count, upper, depth], [_, lower, _]) = (self.as_stack(), other.as_stack());
+        let [count, upper, depth] = self.as_stack();
+        let [_, lower, _] = other.as_stack();
         Self::gather(vec![self, other], vec![count, upper + lower, depth], move |row| {
             let (matrix, row) = (row / (upper + lower), row % (upper + lower));
             if row < upper { (0, matrix * upper + row) } else { (1, matrix * lower + row - upper) }

@@ -29,8 +29,11 @@ impl Fields {
     /// Unpacks a row into `out`. It adds `offset` to every number of a word at once, as GPTQ's writers subtract it: a
     /// borrow crosses numbers.
     fn read_row(&self, row: usize, offset: u8, out: &mut [u8]) {
-        let (per_word, mask, words) = (32 / self.bits, u8::MAX >> (8 - self.bits), self.bytes.as_chunks().0);
-        let ([down, across], offsets) = (self.strides, u32::MAX / u32::from(mask) * u32::from(offset));
+        let per_word = 32 / self.bits;
+        let mask = u8::MAX >> (8 - self.bits);
+        let words = self.bytes.as_chunks().0;
+        let [down, across] = self.strides;
+        let offsets = u32::MAX / u32::from(mask) * u32::from(offset);
         let word = |index: usize| u32::from_le_bytes(words[index]).wrapping_add(offsets);
         if self.along == Along::Columns {
             for (index, out) in out.chunks_mut(per_word).enumerate() {
@@ -88,7 +91,8 @@ impl IntegerMatrix {
 
     /// Dequantises a row to F32. This takes any group size, also those that cannot stay packed.
     pub fn expand_row(&self, row: usize, out: &mut [f32]) {
-        let (mut codes, mut scales) = (vec![0; out.len()], vec![0.0; self.groups]);
+        let mut codes = vec![0; out.len()];
+        let mut scales = vec![0.0; self.groups];
         let mut zeros = vec![1 << (self.codes.bits - 1); self.groups];
         self.read_row(row, &mut codes, &mut scales, &mut zeros);
         for (column, (out, code)) in out.iter_mut().zip(codes).enumerate() {

@@ -59,7 +59,8 @@ impl Tensors<'_> {
     /// Reads a GPTQ module: `qweight [in/P, out]`, `qzeros [G, out/P]`, `scales [G, out]` and `g_idx [in]`.
     fn gptq(&mut self, module: &str, [out, depth]: [usize; 2], zero_offset: Option<u8>) -> Result<Data> {
         let at = |part| format!("{module}.{part}");
-        let (bits, [group, groups]) = (self.bits(&at("qweight"), 0, depth)?, self.groups(&at("scales"), 0, depth)?);
+        let bits = self.bits(&at("qweight"), 0, depth)?;
+        let [group, groups] = self.groups(&at("scales"), 0, depth)?;
         self.optional(&at("qzeros"));
         let zeros = zero_offset.map(|offset| {
             Ok::<_, crate::Error>((self.fields(&at("qzeros"), bits, [out, groups], Along::Rows, true)?, offset))
@@ -94,7 +95,8 @@ impl Tensors<'_> {
     /// `weight_zero_point [out/P, G]` and `weight_g_idx [in]`.
     fn compressed_tensors(&mut self, module: &str, [out, depth]: [usize; 2]) -> Result<Data> {
         let at = |part| format!("{module}.weight_{part}");
-        let (bits, [group, groups]) = (self.bits(&at("packed"), 1, depth)?, self.groups(&at("scale"), 1, depth)?);
+        let bits = self.bits(&at("packed"), 1, depth)?;
+        let [group, groups] = self.groups(&at("scale"), 1, depth)?;
         let required = self.quantization.as_ref().is_some_and(|quantization| quantization.zeros);
         let zeros = if required
             || self.checkpoint.tensor(&at("zero_point")).is_some_and(|zeros| zeros.element == Element::I32)
@@ -116,7 +118,8 @@ impl Tensors<'_> {
     }
 
     fn microscaled(&mut self, module: &str, codes: &str, element: Mx, [out, depth]: [usize; 2]) -> Result<Data> {
-        let (codes, bits) = (format!("{module}.{codes}"), if element == Mx::Fp4 { 4 } else { 6 });
+        let codes = format!("{module}.{codes}");
+        let bits = if element == Mx::Fp4 { 4 } else { 6 };
         if !depth.is_multiple_of(MX_BLOCK) {
             return Err(self.fault(&codes, &format!("has rows of {depth}, which are not whole blocks of {MX_BLOCK}")));
         }

@@ -70,7 +70,8 @@ impl Quantization {
 
     fn from_section(config: &Value) -> Result<Self> {
         let methods = ["gptq", "awq", "compressed-tensors", "quark", "fp8"].map(Value::from);
-        let (mut groups, mut activations) = (vec![&config["group_size"]], false);
+        let mut groups = vec![&config["group_size"]];
+        let mut activations = false;
         let is_on = |key: &str| read::<bool>(config, key).map(|flag| flag == Some(true));
         let mut zeros = false;
         let mut shuffled = is_on("desc_act")? && !is_on("static_groups")?;

@@ -87,7 +87,8 @@ impl Source {
 
     /// The piece that holds a row, and its number there.
     fn locate(&self, row: usize) -> (&Matrix, usize) {
-        let (row, rows) = (self.rows.as_ref().map_or(row, |map| map(row)), self.pieces[0].rows);
+        let row = self.rows.as_ref().map_or(row, |map| map(row));
+        let rows = self.pieces[0].rows;
         (&self.pieces[row / rows], row % rows)
     }
 
@@ -102,7 +103,8 @@ impl Source {
                 piece.bytes(row)
             });
         };
-        let ([experts, out, depth], mut groups) = (self.shape, Vec::new());
+        let [experts, out, depth] = self.shape;
+        let mut groups = Vec::new();
         let locate = |row| match self.locate(row) {
             (Matrix { data: Data::Integers(piece), .. }, row) => (piece, row),
             _ => unreachable!("all pieces have one encoding"),
@@ -121,7 +123,8 @@ impl Source {
     /// The weight as floats of type `E`. Copies the rows if they are `as_stored`, and otherwise dequantises them to
     /// F32 and rounds them.
     fn plain<E: bytemuck::Pod + Send + Sync>(&self, as_stored: bool, round: fn(f32) -> E) -> Vec<E> {
-        let ([experts, out, depth], length) = (self.shape, self.pieces[0].depth);
+        let [experts, out, depth] = self.shape;
+        let length = self.pieces[0].depth;
         let mut values = vec![E::zeroed(); experts * out * depth];
         let rows = values.par_chunks_mut(length).enumerate().with_min_len(16);
         rows.for_each_init(Vec::new, |wide, (row, target)| {

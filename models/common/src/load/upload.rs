@@ -111,7 +111,8 @@ impl Plan {
     pub fn upload_while(&self, model: &impl Module, mut go_on: impl FnMut(u64) -> bool) -> Result<bool> {
         self.memory.check()?;
         self.notes.iter().for_each(|note| tracing::warn!("{note}"));
-        let (mut done, total) = (0u64, self.weight_bytes());
+        let mut done = 0u64;
+        let total = self.weight_bytes();
         let filled = |bytes: u64| {
             done = total.min(done + bytes);
             go_on(done)
