@@ -26,6 +26,15 @@ pub enum Error {
     /// The tokens or the options do not suit the model.
     #[error("{0}")]
     Input(String),
+    /// A prompt leaves no room in an [`Engine`](crate::engine::Engine)'s context.
+    #[error("the prompt has {tokens} tokens, which leave no room in the context of {context}")]
+    #[non_exhaustive]
+    ContextFull {
+        /// The length of the prompt.
+        tokens: usize,
+        /// The most tokens in a sequence.
+        context: usize,
+    },
     /// The model could not be converted.
     #[error("{0}")]
     Convert(String),

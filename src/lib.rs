@@ -18,8 +18,9 @@
 //! # Ok::<(), burn_moe::Error>(())
 //! ```
 //!
-//! [`Model::generate`] continues a prompt as it stands. Beneath both, a [`Session`] feeds the model tokens and a
-//! [`Sampler`] chooses the next. Threads can share a model and a tokenizer.
+//! An [`engine::Engine`] runs many requests together, for any number of threads or async tasks. A [`Session`] feeds a
+//! model tokens step by step, [`Model::forward`] gives tensors, and [`architecture`] is for models of your own.
+//! [`Model::generate`] continues a prompt as it stands:
 //!
 //! ```
 //! use burn_moe::{DeviceChoice, GenerateOptions, LoadOptions, Model, Tokenizer};
@@ -43,33 +44,39 @@
 //! The default build runs on the CPU. Features add AMD GPUs (`rocm`), NVIDIA GPUs (`cuda`), any GPU through
 //! Vulkan (`vulkan`), GGUF files (`gguf`) and downloads from the Hugging Face hub (`hub`).
 
+pub mod architecture;
 pub mod chat;
 mod contain;
 #[cfg(feature = "gguf")]
 pub mod convert;
 mod device;
+pub mod engine;
 mod error;
 pub mod eval;
+mod families;
 mod generate;
 #[cfg(feature = "hub")]
 pub mod hub;
+mod logprobs;
 mod model;
-mod rank;
 mod reasoning;
 mod sample;
 mod session;
 mod tokenizer;
 mod turn;
 
+pub use burn;
 pub use burn_moe_common::{
-    CpuExperts, DeviceMemory, LoadOptions, Memory, Plan, PlannedTensor, Residency, Role, Snapshot,
+    CpuExperts, DeviceMemory, LoadOptions, Memory, Plan, PlannedTensor, PoolOptions, Residency, Role, Snapshot,
+    StateSize,
 };
-pub use burn_moe_rocm::{Encoding, Implementation, Integers, Op, Ops, Policy, Schedule};
+pub use burn_moe_rocm::{CacheType, Encoding, Implementation, Integers, Op, Ops, Policy, Schedule};
 pub use device::DeviceChoice;
 pub use error::{Error, Result};
+pub use families::BuiltIn;
 pub use generate::{Cancel, FinishReason, GenerateOptions, Generation};
+pub use logprobs::Logprobs;
 pub use model::{LoadProgress, Model};
-pub use rank::Logprobs;
-pub use sample::{Sampler, Sampling};
-pub use session::{Logits, Session};
+pub use sample::{LogitsProcessor, Sampler, Sampling};
+pub use session::{Logits, Output, Session};
 pub use tokenizer::{TextStream, Tokenizer};

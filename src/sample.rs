@@ -1,11 +1,11 @@
 //! From logits to a token.
 
-use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
 
-use rand::rngs::Xoshiro256PlusPlus;
-use rand::{RngExt, SeedableRng};
+use burn_moe_rocm::Draw;
 
-use crate::rank::{argmax, by_rank, top};
+use crate::logprobs::not_finite;
 use crate::{Error, Result};
 
 /// How to choose a token. The default is greedy; [`Tokenizer::sampling`](crate::Tokenizer::sampling) has what a
@@ -33,7 +33,7 @@ pub struct Sampling {
     pub suppress_tokens: Vec<u32>,
     /// Bans any token that would repeat a run of this many tokens, of the prompt or chosen since. 0 bans none.
     pub no_repeat_ngram_size: usize,
-    /// Makes sampling repeatable. `None` draws one.
+    /// Makes sampling repeatable: a token then depends only on the seed, its position and its logits. `None` draws one.
     pub seed: Option<u64>,
 }
 
@@ -57,7 +57,7 @@ impl Default for Sampling {
 impl Sampling {
     /// Whether the token is always the first of those with the largest logit: no temperature, penalty or ban.
     pub fn is_argmax(&self) -> bool {
-        self.temperature == 0.0 && !self.has_penalties() && !self.has_bans()
+        self.draw(&[], 0, 0).is_argmax()
     }
 
     /// Fails with the first setting that is out of range.
@@ -79,127 +79,75 @@ impl Sampling {
         }
     }
 
-    fn has_penalties(&self) -> bool {
-        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    /// The seed, or else a random one.
+    pub(crate) fn seed(&self) -> u64 {
+        self.seed.unwrap_or_else(rand::random)
     }
 
-    fn has_bans(&self) -> bool {
-        !self.suppress_tokens.is_empty() || self.no_repeat_ngram_size > 0
+    /// How to draw the token that follows `ids`, which start with a prompt of `prompt_length`.
+    pub(crate) fn draw<'a>(&'a self, ids: &'a [u32], prompt_length: usize, seed: u64) -> Draw<'a> {
+        let mut draw = Draw::default();
+        draw.temperature = self.temperature;
+        draw.top_k = self.top_k;
+        draw.top_p = self.top_p;
+        draw.min_p = self.min_p;
+        draw.repetition_penalty = self.repetition_penalty;
+        draw.presence_penalty = self.presence_penalty;
+        draw.frequency_penalty = self.frequency_penalty;
+        draw.suppress_tokens = &self.suppress_tokens;
+        draw.no_repeat_ngram_size = self.no_repeat_ngram_size;
+        draw.history = ids;
+        draw.prompt_length = prompt_length;
+        draw.seed = seed;
+        draw.position = ids.len() as u32;
+        draw
     }
 }
 
-/// Chooses the tokens of one sequence, for callers that drive a [`Session`](crate::Session) themselves.
+/// Your own change to a request's logits, made before the penalties. That request is sampled on the host, and no decode
+/// steps are queued ahead while it runs.
+#[derive(Clone)]
+pub struct LogitsProcessor(pub(crate) Arc<Process>);
+
+type Process = dyn Fn(&[u32], &mut [f32]) + Send + Sync;
+
+impl LogitsProcessor {
+    /// `process` gets the prompt with the tokens chosen since, and the next token's logits. Negative infinity bans a
+    /// token. If it panics, its request fails alone.
+    pub fn new(process: impl Fn(&[u32], &mut [f32]) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(process))
+    }
+}
+
+impl fmt::Debug for LogitsProcessor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("LogitsProcessor")
+    }
+}
+
+/// Chooses the tokens of one sequence on the host, for callers that drive a [`Session`](crate::Session) themselves.
+/// With a seed, it draws what [`Model::generate`](crate::Model::generate) does.
 #[derive(Debug)]
 pub struct Sampler {
     options: Sampling,
-    /// A generator whose output is fixed by its name, so that a seed means the same in every version.
-    rng: Xoshiro256PlusPlus,
-    /// How often each token has been chosen, with 0 for those only in the prompt. Empty without penalties.
-    seen: BTreeMap<u32, u32>,
-    /// The prompt, then the tokens chosen. Empty unless n-grams are banned.
-    history: Vec<u32>,
+    seed: u64,
+    /// The prompt, then the tokens chosen.
+    ids: Vec<u32>,
+    prompt_length: usize,
 }
 
 impl Sampler {
     /// A sampler for the tokens that follow `prompt`, unless a setting is out of range.
     pub fn new(options: &Sampling, prompt: &[u32]) -> Result<Self> {
         options.check()?;
-        let seen = if options.has_penalties() { prompt.iter().map(|&id| (id, 0)).collect() } else { BTreeMap::new() };
-        let rng = Xoshiro256PlusPlus::seed_from_u64(options.seed.unwrap_or_else(rand::random));
-        let history = if options.no_repeat_ngram_size > 0 { prompt.to_vec() } else { Vec::new() };
-        Ok(Self { options: options.clone(), rng, seen, history })
+        Ok(Self { options: options.clone(), seed: options.seed(), ids: prompt.to_vec(), prompt_length: prompt.len() })
     }
 
     /// The next token, which the penalties then count. Fails if a logit is NaN or the largest is infinite.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        if !self.options.has_penalties() && !self.options.has_bans() {
-            return self.draw(logits);
-        }
-        let mut logits = self.penalised(logits);
-        for id in self.options.suppress_tokens.iter().copied().chain(self.repeats()) {
-            if let Some(logit) = logits.get_mut(id as usize) {
-                *logit = f32::NEG_INFINITY;
-            }
-        }
-        let id = self.draw(&logits)?;
-        if self.options.has_penalties() {
-            *self.seen.entry(id).or_default() += 1;
-        }
-        if self.options.no_repeat_ngram_size > 0 {
-            self.history.push(id);
-        }
+        let id = self.options.draw(&self.ids, self.prompt_length, self.seed).sample(logits).ok_or_else(not_finite)?;
+        self.ids.push(id);
         Ok(id)
-    }
-
-    /// The tokens that would complete an n-gram that the history already has.
-    fn repeats(&self) -> Vec<u32> {
-        let size = self.options.no_repeat_ngram_size;
-        if size == 0 {
-            return Vec::new();
-        }
-        let repeating = self.history.windows(size).filter(|ngram| self.history.ends_with(&ngram[..size - 1]));
-        repeating.map(|ngram| ngram[size - 1]).collect()
-    }
-
-    fn penalised(&self, logits: &[f32]) -> Vec<f32> {
-        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.options;
-        let mut logits = logits.to_vec();
-        for (&id, &count) in &self.seen {
-            let Some(logit) = logits.get_mut(id as usize) else { continue };
-            *logit = if *logit > 0.0 { *logit / repetition_penalty } else { *logit * repetition_penalty };
-            if count > 0 {
-                *logit -= presence_penalty + frequency_penalty * count as f32;
-            }
-        }
-        logits
-    }
-
-    fn draw(&mut self, logits: &[f32]) -> Result<u32> {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.options;
-        let (likeliest, largest) = argmax(logits)?;
-        if temperature == 0.0 {
-            return Ok(likeliest);
-        }
-        let mut kept: Vec<(u32, f32)> = if (1..logits.len()).contains(&top_k) {
-            top(logits, top_k)
-        } else {
-            (0..).zip(logits.iter().copied()).collect()
-        };
-        // From here on these are weights, and the likeliest token's is 1.
-        for (_, value) in &mut kept {
-            *value = ((*value - largest) / temperature).exp();
-        }
-        if top_p < 1.0 {
-            keep_nucleus(&mut kept, top_p.into());
-        }
-        kept.retain(|&(_, weight)| weight >= min_p);
-        let mut left = self.rng.random::<f64>() * total(&kept);
-        let drawn = kept.iter().find(|&&(_, weight)| {
-            left -= f64::from(weight);
-            left < 0.0
-        });
-        Ok(drawn.map_or(likeliest, |&(id, _)| id))
-    }
-}
-
-fn total(weights: &[(u32, f32)]) -> f64 {
-    weights.iter().map(|&(_, weight)| f64::from(weight)).sum()
-}
-
-/// Keeps the fewest tokens that have `share` of the weight, and at least one.
-fn keep_nucleus(weights: &mut Vec<(u32, f32)>, share: f64) {
-    let all = total(weights);
-    // Tokens below this have less than `1 - share` between them, so they need no sorting.
-    let floor = (1.0 - share) * all / weights.len() as f64;
-    weights.retain(|&(_, weight)| f64::from(weight) >= floor);
-    weights.sort_unstable_by(by_rank);
-    let mut sum = 0.0;
-    let last = weights.iter().position(|&(_, weight)| {
-        sum += f64::from(weight);
-        sum >= share * all
-    });
-    if let Some(last) = last {
-        weights.truncate(last + 1);
     }
 }
 

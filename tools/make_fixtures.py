@@ -128,6 +128,14 @@ def watch_routers(model: torch.nn.Module, config: Config) -> list[float]:
     return gaps
 
 
+def intermediates(model: torch.nn.Module, ids: list[int]) -> dict[str, torch.Tensor]:
+    """The hidden states, the last of them after the final norm, and each router's logits before softmax."""
+    output = model(input_ids=torch.tensor([ids]), use_cache=False, output_hidden_states=True, output_router_logits=True)
+    router_logits = torch.stack(output.router_logits)
+    assert router_logits.min() < 0, "transformers gives this model's router probabilities, not its logits"
+    return {"hidden_states": torch.cat(output.hidden_states), "router_logits": router_logits}
+
+
 def write_reference(fixture: Recipe, prompt_ids: list[int], folder: Path) -> str:
     """Run the checkpoint in `folder`, check that it makes a sound test, save its outputs and summarise them."""
     model = load_model(folder)
@@ -155,6 +163,8 @@ def write_reference(fixture: Recipe, prompt_ids: list[int], folder: Path) -> str
     require(len(set(greedy_ids)) >= MIN_DISTINCT_GREEDY_TOKENS, "the continuation repeats itself")
 
     reference = {"input_ids": torch.tensor([prompt_ids]), "logits": logits, "greedy_ids": torch.tensor(greedy_ids)}
+    if fixture.intermediates:
+        reference |= intermediates(model, prompt_ids)
     save_file(reference, folder / "reference.safetensors")
     (folder / "prompt.txt").write_text(PROMPT, encoding="utf-8")
     router = f", router gap {min(router_gaps):.3f}" if router_gaps else ""

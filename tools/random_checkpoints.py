@@ -34,6 +34,8 @@ class Recipe:
     # A matrix has standard deviation gain / sqrt(columns). Keys are name suffixes; the default gain is 1.
     gains: dict[str, float] = field(default_factory=dict)
     shards: int = 1
+    # Whether a fixture's reference also holds the hidden states and the router logits.
+    intermediates: bool = False
 
 
 class Stream(Protocol):
@@ -109,6 +111,21 @@ def granite_moe_layout(config: Config) -> Layout:
         yield f"{prefix}.block_sparse_moe.router.layer.weight", (experts, hidden)
         yield f"{prefix}.block_sparse_moe.input_linear.weight", (experts, 2 * width, hidden)
         yield f"{prefix}.block_sparse_moe.output_linear.weight", (experts, hidden, width)
+
+
+def olmoe_layout(config: Config) -> Layout:
+    """OLMoE, whose query and key norms span all heads, with each expert in tensors of its own."""
+    hidden = config["hidden_size"]
+    head_dim = hidden // config["num_attention_heads"]
+    yield from decoder_layout(config)
+    for layer in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{layer}"
+        yield from attention_layout(f"{prefix}.self_attn", config, head_dim)
+        yield f"{prefix}.self_attn.q_norm.weight", (hidden,)
+        yield f"{prefix}.self_attn.k_norm.weight", (config["num_key_value_heads"] * head_dim,)
+        yield f"{prefix}.mlp.gate.weight", (config["num_experts"], hidden)
+        for expert in range(config["num_experts"]):
+            yield from mlp_layout(f"{prefix}.mlp.experts.{expert}", hidden, config["intermediate_size"])
 
 
 def delta_net_layout(prefix: str, config: Config) -> Layout:

@@ -48,19 +48,42 @@ pub fn gpu_memory(device: &Device) -> Option<GpuMemory> {
     Some(GpuMemory { free: memory.free + idle, ..memory })
 }
 
-/// The size in bytes that no tensor can exceed, on a device whose driver sets one. AMD's Vulkan drivers allow 2 GiB.
-pub fn largest_buffer(device: &Device) -> Option<u64> {
-    match device.clone().without_autodiff().as_dispatch() {
-        #[cfg(feature = "gpu")]
-        DispatchDevice::Cube(device @ CubeDevice::Wgpu(_)) => Some(device.client().properties().memory.max_page_size),
-        _ => None,
+/// What a device can do, for loaders and schedulers to ask in place of comparing devices.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Whether it computes on the caller's own processor and memory. It then has no driver, queue or graphs, can read
+    /// weights from a mapped file, and gains nothing from half precision, since it computes in F32.
+    pub is_host: bool,
+    /// The most tokens of prompts that are worth putting in one pass. On the CPU, more would push an expert's inputs
+    /// out of the processor's cache.
+    pub prefill_tokens: usize,
+    /// The most decode steps that are worth queueing before the host waits for their tokens.
+    pub queued_steps: usize,
+    /// The size in bytes that no tensor can exceed, if the driver sets one. AMD's Vulkan drivers allow 2 GiB.
+    pub largest_buffer: Option<u64>,
+}
+
+impl DeviceInfo {
+    /// Describes `device`.
+    pub fn of(device: &Device) -> Self {
+        let gpu = Self { is_host: false, prefill_tokens: 4096, queued_steps: 16, largest_buffer: None };
+        match device.clone().without_autodiff().as_dispatch() {
+            DispatchDevice::Flex(_) => Self { is_host: true, prefill_tokens: 512, queued_steps: 1, ..gpu },
+            #[cfg(feature = "gpu")]
+            DispatchDevice::Cube(device @ CubeDevice::Wgpu(_)) => {
+                Self { largest_buffer: Some(device.client().properties().memory.max_page_size), ..gpu }
+            }
+            #[allow(unreachable_patterns, reason = "the application's Burn features decide which backends exist")]
+            _ => gpu,
+        }
     }
 }
 
 /// Compiles the kernels of this crate that `work` would launch on `devices`, several at a time, and launches none.
 ///
 /// The results of this crate's ops in `work` mean nothing, and caches stay as they are. That goes for all ops on the
-/// calling thread's stream until this returns. `work` is not called unless every device is a ROCm or CUDA one that was
+/// calling thread's stream and these devices until this returns. `work` is not called unless every device is a ROCm or CUDA one that was
 /// opened by this crate, which turns on the kernel cache.
 #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
 pub fn compile_ahead(devices: &[Device], work: impl FnOnce()) {

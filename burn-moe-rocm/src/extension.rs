@@ -13,6 +13,7 @@ use burn::backend::{Backend, ExtensionType, backend_extension};
 #[cfg(feature = "gpu")]
 use burn::tensor::{DType, Shape};
 
+pub use crate::cache_layout::{CacheLayout, PassShape, Run};
 use crate::packed::Packing;
 use crate::{Encoding, KeySharing, Ops, Router, Schedule};
 
@@ -103,55 +104,10 @@ fn routes(tokens: usize, router: &Router) -> [TensorSpec; 2] {
 /// Tokens that the delta rule and attention take together in a prompt.
 pub const DELTA_CHUNK: usize = 16;
 
-/// The counts of a pass. A *run* is the tokens of one sequence, and a *chunk* up to [`DELTA_CHUNK`] of a run's.
-///
-/// Its table of places holds `[slot, position, tokens of its run before it, tokens in its run]` for each
-/// token, then the first token of each run, then the first token of each chunk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PassShape {
-    pub tokens: usize,
-    pub runs: usize,
-    pub chunks: usize,
-}
-
-/// `count` tokens of a pass from `first` on, which take the positions of `slot` from `position` on.
-pub struct Run {
-    pub first: usize,
-    pub count: usize,
-    pub slot: usize,
-    pub position: usize,
-}
-
-impl PassShape {
-    /// Where the table lists the runs.
-    pub fn first_run(&self) -> usize {
-        4 * self.tokens
-    }
-
-    /// Where the table lists the chunks.
-    pub fn first_chunk(&self) -> usize {
-        self.first_run() + self.runs
-    }
-
-    /// The runs of `table`, as far as they lie inside a cache of this size.
-    pub fn runs(&self, table: &[i32], slots: usize, context: usize) -> Vec<Run> {
-        let run = |&first: &i32| {
-            let [slot, position, _, length] = [0, 1, 2, 3].map(|column| table[4 * first as usize + column] as usize);
-            (slot < slots && position < context).then(|| Run {
-                first: first as usize,
-                count: length.min(context - position),
-                slot,
-                position,
-            })
-        };
-        table[self.first_run()..self.first_chunk()].iter().filter_map(run).collect()
-    }
-}
-
 /// The settings of either kind of attention.
 #[derive(Clone, Copy, Debug)]
 pub struct Attend {
-    pub cache: [usize; 4],
+    pub cache: CacheLayout,
     pub pass: PassShape,
     pub pairs: usize,
     pub scale: f32,
@@ -268,6 +224,10 @@ pub trait MoeOps: Backend {
     #[fusion(dtype = DType::I32, shape = Shape::new([logits[0]]))]
     fn argmax(logits: FloatTensor<Self>) -> IntTensor<Self>;
 
+    /// Returns the ids, and the [table of draws](crate::sampling::table) with them written into its own buffer.
+    #[fusion(meta = |logits, table, _| (TensorSpec::new(Shape::new([logits.shape[0]]), DType::I32), table.clone()))]
+    fn sample(logits: FloatTensor<Self>, table: IntTensor<Self>, step: usize) -> (IntTensor<Self>, IntTensor<Self>);
+
     /// `ids` are I32 or I64.
     #[fusion(dtype = *value_dtype, shape = Shape::new([ids[0], *out]))]
     fn embedding(
@@ -365,7 +325,11 @@ pub trait MoeOps: Backend {
     #[fusion(dtype = target, shape = target)]
     fn copy(target: FloatTensor<Self>, source: FloatTensor<Self>, region: Region) -> FloatTensor<Self>;
 
-    /// Returns `target`, holding the values of `source`.
+    /// [`copy`](Self::copy) from one part of `target` to another, which it does not overlap.
+    #[fusion(dtype = target, shape = target)]
+    fn copy_within(target: FloatTensor<Self>, region: Region) -> FloatTensor<Self>;
+
+    /// Returns `target`, starting with the values of `source`.
     #[fusion(dtype = target, shape = target)]
     fn overwrite(target: IntTensor<Self>, source: IntTensor<Self>) -> IntTensor<Self>;
 }

@@ -41,6 +41,7 @@
 //! The composable path rounds at the same points, but may copy weights, reads ids and positions
 //! back to the host and, on NVIDIA, multiplies F32 as TF32.
 
+mod cache_layout;
 mod composable;
 mod cpu;
 mod device;
@@ -53,9 +54,11 @@ mod ops;
 mod packed;
 mod pages;
 mod policy;
+mod q8_0;
+mod sampling;
 mod weight;
 
-pub use device::{compile_ahead, device_name, gpu_memory, gpu_of, largest_buffer};
+pub use device::{DeviceInfo, compile_ahead, device_name, gpu_memory, gpu_of};
 pub use error::{Error, Result};
 #[cfg(feature = "cuda")]
 pub use gpu::devices::open_cuda;
@@ -65,14 +68,17 @@ pub use gpu::devices::open_rocm;
 pub use gpu::devices::open_vulkan;
 pub use gpus::{Api, Gpu, GpuKind, GpuMemory};
 pub use ops::attention::Rotary;
-pub use ops::cache::Cache;
+pub use ops::cache::{Cache, CacheType};
 pub use ops::experts::Experts;
+#[doc(hidden)]
 pub use ops::graph_io::{GraphInput, GraphOutput};
 pub use ops::ids::Ids;
-pub use ops::places::{Place, Places};
+pub use ops::places::{PageTable, Place, PlaceTable, Places};
 pub use ops::recurrent::KeySharing;
 pub use ops::router::{Router, Routes};
+pub use ops::sample::Draws;
 pub use ops::sparse::SparseBlock;
 pub use packed::{IntegerRow, Packed};
 pub use policy::{Implementation, Op, Ops, Policy, Schedule};
+pub use sampling::{Draw, top_logits};
 pub use weight::{Encoding, Integers, Layout, Weight};

@@ -79,6 +79,8 @@ pub enum Op {
     DeltaRule(usize, usize),
     /// [`Ops::argmax`].
     Argmax,
+    /// [`Ops::sample`], from a vocabulary of this size.
+    Sample(usize),
     /// [`Ids::overwrite`](crate::Ids::overwrite), and the copying of a [`Cache`](crate::Cache).
     Copy,
     /// The making of [`Places`](crate::Places), which has no kernel.
@@ -99,6 +101,7 @@ impl fmt::Display for Op {
             Self::CausalConv => "causal convolution",
             Self::DeltaRule(..) => "delta rule",
             Self::Argmax => "argmax",
+            Self::Sample(_) => "sampling",
             Self::Copy => "copy",
             Self::Places => "places",
         })

@@ -2,14 +2,17 @@ use std::io::Write;
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
-use anyhow::Result;
-use burn_moe::{Model, Session};
+use anyhow::{Result, ensure};
+use burn_moe::engine::{EngineOptions, Scheduler};
+use burn_moe::{GenerateOptions, Model};
 use clap::Args;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
 use crate::options::ModelOptions;
+use crate::progress;
+use crate::sampling::SamplingOptions;
 
 #[derive(Args)]
 pub struct Bench {
@@ -31,6 +34,8 @@ pub struct Bench {
     /// Print a JSON list of {"test", "tokens_per_second", "first_run_seconds"}
     #[arg(long)]
     json: bool,
+    #[command(flatten, next_help_heading = "Sampling (by default, greedy)")]
+    sampling: SamplingOptions,
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -47,18 +52,21 @@ impl Bench {
     pub fn run(self) -> Result<()> {
         let longest = self.prompt.iter().fold(self.decode, |longest, &tokens| longest.max(tokens));
         let start = Instant::now();
-        let model = self.model.load(self.sequences.get(), self.model.fit(self.depth as usize + longest as usize)?)?;
+        let sampling = self.sampling.alone()?;
+        let engine = self.engine(longest as usize)?;
+        let (path, options) = self.model.prepare()?;
+        let model = progress::load(&path, &options.with_pool(&engine.pool))?;
         let loading = start.elapsed().as_secs_f64();
-        let prompts = self.prompt.iter().map(|&tokens| (format!("pp{tokens}"), tokens, tokens));
-        let tests =
-            prompts.chain([(format!("tg{}", self.decode), self.decode, 1)]).filter(|&(_, tokens, _)| tokens > 0);
+        let prompts = self.prompt.iter().map(|&tokens| (format!("pp{tokens}"), tokens, 1));
+        let tests = prompts.chain([(format!("tg{}", self.decode), 1, self.decode)]);
 
         let (mut out, mut measurements) = (std::io::stdout(), Vec::new());
         if !self.json {
             eprintln!("loaded in {loading:.1} s");
         }
-        for (test, tokens, step) in tests {
-            let (tokens_per_second, first_run_seconds) = self.measure(&model, tokens as usize, step as usize)?;
+        for (test, prompt, generated) in tests.filter(|&(_, prompt, generated)| prompt > 0 && generated > 0) {
+            let options = GenerateOptions::new(generated as usize).with_sampling(&sampling);
+            let (tokens_per_second, first_run_seconds) = self.measure(&model, prompt as usize, options)?;
             if !self.json {
                 writeln!(out, "{test:<8} {tokens_per_second:>10.1} tokens/s    first run {first_run_seconds:.1} s")?;
             }
@@ -70,30 +78,50 @@ impl Bench {
         Ok(())
     }
 
-    /// Feeds every sequence `tokens` tokens, `step` at a time, as greedy generation does. Returns the rate, and the
-    /// seconds until the first run had ended.
-    fn measure(&self, model: &Model, tokens: usize, step: usize) -> Result<(f64, f64)> {
-        let (depth, sequences, begun) = (self.depth as usize, self.sequences.get(), Instant::now());
-        let mut session = Session::new(model, sequences, self.model.fit(depth + tokens)?)?;
+    /// A pool in which every sequence can be fed `tokens` tokens after the depth, and choose one more.
+    fn engine(&self, tokens: usize) -> Result<EngineOptions> {
+        let context = self.model.fit(self.depth as usize + tokens)? + 1;
+        let mut options = EngineOptions::default().with_sequences(self.sequences.get()).with_context(context);
+        // The depth is a reused prefix, whose last page is copied.
+        let own = context.next_multiple_of(options.pool.page_size) + options.pool.page_size;
+        options.pool.tokens = Some(own.saturating_mul(self.sequences.get()));
+        options.pool.reuse_prefixes = self.depth > 0;
+        options.pool.saved_states = Some(0);
+        Ok(options)
+    }
+
+    /// Has the scheduler continue random prompts of `prompt` tokens, after the depth. Returns the tokens that it feeds
+    /// the model each second, and the seconds until the first run had ended.
+    fn measure(&self, model: &Model, prompt: usize, mut options: GenerateOptions) -> Result<(f64, f64)> {
+        let depth = self.depth as usize;
+        let sequences = self.sequences.get();
+        let tokens = prompt + options.max_tokens - 1;
+        let begun = Instant::now();
+        let mut scheduler = Scheduler::new(model, &self.engine(tokens)?)?;
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
-        let mut feed = |session: &mut Session, count: usize, most: usize| {
-            let ids: Vec<u32> =
-                (0..sequences * count).map(|_| rng.random_range(0..model.vocab_size() as u32)).collect();
-            let chosen = session.feed_greedy(&ids.chunks(count).enumerate().collect::<Vec<_>>(), most)?;
-            chosen.into_iter().flatten().collect::<Result<Vec<_>, _>>().map(|tokens| tokens.len() / sequences)
-        };
 
         let (mut rates, mut first_run) = (Vec::new(), None);
-        for _ in 0..=self.repetitions.get() {
-            (0..sequences).try_for_each(|sequence| session.reset(sequence))?;
+        for repetition in 0..=self.repetitions.get() {
+            let ids: Vec<u32> =
+                (0..sequences * (depth + prompt)).map(|_| rng.random_range(0..model.vocab_size() as u32)).collect();
+            let mut run = |length: usize, options: &mut GenerateOptions, cached: usize| -> Result<()> {
+                for (index, ids) in ids.chunks(depth + prompt).enumerate() {
+                    // Each sequence reuses its own depth, and nothing else.
+                    options.cache_salt = format!("{repetition} {index}");
+                    scheduler.submit(&ids[..length], options)?;
+                }
+                while !scheduler.is_idle() {
+                    for (_, step) in scheduler.step() {
+                        ensure!(step?.usage.cached_tokens == cached, "the depth did not stay in the cache");
+                    }
+                }
+                Ok(())
+            };
             if depth > 0 {
-                feed(&mut session, depth, 1)?;
+                run(depth, &mut GenerateOptions::new(1), 0)?;
             }
             let start = Instant::now();
-            let mut left = tokens / step;
-            while left > 0 {
-                left -= feed(&mut session, step, left)?;
-            }
+            run(depth + prompt, &mut options, depth)?;
             rates.push((sequences * tokens) as f64 / start.elapsed().as_secs_f64());
             first_run.get_or_insert(begun.elapsed());
         }

@@ -10,7 +10,7 @@ use rustyline::{Behavior, Config, DefaultEditor};
 
 use crate::options::ModelOptions;
 use crate::progress;
-use crate::sampling::{ConversationOptions, SamplingOptions};
+use crate::sampling::{ConversationOptions, SamplingOptions, StopOptions};
 
 const DEFAULT_CONTEXT: usize = 8192;
 
@@ -21,8 +21,10 @@ pub struct Chat {
     max_tokens: Option<usize>,
     #[command(flatten)]
     conversation: ConversationOptions,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Sampling (by default, as the model's files say)")]
     sampling: SamplingOptions,
+    #[command(flatten)]
+    stop: StopOptions,
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -32,13 +34,15 @@ impl Chat {
         let (path, options) = self.model.prepare()?;
         let tokenizer = Tokenizer::load(&path)?;
         let (template, sampling) = (ChatTemplate::of(&tokenizer)?, self.sampling.over(tokenizer.chat_sampling())?);
-        let model = progress::load(&path, &options.with_room_for(1, self.model.context().unwrap_or(DEFAULT_CONTEXT)))?;
-        let context = self.model.context().unwrap_or(DEFAULT_CONTEXT.min(model.max_context()));
+        let mut pool = self.model.pool(1);
+        pool.tokens = Some(pool.context.unwrap_or(DEFAULT_CONTEXT));
+        let model = progress::load(&path, &options.with_pool(&pool))?;
+        let context = model.plan().memory.context;
 
         let cancel = Cancel::default();
         let mut chat = chat::Chat::with_template(&model, &tokenizer, template, context)?;
         (chat.messages, chat.options.thinking) = (self.conversation.opening(), self.conversation.thinking());
-        (chat.sampling, chat.stop) = (sampling, self.sampling.stop_strings(&tokenizer));
+        (chat.sampling, chat.stop) = (sampling, self.stop.stop_strings(&tokenizer));
         (chat.max_tokens, chat.cancel) = (self.max_tokens.unwrap_or(usize::MAX), Some(cancel.clone()));
 
         let interactive = std::io::stdin().is_terminal();

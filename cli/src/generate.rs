@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::options::{ModelOptions, text_or_stdin};
 use crate::progress;
-use crate::sampling::{ConversationOptions, SamplingOptions};
+use crate::sampling::{ConversationOptions, SamplingOptions, StopOptions};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("of_chat").args(["system", "thinking"]).multiple(true).requires("chat")))]
@@ -26,8 +26,10 @@ pub struct Generate {
     json: bool,
     #[command(flatten)]
     conversation: ConversationOptions,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Sampling (by default, as the model's files say)")]
     sampling: SamplingOptions,
+    #[command(flatten)]
+    stop: StopOptions,
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -47,7 +49,7 @@ impl Generate {
 
         let mut generation = model.generate(&prompt_ids, &options)?;
         let stream = if self.chat { tokenizer.reply_stream(&prompt_ids)? } else { tokenizer.stream() };
-        let mut stream = stream.until(self.sampling.stop_strings(&tokenizer).as_slice());
+        let mut stream = stream.until(self.stop.stop_strings(&tokenizer).as_slice());
         let (mut out, mut ids, mut text) = (std::io::stdout().lock(), Vec::new(), String::new());
         while !stream.stopped()
             && let Some(id) = generation.next().transpose()?

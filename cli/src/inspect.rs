@@ -14,6 +14,9 @@ use crate::table::table;
 
 #[derive(Args)]
 pub struct Inspect {
+    /// Plan as `serve --sequences N` does [default: one sequence, as a session has it]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    sequences: Option<u16>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -65,6 +68,7 @@ impl Inspect {
     pub fn run(self) -> Result<()> {
         let (path, mut options) = self.model.prepare()?;
         options.context = self.model.context().unwrap_or(options.context);
+        options.pool = self.sequences.map(|sequences| self.model.pool(sequences.into()));
         let model = Model::open(path, &options)?;
         let (plan, memory) = (model.plan(), &model.plan().memory);
         let (rows, fit) = (plan.tensors.iter().map(Row::new).collect::<Vec<_>>(), memory.check());
@@ -86,6 +90,8 @@ impl Inspect {
                 "architecture": model.architecture(),
                 "dtype": plan.dtype.name(),
                 "context": memory.context,
+                "sequences": memory.sequences,
+                "cache_tokens": memory.size.tokens(),
                 "weight_bytes": sum(|on| on.weights),
                 "state_bytes": sum(|on| on.state),
                 "scratch_bytes": sum(|on| on.scratch),
@@ -104,7 +110,7 @@ impl Inspect {
             writeln!(out, "\n{} in {}", model.architecture(), plan.dtype.name())?;
             table(
                 &mut out,
-                &memory.devices.iter().flat_map(|on| totals(on, &rows, memory.context)).collect::<Vec<_>>(),
+                &memory.devices.iter().flat_map(|on| totals(on, &rows, memory.size.tokens())).collect::<Vec<_>>(),
             )?;
         }
         out.flush()?;
@@ -117,14 +123,14 @@ impl Inspect {
     }
 }
 
-fn totals(on: &DeviceMemory, rows: &[Row], context: usize) -> Vec<[String; 3]> {
+fn totals(on: &DeviceMemory, rows: &[Row], tokens: usize) -> Vec<[String; 3]> {
     let (device, mut by_encoding) = (device_name(&on.device), BTreeMap::new());
     rows.iter()
         .filter(|row| row.device == device)
         .for_each(|row| *by_encoding.entry(&row.held_as).or_insert(0) += row.bytes);
     let mut totals: Vec<_> =
         by_encoding.into_iter().map(|(name, bytes)| (format!("weights in {name}"), bytes)).collect();
-    totals.push((format!("state for {context} tokens"), on.state));
+    totals.push((format!("state for {tokens} tokens"), on.state));
     totals.extend([("scratch".into(), on.scratch), ("total".into(), on.total())]);
     totals.extend(on.limit.map(|limit| ("limit".into(), limit)));
     totals.into_iter().map(|(what, bytes)| [device.clone(), what, ByteSize(bytes).to_string()]).collect()

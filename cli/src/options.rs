@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use burn::tensor::DType;
 use burn_moe::hub::{self, Files};
-use burn_moe::{CpuExperts, DeviceChoice, LoadOptions, Model, Ops, Policy, Residency};
+use burn_moe::{CacheType, CpuExperts, DeviceChoice, LoadOptions, Ops, Policy, PoolOptions, Residency};
 use burn_moe_checkpoint::strip_bom;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
@@ -28,6 +28,9 @@ pub struct ModelOptions {
     /// The dtype of activations; auto is bf16 on ROCm and CUDA, and f32 elsewhere
     #[arg(long, value_enum, default_value_t)]
     dtype: DtypeChoice,
+    /// How keys and values are held [default: as the activations are]
+    #[arg(long, value_enum, value_name = "TYPE")]
+    cache_type: Option<CacheChoice>,
     /// Native kernels where they exist, always, or never
     #[arg(long, value_enum, default_value_t)]
     ops: OpsChoice,
@@ -37,7 +40,7 @@ pub struct ModelOptions {
     /// The most memory for weights, state and scratch on each device: bytes, or a size like 12GiB [default: what is free]
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
-    /// The most tokens in a sequence [default: the model's own limit; 4096 for inspect and serve, 8192 for chat]
+    /// The most tokens in a sequence [default: the model's own limit, as memory allows for serve; 4096 for inspect, 8192 for chat]
     #[arg(long, value_name = "N")]
     context: Option<NonZeroUsize>,
     /// CPU threads [default: all]
@@ -52,6 +55,15 @@ enum DtypeChoice {
     F32,
     Bf16,
     F16,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum CacheChoice {
+    F32,
+    Bf16,
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -74,6 +86,14 @@ impl ModelOptions {
         self.context.map(NonZeroUsize::get)
     }
 
+    /// The pool that `serve` takes for this many sequences.
+    pub fn pool(&self, sequences: usize) -> PoolOptions {
+        let mut pool = PoolOptions::default();
+        pool.sequences = sequences;
+        pool.context = self.context();
+        pool
+    }
+
     /// The model as the user named it.
     pub fn name(&self) -> String {
         self.model.display().to_string()
@@ -84,7 +104,7 @@ impl ModelOptions {
         self.path_of(&self.model, files)
     }
 
-    /// The same for any folder, file or hub name.
+    /// The folder or file of any path or hub name, after any download.
     pub fn path_of(&self, path: &Path, files: Files) -> Result<PathBuf> {
         if path.exists() {
             return Ok(path.to_owned());
@@ -112,12 +132,6 @@ impl ModelOptions {
         Ok(folder?)
     }
 
-    /// The model, if it fits with `sequences` sequences of `context` tokens.
-    pub fn load(&self, sequences: usize, context: usize) -> Result<Model> {
-        let (path, options) = self.prepare()?;
-        Ok(progress::load(&path, &options.with_room_for(sequences, context))?)
-    }
-
     /// Applies `--threads`.
     pub fn start_threads(&self) -> Result<()> {
         if let Some(threads) = self.threads {
@@ -142,6 +156,12 @@ impl ModelOptions {
             DtypeChoice::Bf16 => Some(DType::BF16),
             DtypeChoice::F16 => Some(DType::F16),
         };
+        options.cache_type = self.cache_type.map(|choice| match choice {
+            CacheChoice::F32 => CacheType::Float(DType::F32),
+            CacheChoice::Bf16 => CacheType::Float(DType::BF16),
+            CacheChoice::F16 => CacheType::Float(DType::F16),
+            CacheChoice::Q8_0 => CacheType::Q8_0,
+        });
         options.ops = Ops::new(match self.ops {
             OpsChoice::Auto => Policy::Auto,
             OpsChoice::Native => Policy::Native,

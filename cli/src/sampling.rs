@@ -1,4 +1,4 @@
-//! The options that `generate` and `chat` share.
+//! The options that `generate`, `chat` and `bench` share.
 
 use anyhow::Result;
 use burn_moe::chat::Message;
@@ -6,7 +6,6 @@ use burn_moe::{Sampling, Tokenizer};
 use clap::{Args, ValueEnum};
 
 #[derive(Args)]
-#[command(next_help_heading = "Sampling (by default, as the model's files say)")]
 pub struct SamplingOptions {
     /// Divides the logits; 0 always takes the likeliest token
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
@@ -32,17 +31,23 @@ pub struct SamplingOptions {
     /// Makes sampling repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct StopOptions {
     /// End the output before this text, but not a reply's reasoning; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
 }
 
-impl SamplingOptions {
+impl StopOptions {
     /// The model's stop strings, and those of the flags.
     pub fn stop_strings(&self, tokenizer: &Tokenizer) -> Vec<String> {
         [tokenizer.stop_strings(), self.stop.as_slice()].concat()
     }
+}
 
+impl SamplingOptions {
     /// The model's `defaults`, with what the flags change.
     pub fn over(&self, defaults: &Sampling) -> Result<Sampling> {
         let mut sampling = defaults.clone();
@@ -56,6 +61,15 @@ impl SamplingOptions {
         sampling.seed = self.seed;
         sampling.check()?;
         Ok(sampling)
+    }
+
+    /// What the flags alone ask for. A filter without a temperature samples at 1.
+    pub fn alone(&self) -> Result<Sampling> {
+        let mut defaults = Sampling::default();
+        if self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some() {
+            defaults.temperature = 1.0;
+        }
+        self.over(&defaults)
     }
 }
 

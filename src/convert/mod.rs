@@ -29,13 +29,11 @@ use std::path::Path;
 use burn::tensor::Device;
 use burn_moe_checkpoint::{Checkpoint, Destination, Entry, TensorWriter, one_line};
 use burn_moe_common::convert::{Contents, Format, Row};
-use burn_moe_deepseek_v2::DeepSeekV2;
-use burn_moe_granite::GraniteMoe;
-use burn_moe_qwen3::Qwen3;
 use rayon::prelude::*;
 use recipe::Planned;
 pub use recipe::WeightType;
 
+use crate::families::Family;
 use crate::{Error, LoadOptions, Model, Result};
 
 /// The values that are encoded between two writes.
@@ -114,12 +112,10 @@ type Report<'a> = &'a mut dyn FnMut(Progress<'_>) -> ControlFlow<()>;
 
 fn run(source: &Path, out: &Path, options: &ConvertOptions, progress: Report<'_>) -> Result<Converted> {
     let format = if Destination::is_gguf(out) { Format::Gguf } else { Format::Hub };
-    let arrange = match Model::open(source, &LoadOptions::new(&Device::flex()))?.architecture() {
-        "deepseek_v2" | "deepseek2" => Contents::of::<DeepSeekV2>,
-        "granitemoe" => Contents::of::<GraniteMoe>,
-        _ => Contents::of::<Qwen3>,
-    };
+    // What does not load is not converted.
+    Model::open(source, &LoadOptions::new(&Device::flex()))?;
     let checkpoint = Checkpoint::open(source)?;
+    let arrange = Family::of(checkpoint.config(), checkpoint.is_gguf())?.arrange;
     let Contents { config, mut metadata, tensors, mut notes, mut misread, .. } = arrange(&checkpoint, format)?;
     let tensors = recipe::plan(tensors, options.weights, format)?;
     let entries: Vec<_> =

@@ -8,7 +8,9 @@ use rayon::prelude::*;
 use super::estimate::Mean;
 use super::row::{Row, not_finite};
 use super::{Estimate, EvalOptions, ExpertUse, Item, Progress};
-use crate::rank::check_ids;
+use crate::architecture::Architecture;
+use crate::logprobs::check_ids;
+use crate::model::ModelRef;
 use crate::{Error, Logits, Model, Result, Session};
 
 /// What [`choice`] measured.
@@ -30,18 +32,18 @@ pub struct Accuracy {
 ///
 /// [`sequences`](EvalOptions::sequences) items run together. Each context is computed once, and restored from a
 /// snapshot for its other choices; the snapshots take up to as much memory again as the sequences do.
-pub fn choice(
-    model: &Model,
+pub fn choice<A: Architecture>(
+    model: &Model<A>,
     items: &[Item],
     options: &EvalOptions,
     mut progress: impl FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<Accuracy> {
-    let (sequences, most, limit) = (options.sequences, Pass::MAX_OUTPUTS, options.limit(&[model]));
+    let (sequences, most, limit) = (options.sequences, Pass::MAX_OUTPUTS, options.limit(&[model.erased()]));
     if !(1..=most).contains(&sequences) {
         return Err(Error::Input(format!("the number of sequences is {sequences}, but must be from 1 to {most}")));
     }
     for (index, item) in items.iter().enumerate() {
-        check(model, item, limit).map_err(|error| Error::Input(format!("{}: {error}", item.name(index))))?;
+        check(model.erased(), item, limit).map_err(|error| Error::Input(format!("{}: {error}", item.name(index))))?;
     }
     let longest = items.iter().map(Item::length).max().ok_or_else(|| Error::Input("there are no items".into()))?;
     let mut session = Session::new(model, sequences.min(items.len()), longest)?;
@@ -67,7 +69,7 @@ pub fn choice(
     Ok(Accuracy { accuracy, normalized_accuracy, log_likelihoods, experts })
 }
 
-fn check(model: &Model, item: &Item, limit: usize) -> Result<()> {
+fn check(model: ModelRef, item: &Item, limit: usize) -> Result<()> {
     let length = item.length();
     if length > limit {
         return Err(Error::Input(format!("the item has {length} tokens, more than the context of {limit}")));

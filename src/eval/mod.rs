@@ -40,7 +40,8 @@ pub use item::Item;
 pub use text::{Divergence, Perplexity, encode_for_both, kl, perplexity};
 pub use windows::Windows;
 
-use crate::{Error, Model, Result};
+use crate::model::ModelRef;
+use crate::{Error, Result};
 
 /// How to run a measurement.
 #[derive(Clone, Debug)]
@@ -88,7 +89,7 @@ impl EvalOptions {
     }
 
     /// The most tokens in a sequence that both these options and all of `models` allow.
-    fn limit(&self, models: &[&Model]) -> usize {
+    fn limit(&self, models: &[ModelRef]) -> usize {
         models.iter().map(|model| model.max_context()).fold(self.context.unwrap_or(usize::MAX), usize::min)
     }
 }

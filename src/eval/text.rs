@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 
 use super::windows::slide;
 use super::{Estimate, EvalOptions, ExpertUse, Progress, Windows};
+use crate::architecture::Architecture;
 use crate::{Error, Model, Result, Tokenizer};
 
 /// What [`perplexity`] measured.
@@ -38,22 +39,22 @@ pub struct Divergence {
 }
 
 /// How well `model` predicts the tokens of a text, in [`Windows`]. Progress is in scored tokens.
-pub fn perplexity(
-    model: &Model,
+pub fn perplexity<A: Architecture>(
+    model: &Model<A>,
     ids: &[u32],
     options: &EvalOptions,
     progress: impl FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<Perplexity> {
     let ([loss], windows, experts) =
-        slide(&[model], ids, options, progress, |rows, id| [-rows[0].log_probability(id)])?;
+        slide(&[model.erased()], ids, options, progress, |rows, id| [-rows[0].log_probability(id)])?;
     Ok(Perplexity { perplexity: loss.exp(), windows, experts })
 }
 
 /// How far the predictions of `model` are from those of `reference`, such as the model that it was quantised
 /// from, on ids from [`encode_for_both`]. Progress is in scored tokens.
-pub fn kl(
-    model: &Model,
-    reference: &Model,
+pub fn kl<A: Architecture, R: Architecture>(
+    model: &Model<A>,
+    reference: &Model<R>,
     ids: &[u32],
     options: &EvalOptions,
     progress: impl FnMut(Progress) -> ControlFlow<()>,
@@ -65,7 +66,7 @@ pub fn kl(
         )));
     }
     let ([kl, top1_agreement, loss, reference_loss], windows, experts) =
-        slide(&[model, reference], ids, options, progress, |rows, id| {
+        slide(&[model.erased(), reference.erased()], ids, options, progress, |rows, id| {
             let (q, p) = (&rows[0], &rows[1]);
             [p.divergence(q), f64::from(p.top == q.top), -q.log_probability(id), -p.log_probability(id)]
         })?;

@@ -8,8 +8,9 @@ use rayon::prelude::*;
 use super::estimate::Mean;
 use super::row::{Row, not_finite};
 use super::{Estimate, EvalOptions, ExpertUse, Progress};
-use crate::rank::check_ids;
-use crate::{Error, Logits, Model, Result, Session};
+use crate::logprobs::check_ids;
+use crate::model::ModelRef;
+use crate::{Error, Logits, Result, Session};
 
 /// How a text was divided. Each window starts from empty state, `stride` tokens after the one before, and scores
 /// the tokens that no earlier window reached. It cannot score its own first token, which nothing predicts.
@@ -61,7 +62,7 @@ fn spans(length: usize, window: usize, stride: usize) -> impl Iterator<Item = Sp
 /// The means of `score` over the scored tokens. It gets each model's prediction, and the token that came.
 /// `models` are one, or one and its reference, which has as many logits. Experts are counted in the first.
 pub(super) fn slide<const N: usize>(
-    models: &[&Model],
+    models: &[ModelRef],
     ids: &[u32],
     options: &EvalOptions,
     mut progress: impl FnMut(Progress) -> ControlFlow<()>,
@@ -71,7 +72,7 @@ pub(super) fn slide<const N: usize>(
     let (vocabulary, chunk) = (models[0].vocab_size(), Pass::MAX_OUTPUTS / models.len());
     // A session checks the ids that it is fed, but the last of a window is only looked up in a row of logits.
     check_ids(ids, vocabulary)?;
-    let sessions = models.iter().map(|&model| Session::new(model, 1, windows.window.min(ids.len())));
+    let sessions = models.iter().map(|&model| Session::of(model, 1, windows.window.min(ids.len())));
     let mut sessions = sessions.collect::<Result<Vec<_>>>()?;
     let (mut means, mut so_far) = ([Mean::default(); N], Progress { done: 0, total: windows.tokens });
     so_far.report(&mut progress)?;

@@ -1,28 +1,20 @@
 mod dry_run;
-mod greedy;
-mod replay;
+mod executor;
+mod graph;
+mod pace;
+mod tensors;
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-use std::rc::Rc;
-use std::time::Duration;
-
-use burn::tensor::kind::Basic;
-use burn::tensor::{Device, Element, Tensor};
-use burn_moe_checkpoint::one_line;
-use burn_moe_common::{Pass, Snapshot, State};
-use burn_moe_rocm::Place;
-use bytesize::ByteSize;
+use burn_moe_common::{Architecture, Pass, Snapshot, Trace};
+use burn_moe_rocm::{DeviceInfo, Draw};
+pub(crate) use dry_run::DryRunSizes;
+pub(crate) use executor::{CacheCopy, Executor, Outcome, Token, Work};
+pub(crate) use pace::{Pace, STEP_TIME};
+pub use tensors::Output;
 
 use crate::eval::ExpertUse;
-use crate::rank::check_ids;
+use crate::logprobs::{check_ids, not_finite};
+use crate::model::ModelRef;
 use crate::{Error, Model, Result};
-pub(crate) use dry_run::DryRunSizes;
-use replay::Replay;
-
-/// The most tokens of prompts in a pass on the CPU. More would push an expert's inputs out of the processor's cache.
-const CPU_PASS: usize = 512;
 
 /// The tokens that [`Session::feed`] returns logits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,50 +28,48 @@ pub enum Logits {
 
 /// Some feeds, checked.
 struct Placed {
-    tokens: Vec<(u32, Place)>,
-    /// The indices of those that end a feed.
+    tokens: Vec<Token>,
+    /// The indices of the tokens that end a feed.
     lasts: Vec<usize>,
-    /// Of every sequence, after them.
+    /// The length of every sequence after them.
     lengths: Vec<usize>,
 }
 
 /// Some sequences being run on a model: their caches, their lengths, and the captured decode steps.
 ///
 /// It stays on the thread that made it. Several sessions, on several threads, can share a model; on a GPU
-/// they take turns.
+/// they take turns. Cloning it copies the caches, and the copy captures its own graphs.
+#[derive(Clone)]
 pub struct Session<'m> {
-    model: &'m Model,
-    state: Rc<RefCell<State>>,
+    executor: Executor<'m>,
     context: usize,
-    /// What it needs on the device, the weights included.
-    bytes: u64,
     lengths: Vec<usize>,
-    /// By number of sequences. `None` if the model cannot be captured.
-    replays: Option<BTreeMap<usize, Replay<'m>>>,
     /// Whether passes add to `experts`.
     counting: bool,
     experts: ExpertUse,
-    /// What a greedy step last took.
-    step_time: Option<Duration>,
+    pace: Pace,
 }
 
 impl<'m> Session<'m> {
     /// Allocates room for `sequences` sequences of up to `context` tokens each, unless that does not fit
     /// beside the weights. Other sessions are not counted.
-    pub fn new(model: &'m Model, sequences: usize, context: usize) -> Result<Self> {
-        let memory = model.plan().memory_for(model.network(), sequences, context.min(model.max_context()));
+    pub fn new<A: Architecture>(model: &'m Model<A>, sequences: usize, context: usize) -> Result<Self> {
+        Self::of(model.erased(), sequences, context)
+    }
+
+    pub(crate) fn of(model: ModelRef<'m>, sequences: usize, context: usize) -> Result<Self> {
+        let memory = model.runtime.plan.memory_for(model.network, sequences, context.min(model.max_context()));
         memory.check()?;
-        let state = Rc::new(RefCell::new(model.in_turn(|| model.network().new_state(sequences, context))?));
+        // A context that is too long is refused here.
+        let mut size = memory.size;
+        size.context = context;
         Ok(Self {
-            model,
-            state,
+            executor: Executor::new(model, &size, memory.total(), false)?,
             context,
-            bytes: memory.total(),
             lengths: vec![0; sequences],
-            replays: model.can_be_captured().then(BTreeMap::new),
             counting: false,
             experts: ExpertUse::default(),
-            step_time: None,
+            pace: Pace::new(DeviceInfo::of(&model.device()), STEP_TIME, None),
         })
     }
 
@@ -90,14 +80,46 @@ impl<'m> Session<'m> {
     /// refused changes nothing; after a failure of the device, reset or restore the sequences that were fed.
     /// Once a file that the model still maps has been written to, every feed fails with that file's name.
     pub fn feed(&mut self, feeds: &[(usize, &[u32])], logits: Logits) -> Result<Vec<f32>> {
-        let (model, bytes, Placed { tokens, lasts, lengths }) = (self.model, self.bytes, self.place(feeds)?);
-        let rows =
-            model.with_weights(|| self.run(&tokens, &lasts, logits, |logits| read::<_, _, f32>(logits, bytes)))?;
+        let Placed { tokens, lasts, lengths } = self.place(feeds)?;
+        let (wanted, most) = match logits {
+            Logits::All if tokens.len() > lasts.len() => ((0..tokens.len()).collect(), Pass::MAX_OUTPUTS),
+            _ => (lasts, self.pass_size(tokens.len(), feeds.len())),
+        };
+        let mut all = Vec::new();
+        for (tokens, outputs) in passes(&tokens, &wanted, most) {
+            let read: Vec<usize> = (0..outputs.len()).collect();
+            let rows = self.run(Work { tokens, outputs: &outputs, read: &read, ..Work::default() })?.logits;
+            if all.is_empty() { all = rows } else { all.extend(rows) }
+        }
         self.lengths = lengths;
-        let mut rows = rows.into_iter();
-        let mut all = rows.next().unwrap_or_default();
-        rows.for_each(|next| all.extend(next));
         Ok(all)
+    }
+
+    /// [`feed`](Self::feed), and then up to `most` tokens for each feed, each the likeliest after the one before.
+    /// The logits stay on the device.
+    ///
+    /// Every feed gets the same number of tokens: at least one, and on a GPU as many as take about 40 ms. All but
+    /// its last have been fed to the sequence, even past an end token. Where the logits are not finite, an error
+    /// stands in the token's place; the other feeds are not affected.
+    pub fn feed_greedy(&mut self, feeds: &[(usize, &[u32])], most: usize) -> Result<Vec<Vec<Result<u32>>>> {
+        let Placed { tokens, lasts, mut lengths } = self.place(feeds)?;
+        let is_one_step = tokens.len() == feeds.len() && tokens.len() <= Pass::MAX_TOKENS && !self.counting;
+        let room = feeds.iter().map(|&(sequence, _)| self.context - lengths[sequence]).min().unwrap_or(0);
+        let more_steps = if is_one_step { most.clamp(1, self.pace.steps()).min(room + 1) - 1 } else { 0 };
+
+        let mut chosen = Vec::new();
+        for (tokens, outputs) in passes(&tokens, &lasts, self.pass_size(tokens.len(), feeds.len())) {
+            let draws = vec![Draw::default(); outputs.len()];
+            let outcome = self.run(Work { tokens, outputs: &outputs, draws: &draws, more_steps, ..Work::default() })?;
+            let of_row = |row: usize| outcome.drawn.iter().map(|step| step[row].ok_or_else(not_finite)).collect();
+            chosen.extend((0..outputs.len()).map(of_row));
+            if is_one_step {
+                self.pace.record(0, outcome.step_time);
+            }
+        }
+        feeds.iter().for_each(|&(sequence, _)| lengths[sequence] += more_steps);
+        self.lengths = lengths;
+        Ok(chosen)
     }
 
     fn place(&self, feeds: &[(usize, &[u32])]) -> Result<Placed> {
@@ -109,45 +131,26 @@ impl<'m> Session<'m> {
                 return Err(Error::Input(format!("the sequence {sequence} is fed twice in one call")));
             }
             self.check(ids, *length)?;
-            tokens.extend(ids.iter().zip(*length..).map(|(&id, position)| (id, Place::new(sequence, position))));
+            tokens.extend(ids.iter().zip(*length..).map(|(&id, position)| Token { id, slot: sequence, position }));
             lasts.push(tokens.len() - 1);
             *length += ids.len();
         }
         Ok(Placed { tokens, lasts, lengths })
     }
 
-    /// Runs tokens in as many passes as they need, and gives what `take` makes of the logits of each.
-    fn run<T>(
-        &mut self,
-        tokens: &[(u32, Place)],
-        lasts: &[usize],
-        logits: Logits,
-        take: impl Fn(Tensor<2>) -> Result<T>,
-    ) -> Result<Vec<T>> {
-        let mut out = Vec::new();
-        let decoding = tokens.len() == lasts.len();
-        let most = match logits {
-            _ if decoding => Pass::MAX_TOKENS,
-            Logits::All => Pass::MAX_OUTPUTS,
-            Logits::Last if self.model.device() == Device::flex() => CPU_PASS,
-            Logits::Last => Pass::MAX_TOKENS,
-        };
-        for (tokens, first) in tokens.chunks(most).zip((0..).step_by(most)) {
-            if decoding || logits == Logits::All {
-                out.push(take(self.forward_all(tokens, decoding)?)?);
-                continue;
-            }
-            let wanted = lasts.iter().filter_map(|last| last.checked_sub(first)).filter(|&last| last < tokens.len());
-            let wanted: Vec<usize> = wanted.collect();
-            // A pass that ends no feed still computes one row, so that its failure is seen here.
-            let rows = self.forward(tokens, Some(if wanted.is_empty() { &[0] } else { &wanted }))?;
-            if wanted.is_empty() {
-                read::<_, _, f32>(rows, self.bytes)?;
-            } else {
-                out.push(take(rows)?);
-            }
+    /// The most of `tokens` tokens, in this many feeds, that go in one pass.
+    fn pass_size(&self, tokens: usize, feeds: usize) -> usize {
+        if tokens == feeds { Pass::MAX_TOKENS } else { self.pace.most_tokens }
+    }
+
+    /// Runs one pass, and counts its experts if that is on.
+    fn run(&mut self, mut work: Work) -> Result<Outcome> {
+        work.trace = work.trace.or(self.counting.then(Trace::default));
+        let mut outcome = self.executor.run(work)?;
+        for (layer, experts, ids) in outcome.routes.drain(..).filter(|_| self.counting) {
+            self.experts.count(layer, experts, ids);
         }
-        Ok(out)
+        Ok(outcome)
     }
 
     /// The number of tokens in a sequence.
@@ -166,20 +169,20 @@ impl<'m> Session<'m> {
     /// state cannot be cut back.
     pub fn snapshot(&self, sequence: usize) -> Result<Snapshot> {
         let length = self.length(sequence)?;
-        Ok(self.model.in_turn(|| self.state.borrow().snapshot(sequence, length))?)
+        Ok(self.executor.with_state(|state| state.snapshot(sequence, length))?)
     }
 
     /// Replaces a sequence with a snapshot from any session on the same model.
     pub fn restore(&mut self, sequence: usize, snapshot: &Snapshot) -> Result<()> {
         self.length(sequence)?;
-        self.model.in_turn(|| self.state.borrow_mut().restore(sequence, snapshot))?;
+        self.executor.with_state(|state| state.restore(sequence, snapshot))?;
         self.lengths[sequence] = snapshot.length();
         Ok(())
     }
 
     /// Whether decode steps have run, and all of them as hardware graphs.
     pub fn decodes_as_graph(&self) -> bool {
-        self.replays.as_ref().is_some_and(|replays| !replays.is_empty() && replays.values().all(Replay::is_hardware))
+        self.executor.decodes_as_graph()
     }
 
     /// Starts or pauses the counting of the routers' choices, which is off at first. While it is on, every pass
@@ -193,51 +196,12 @@ impl<'m> Session<'m> {
         &self.experts
     }
 
-    fn forward_all(&mut self, tokens: &[(u32, Place)], decoding: bool) -> Result<Tensor<2>> {
-        if decoding && let Some(replay) = self.replay(tokens.len())? {
-            return replay.run(|pass| pass.overwrite(tokens));
-        }
-        self.forward(tokens, None)
-    }
-
-    /// The decode step of this many sequences, if it can be replayed.
-    fn replay(&mut self, sequences: usize) -> Result<Option<&mut Replay<'m>>> {
-        let Some(replays) = self.replays.as_mut().filter(|_| !self.counting) else { return Ok(None) };
-        Ok(Some(match replays.entry(sequences) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let tokens = vec![(0, Place::SCRATCH); sequences];
-                dry_run::prepare(self.model, &tokens, None, &mut self.state.borrow_mut());
-                new.insert(Replay::capture(self.model, &self.state, &tokens)?)
-            }
-        }))
-    }
-
-    fn forward(&mut self, tokens: &[(u32, Place)], outputs: Option<&[usize]>) -> Result<Tensor<2>> {
-        let (pass, mut state) = (&pass(self.model, tokens, outputs)?, self.state.borrow_mut());
-        dry_run::prepare(self.model, tokens, outputs, &mut state);
-        if self.counting {
-            state.record_routes();
-        }
-        let (network, state) = (self.model.network(), &mut *state);
-        let logits = if self.model.device() == Device::flex() {
-            // On one of the pool's threads, since from outside it every op would put this thread to sleep and wake it.
-            rayon::scope(|_| network.forward(pass, state))
-        } else {
-            network.forward(pass, state)
-        };
-        for (layer, experts, ids) in state.take_routes() {
-            self.experts.count(layer, experts, read(ids, self.bytes)?);
-        }
-        Ok(logits?)
-    }
-
     fn check(&self, ids: &[u32], length: usize) -> Result<()> {
         let total = length + ids.len();
         if ids.is_empty() {
             return Err(Error::Input("there are no tokens to feed".into()));
         }
-        check_ids(ids, self.model.vocab_size())?;
+        check_ids(ids, self.executor.model.vocab_size())?;
         if total > self.context {
             return Err(Error::Input(format!("{total} tokens do not fit the context of {}", self.context)));
         }
@@ -249,37 +213,14 @@ impl<'m> Session<'m> {
     }
 }
 
-/// Copies the caches. The copy captures its own graphs.
-impl Clone for Session<'_> {
-    fn clone(&self) -> Self {
-        let (state, replays) =
-            (self.model.in_turn(|| self.state.borrow().clone()), self.replays.as_ref().map(|_| BTreeMap::new()));
-        let (lengths, experts) = (self.lengths.clone(), self.experts.clone());
-        Self { state: Rc::new(RefCell::new(state)), lengths, replays, experts, ..*self }
-    }
-}
-
-/// Destroying a graph waits for its stream, so it needs a turn too.
-impl Drop for Session<'_> {
-    fn drop(&mut self) {
-        self.model.in_turn(|| self.replays = None);
-    }
-}
-
-fn pass(model: &Model, tokens: &[(u32, Place)], outputs: Option<&[usize]>) -> Result<Pass> {
-    let pass = Pass::new(tokens, &model.device())?;
-    Ok(if let Some(outputs) = outputs { pass.with_outputs(outputs)? } else { pass })
-}
-
-/// Waits for the device, which is where a failed kernel or allocation shows.
-fn read<const D: usize, K: Basic, E: Element>(values: Tensor<D, K>, needed: u64) -> Result<Vec<E>> {
-    values
-        .try_into_data()
-        .map_err(|error| failed(&error, needed))?
-        .try_into_vec_as()
-        .map_err(|error| failed(&error, needed))
-}
-
-fn failed(error: &dyn std::fmt::Display, needed: u64) -> Error {
-    Error::Device(format!("the device failed, in a session that needs about {}: {}", ByteSize(needed), one_line(error)))
+/// Cuts `tokens` into passes of at most `most`, each with the indices in it of those that are `wanted`.
+fn passes<'a>(
+    tokens: &'a [Token],
+    wanted: &'a [usize],
+    most: usize,
+) -> impl Iterator<Item = (&'a [Token], Vec<usize>)> {
+    tokens.chunks(most).zip((0..).step_by(most)).map(move |(tokens, first)| {
+        let own = &wanted[wanted.partition_point(|&at| at < first)..wanted.partition_point(|&at| at < first + most)];
+        (tokens, own.iter().map(|at| at - first).collect())
+    })
 }

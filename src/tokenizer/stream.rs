@@ -2,6 +2,9 @@ use super::Tokenizer;
 use crate::Result;
 use crate::reasoning::{Stage, opens_reasoning};
 
+/// Far more than `<think>` and the white space that a template puts after it.
+const ENDING_TOKENS: usize = 64;
+
 /// Decodes tokens as they arrive, holding back a character until it is whole. Its pieces add up to
 /// what [`Tokenizer::decode`] gives for all the tokens, up to any stop string.
 pub struct TextStream<'t> {
@@ -34,8 +37,18 @@ impl Tokenizer {
     /// A decoder for the reply to `prompt`, the ids of a rendered conversation. It gives the same text as
     /// [`stream`](Self::stream), but looks for stop strings only after the reasoning.
     pub fn reply_stream(&self, prompt: &[u32]) -> Result<TextStream<'_>> {
-        let stage = if opens_reasoning(&self.decode(prompt)?) { Stage::Reasoning } else { Stage::Start };
-        Ok(TextStream { stage, ..self.stream() })
+        Ok(self.stream_after(&self.ending(prompt)?))
+    }
+
+    /// The text of a prompt's last tokens, which tells whether the reply starts inside the reasoning.
+    pub(crate) fn ending(&self, prompt: &[u32]) -> Result<String> {
+        self.decode(&prompt[prompt.len().saturating_sub(ENDING_TOKENS)..])
+    }
+
+    /// [`reply_stream`](Self::reply_stream), for a prompt with this [`ending`](Self::ending).
+    pub(crate) fn stream_after(&self, ending: &str) -> TextStream<'_> {
+        let stage = if opens_reasoning(ending) { Stage::Reasoning } else { Stage::Start };
+        TextStream { stage, ..self.stream() }
     }
 }
 

@@ -12,6 +12,7 @@ mod compiling;
 mod control_tokens;
 #[cfg(feature = "gguf")]
 mod convert;
+mod engine;
 mod eval;
 mod fixtures;
 #[cfg(feature = "gguf")]
@@ -22,6 +23,7 @@ mod memory;
 #[cfg(feature = "gguf")]
 mod mutations;
 mod oracles;
+mod outside;
 mod placement;
 mod published;
 mod quantised;

@@ -140,6 +140,30 @@ mod two_devices {
 
     #[test]
     #[ignore = "needs two AMD GPUs"]
+    fn run_a_model_each_without_waiting_for_the_other() {
+        let (on, folder) = (On::gpu_native(), fixture("qwen3_5_moe"));
+        let second = On { device: DeviceChoice::Rocm(1).open().unwrap(), ..On::gpu_native() };
+        let (model, Reference { ids, logits, .. }) = (second.load(&folder, F32), Reference::of(&folder));
+        let (start, started) = std::sync::mpsc::channel();
+        let (finish, finished) = std::sync::mpsc::channel();
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                started.recv().unwrap();
+                finish.send(crate::support::all_logits(&model, &ids[..2])).unwrap();
+            });
+            // A load has its turn on the first device while it reports progress.
+            let loading = Model::load_with_progress(&folder, &on.options(F32), |_| {
+                start.send(()).unwrap();
+                let found = finished.recv_timeout(std::time::Duration::from_secs(600)).expect("a lock is shared");
+                assert_close(&found, &logits[..2 * 323]);
+                std::ops::ControlFlow::Break(())
+            });
+            assert!(matches!(loading, Err(burn_moe::Error::Cancelled)));
+        });
+    }
+
+    #[test]
+    #[ignore = "needs two AMD GPUs"]
     fn hold_a_model_that_neither_could() {
         let (folder, (on, options)) = (fixture("qwen3_5_moe"), options());
         let whole = Model::open(&folder, &on.options(F32).with_room_for(1, 1)).unwrap().plan().memory.total();

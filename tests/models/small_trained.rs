@@ -3,12 +3,13 @@
 
 use std::path::{Path, PathBuf};
 
-use burn_moe::{LoadOptions, Logits, Model, Session};
+use burn_moe::{CacheType, LoadOptions, Logits, Model, Session};
 
 use crate::support::{On, Reference, data};
 
 /// In nats. transformers' own BF16 has a mean of up to 7e-4 on these models.
 const MEAN_KL: f64 = 2e-3;
+const MEAN_KL_Q8_0: f64 = 5e-3;
 const LARGEST_KL: f64 = 0.1;
 
 fn log_softmax(logits: &[f32]) -> impl Iterator<Item = f64> {
@@ -40,8 +41,9 @@ fn check(path: &Path, options: &LoadOptions, reference: &Reference) {
     let (mean, largest) =
         (divergences.iter().sum::<f64>() / length as f64, divergences.iter().copied().fold(0.0, f64::max));
     let case = format!("{}, {:?}: mean KL {mean:.1e}, largest {largest:.1e}", path.display(), model.dtype());
-    println!("{case}");
-    assert!(divergences.len() == length && mean < MEAN_KL && largest < LARGEST_KL, "{case}");
+    println!("{case}, cache {:?}", options.cache_type);
+    let limit = if options.cache_type == Some(CacheType::Q8_0) { MEAN_KL_Q8_0 } else { MEAN_KL };
+    assert!(divergences.len() == length && mean < limit && largest < LARGEST_KL, "{case}");
 }
 
 fn folders() -> [PathBuf; 2] {
@@ -55,6 +57,15 @@ fn half_precision_stays_near_transformers(on: &On) {
 }
 
 tests!(half_precision_stays_near_transformers on [| cpu_native gpu_native], "needs BURN_MOE_DATA, and its device");
+
+fn a_q8_0_cache_stays_near_transformers(on: &On) {
+    for folder in folders() {
+        let options = LoadOptions::new(&on.device).with_ops(on.ops).with_cache_type(CacheType::Q8_0);
+        check(&folder, &options, &Reference::of(&folder));
+    }
+}
+
+tests!(a_q8_0_cache_stays_near_transformers on [| cpu_native gpu_native], "needs BURN_MOE_DATA, and its device");
 
 /// Quantising changes a model, so the reference is the file's own dequantised weights, in F32 tensor code.
 #[cfg(feature = "gguf")]

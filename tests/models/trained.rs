@@ -66,7 +66,8 @@ fn take_sample() -> Tensors {
     let places =
         Places::new(&(0..ids.len()).map(|position| Place::new(0, position)).collect::<Vec<_>>(), &on.device).unwrap();
     let stream = model.embed(Tensor::from_data(ids.as_slice(), &on.device)).unwrap();
-    let stream = model.layers(0..LAYER, stream, &places, &mut model.new_state(1, ids.len()).unwrap()).unwrap();
+    let mut state = model.new_state(1, ids.len()).unwrap();
+    let stream = (0..LAYER).try_fold(stream, |x, layer| model.layer(layer, x, &places, &mut state)).unwrap();
 
     let (mut loader, at) =
         (Loader::new(&checkpoint, &on.options(F32)).unwrap(), |name| format!("model.layers.{LAYER}.{name}"));

@@ -1,9 +1,11 @@
+use std::ops::Range;
+
 use burn::tensor::activation::softmax;
-use burn::tensor::{Bool, Tensor};
+use burn::tensor::{Bool, DType, Tensor, TensorData};
 
 use super::{runs, widen};
-use crate::extension::Run;
-use crate::{Cache, Places, Rotary};
+use crate::extension::{Attend, CacheLayout, Run};
+use crate::{Cache, Places, Rotary, q8_0};
 
 impl Run {
     /// This run's tokens of `[tokens, heads, width]`, as `[heads, tokens, width]`.
@@ -34,12 +36,34 @@ impl Run {
         Tensor::cat(vec![self.heads(latent), Tensor::stack::<4>(turned.into(), 3).flatten(2, 3)], 2)
     }
 
-    /// Writes `rows`, `[cache heads, tokens, width]`, and returns the slot up to the run's end.
-    fn append(&self, cache: &mut Cache, rows: Tensor<3>) -> Tensor<3> {
-        let (dims @ [_, heads, _, width], end) = (cache.dims, self.position + self.count);
-        let region = [self.slot..self.slot + 1, 0..heads, self.position..end, 0..width];
-        cache.values.inplace(|flat| flat.reshape(dims).slice_assign(region, rows.unsqueeze()).flatten(0, 3));
-        cache.values.clone().reshape(dims).narrow(0, self.slot, 1).narrow(2, 0, end).squeeze_dim(0)
+    /// Writes `rows`, `[cache heads, tokens, width]`, and returns the sequence's rows up to the run's end in their dtype.
+    /// Q8_0 rows are quantised and dequantised on the host.
+    fn append(&self, cache: &mut Cache, layout: CacheLayout, rows: Tensor<3>) -> Tensor<3> {
+        let dtype = rows.dtype();
+        let CacheLayout { heads, page_rows, width, quantised, .. } = layout;
+        let dims = [cache.dims[0], heads, page_rows, layout.row_length()];
+        let region = |span: &Range<usize>| {
+            let first = layout.row(&self.pages, 0, span.start);
+            let page = first / page_rows / heads;
+            [page..page + 1, 0..heads, first % page_rows..first % page_rows + span.len(), 0..dims[3]]
+        };
+        let end = self.position + self.count;
+        let held = if quantised { on_host(rows, |rows| q8_0::quantise(rows, width)) } else { rows };
+        let held = held.cast(cache.values.dtype());
+        for span in layout.spans(self.position..end, usize::MAX) {
+            let part = held.clone().narrow(1, span.start - self.position, span.len()).unsqueeze();
+            cache.values.inplace(|flat| flat.reshape(dims).slice_assign(region(&span), part).flatten(0, 3));
+        }
+
+        let pages =
+            layout.spans(0..end, usize::MAX).map(|span| cache.values.clone().reshape(dims).slice(region(&span)));
+        let past = Tensor::cat(pages.collect(), 2).squeeze_dim(0);
+        let dequantise = |words: &[f32]| {
+            let mut values = Vec::new();
+            q8_0::dequantise(words, width, &mut values);
+            values
+        };
+        if quantised { on_host(past, dequantise) } else { past }.cast(dtype)
     }
 
     /// Writes this run's rows of `out`. `q` is `[heads, tokens, _]`; keys and values are `[kv_heads, seen, _]`.
@@ -55,16 +79,25 @@ impl Run {
     }
 }
 
+/// Turns the rows of `[heads, tokens, _]` into others of any width, as F32.
+fn on_host(rows: Tensor<3>, convert: impl FnOnce(&[f32]) -> Vec<f32>) -> Tensor<3> {
+    let [heads, tokens, _] = rows.dims();
+    let device = rows.device();
+    let converted = convert(&rows.into_data().iter().collect::<Vec<f32>>());
+    let shape = [heads, tokens, converted.len() / (heads * tokens)];
+    Tensor::from_data(TensorData::new(converted, shape), (&device, DType::F32))
+}
+
 pub fn attention(
     [q, k, v]: [Tensor<3>; 3],
     cache: &mut Cache,
     places: &Places,
     rotary: &Rotary,
-    scale: f32,
+    Attend { cache: layout, scale, .. }: Attend,
 ) -> Tensor<3> {
     let kv_heads = k.dims()[1];
-    runs(places, cache.dims[0], cache.dims[2]).iter().fold(q.zeros_like(), |out, run| {
-        let past = run.append(cache, Tensor::cat(vec![run.rotate_halves(&k, rotary), run.heads(&v)], 0));
+    runs(places, layout.slots, layout.context).iter().fold(q.zeros_like(), |out, run| {
+        let past = run.append(cache, layout, Tensor::cat(vec![run.rotate_halves(&k, rotary), run.heads(&v)], 0));
         let [keys, values] = [0, kv_heads].map(|first| past.clone().narrow(0, first, kv_heads));
         run.attend(out, [run.rotate_halves(&q, rotary), keys, values], scale)
     })
@@ -76,11 +109,11 @@ pub fn latent_attention(
     cache: &mut Cache,
     places: &Places,
     rotary: &Rotary,
-    scale: f32,
+    Attend { cache: layout, scale, .. }: Attend,
 ) -> Tensor<3> {
     let latent = q[0].dims()[2];
-    runs(places, cache.dims[0], cache.dims[2]).iter().fold(q[0].zeros_like(), |out, run| {
-        let past = run.append(cache, run.rotate_neighbours(&key, rotary));
+    runs(places, layout.slots, layout.context).iter().fold(q[0].zeros_like(), |out, run| {
+        let past = run.append(cache, layout, run.rotate_neighbours(&key, rotary));
         run.attend(out, [run.rotate_neighbours(&q, rotary), past.clone(), past.narrow(2, 0, latent)], scale)
     })
 }

@@ -138,6 +138,12 @@ impl MoeOps for Flex {
         FlexTensor::from_data(TensorData::new(rows::argmax(&floats(&logits), width), [rows]))
     }
 
+    fn sample(logits: FlexTensor, table: FlexTensor, step: usize) -> (FlexTensor, FlexTensor) {
+        let mut table = integers(table);
+        let ids = crate::sampling::table::sample(&floats(&logits), logits.shape()[1], &mut table, step);
+        [ids, table].map(|values| FlexTensor::from_data(TensorData::from(values.as_slice()))).into()
+    }
+
     fn embedding(ids: FlexTensor, table: Operand<Self>, out: usize, value_dtype: DType) -> FlexTensor {
         let (table, ids) = (Stack::new(table, value_dtype), integers::<i64>(ids));
         let mut values = vec![0.0; ids.len() * out];
@@ -263,8 +269,17 @@ impl MoeOps for Flex {
         target
     }
 
-    /// The CPU has no graphs, so nothing depends on the buffer staying the same.
-    fn overwrite(_: FlexTensor, source: FlexTensor) -> FlexTensor {
-        source
+    fn copy_within(mut target: FlexTensor, region: Region) -> FlexTensor {
+        for [from, to] in region.starts() {
+            let values = floats(&tensor::window(&target, from, region.length)).into_owned();
+            store_at(&mut target, to, &values);
+        }
+        target
+    }
+
+    fn overwrite(mut target: FlexTensor, source: FlexTensor) -> FlexTensor {
+        let source = integers::<i32>(source);
+        target.storage_mut()[..source.len()].copy_from_slice(&source);
+        target
     }
 }

@@ -6,8 +6,8 @@ use cubecl::prelude::*;
 use super::launch::{THREADS, addresses, buffer, client, element, grid, vector_width};
 use crate::extension::Region;
 
-/// Both tensors are flat, and have one dtype.
-pub fn launch(target: CubeTensor, source: &CubeTensor, region: Region) -> CubeTensor {
+/// Both tensors are flat, and have one dtype. Without a source, the copy is within the target.
+pub fn launch(target: CubeTensor, source: Option<&CubeTensor>, region: Region) -> CubeTensor {
     let Region { count, length, from, to } = region;
     let vector = vector_width(length | from[0] | from[1] | to[0] | to[1]);
     let [length, from_start, from_step, to_start, to_step] =
@@ -18,9 +18,9 @@ pub fn launch(target: CubeTensor, source: &CubeTensor, region: Region) -> CubeTe
             &client(&target),
             grid((count * length).div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
-            addresses([&target, source]),
+            addresses([&target].into_iter().chain(source)),
             vector,
-            buffer(source),
+            source.map(buffer).into(),
             buffer(&target),
             count,
             length,
@@ -36,7 +36,7 @@ pub fn launch(target: CubeTensor, source: &CubeTensor, region: Region) -> CubeTe
 
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn copy_region<E: Numeric, N: Size>(
-    source: &[Vector<E, N>],
+    source: ComptimeOption<&[Vector<E, N>]>,
     target: &mut [Vector<E, N>],
     count: usize,
     length: usize,
@@ -49,6 +49,12 @@ fn copy_region<E: Numeric, N: Size>(
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let (piece, offset) = (index / length, index % length);
     if piece < count {
-        target[to_start + piece * to_step + offset] = source[from_start + piece * from_step + offset];
+        let from = from_start + piece * from_step + offset;
+        #[comptime]
+        let value = match source {
+            ComptimeOption::Some(source) => source[from],
+            ComptimeOption::None => target[from],
+        };
+        target[to_start + piece * to_step + offset] = value;
     }
 }

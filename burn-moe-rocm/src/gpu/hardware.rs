@@ -9,6 +9,7 @@ use super::cooperative::Matrices;
 use super::cores::Cores;
 use super::intrinsics::Dialect;
 use super::launch::{CHUNK, element};
+use super::sample::MAX_VOCABULARY;
 use crate::Op;
 
 /// The sort keeps a counter for each expert in shared memory, and the router a logit in a register.
@@ -33,6 +34,9 @@ pub fn supports(op: Op, dtype: DType, device: &CubeDevice) -> Result<(), String>
     match op {
         Op::Router(experts) | Op::GroupedGemm(experts) if experts > MAX_EXPERTS => {
             Err(format!("{experts} experts are more than {MAX_EXPERTS}"))
+        }
+        Op::Sample(vocabulary) if vocabulary > MAX_VOCABULARY => {
+            Err(format!("{vocabulary} tokens are more than {MAX_VOCABULARY}"))
         }
         Op::Attention(width) if !width.is_multiple_of(CHUNK) || width > 512 => {
             Err(format!("the head width {width} is not a multiple of {CHUNK} up to 512"))

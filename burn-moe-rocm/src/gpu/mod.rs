@@ -35,6 +35,7 @@ mod norm;
 mod places;
 mod rounding;
 mod router;
+mod sample;
 mod split;
 mod staging;
 mod stored;
@@ -129,6 +130,10 @@ impl MoeOps for CubeBackend {
         argmax::launch(logits)
     }
 
+    fn sample(logits: CubeTensor, table: CubeTensor, step: usize) -> (CubeTensor, CubeTensor) {
+        (sample::launch(logits, &table, step), table)
+    }
+
     fn embedding(ids: CubeTensor, table: Operand<Self>, _: usize, value_dtype: DType) -> CubeTensor {
         embedding::launch(&Stored::weight(table, false), ids, value_dtype)
     }
@@ -210,11 +215,15 @@ impl MoeOps for CubeBackend {
     }
 
     fn copy(target: CubeTensor, source: CubeTensor, region: Region) -> CubeTensor {
-        copy::launch(target, &source, region)
+        copy::launch(target, Some(&source), region)
+    }
+
+    fn copy_within(target: CubeTensor, region: Region) -> CubeTensor {
+        copy::launch(target, None, region)
     }
 
     fn overwrite(target: CubeTensor, source: CubeTensor) -> CubeTensor {
-        let region = Region { count: target.shape()[0], length: 1, from: [0, 1], to: [0, 1] };
-        copy::launch(target, &source, region)
+        let region = Region { count: source.shape()[0], length: 1, from: [0, 1], to: [0, 1] };
+        copy::launch(target, Some(&source), region)
     }
 }

@@ -1,6 +1,8 @@
-//! The table of places, as [`PassShape`](crate::extension::PassShape) describes it.
+//! The table of places, as [`PassShape`](crate::cache_layout::PassShape) describes it.
 
 use cubecl::prelude::*;
+
+use crate::cache_layout::{CacheLayout, PLACE_COLUMNS};
 
 /// A negative slot or position comes out past the end of every cache.
 #[derive(CubeType)]
@@ -19,7 +21,7 @@ pub fn entry(table: &[i32], index: usize) -> usize {
 
 #[cube]
 pub fn place(table: &[i32], token: usize) -> Place {
-    let row = 4 * token;
+    let row = PLACE_COLUMNS * token;
     Place {
         slot: entry(table, row),
         position: entry(table, row + 1),
@@ -28,9 +30,52 @@ pub fn place(table: &[i32], token: usize) -> Place {
     }
 }
 
-/// A token's slot, and how many positions it sees: none, if its place is outside the cache.
+/// The sizes of a KV cache that kernels take at run time, as [`CacheLayout`] has them.
+#[derive(CubeType, CubeLaunch)]
+pub struct Pool {
+    pub slots: usize,
+    pub context: usize,
+    pub page_rows: usize,
+    /// A position, shifted right by this, is the number of its page within the sequence.
+    pub page_shift: usize,
+}
+
+/// A page that holds a whole context need not be a power of two, since every position is below the next one.
+pub fn pool(layout: CacheLayout) -> PoolLaunch {
+    let page_shift = layout.page_rows.next_power_of_two().ilog2().min(31) as usize;
+    PoolLaunch::new(layout.slots, layout.context, layout.page_rows, page_shift)
+}
+
+/// How many positions a token sees: none, if its place is outside the cache.
 #[cube]
-pub fn locate(table: &[i32], token: usize, slots: usize, context: usize) -> (usize, usize) {
-    let (slot, position) = (entry(table, 4 * token), entry(table, 4 * token + 1));
-    (slot, select(slot < slots && position < context, position + 1, 0usize))
+pub fn visible(table: &[i32], token: usize, pool: &Pool) -> usize {
+    let slot = entry(table, PLACE_COLUMNS * token);
+    let position = entry(table, PLACE_COLUMNS * token + 1);
+    select(slot < pool.slots && position < pool.context, position + 1, 0usize)
+}
+
+/// The pages of one sequence.
+#[derive(CubeType)]
+pub struct Pages {
+    /// Where the table lists them.
+    first: usize,
+    /// Rows of a head in a page, which is also the distance from a position of one head to the same of the next.
+    pub rows: usize,
+    shift: usize,
+    #[cube(comptime)]
+    heads: usize,
+}
+
+#[cube]
+impl Pages {
+    /// The pages of the sequence that `token` belongs to, in a cache with this many heads.
+    pub fn of(table: &[i32], token: usize, pool: &Pool, #[comptime] heads: usize) -> Pages {
+        Pages { first: entry(table, PLACE_COLUMNS * token + 4), rows: pool.page_rows, shift: pool.page_shift, heads }
+    }
+
+    /// [`CacheLayout::row`], for a position that is [`visible`] to one of the sequence's tokens.
+    pub fn row(&self, table: &[i32], head: usize, position: usize) -> usize {
+        let page = position >> self.shift;
+        (entry(table, self.first + page) * comptime!(self.heads) + head) * self.rows + position - (page << self.shift)
+    }
 }

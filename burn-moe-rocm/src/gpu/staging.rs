@@ -14,12 +14,23 @@ pub fn copy<E: Float, N: Size>(
     #[comptime] asynchronous: bool,
 ) {
     if asynchronous {
-        // Loops take a row 128 bytes at a time, and the memory is faster when it is asked for 256.
-        let (target, first) = (address::<E, N>(&*shared, to), source[from..from + 1].as_ptr());
-        gpu_asm!("cp.async.cg.shared.global.L2::256B [{}], [{}], 16;", in(_) target, in(_) first);
+        copy_async::<E, N, E, N>(source, from, shared, to);
     } else {
         shared[to] = source[from];
     }
+}
+
+/// Starts an asynchronous copy of 16 bytes, whatever types the two sides give them.
+#[cube]
+pub fn copy_async<S: Float, M: Size, E: Float, N: Size>(
+    source: &[Vector<S, M>],
+    from: usize,
+    shared: &mut Shared<[Vector<E, N>]>,
+    to: usize,
+) {
+    // Loops take a row 128 bytes at a time, and the memory is faster when it is asked for 256.
+    let (target, first) = (address::<E, N>(&*shared, to), source[from..from + 1].as_ptr());
+    gpu_asm!("cp.async.cg.shared.global.L2::256B [{}], [{}], 16;", in(_) target, in(_) first);
 }
 
 /// An asynchronous [`copy`] that asks the memory for no more, where the neighbours would be evicted before their turn.

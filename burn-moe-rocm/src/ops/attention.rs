@@ -1,5 +1,6 @@
 use burn::backend::Dispatch;
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use rayon::prelude::*;
 
 use crate::error::require;
 use crate::extension::{Attend, HeadNorms, MoeOps};
@@ -17,17 +18,22 @@ pub struct Rotary {
 impl Rotary {
     /// Tabulates positions `0..context`. Turned pairs are also multiplied by `factor`, which is 1 except under YaRN.
     pub fn new(frequencies: &[f32], factor: f32, context: usize, device: &Device) -> Self {
-        let mut turns = Vec::with_capacity(context * 2 * frequencies.len());
-        for position in 0..context {
-            let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
-            turns.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|turn| turn * factor));
-        }
-        Self { turns: Tensor::from_data(turns.as_slice(), (device, DType::F32)), pairs: frequencies.len() }
+        let pairs = frequencies.len();
+        let mut turns = vec![0.0; context * 2 * pairs];
+        turns.par_chunks_mut(2 * pairs.max(1)).enumerate().with_min_len(1024).for_each(|(position, row)| {
+            for (pair, frequency) in frequencies.iter().enumerate() {
+                let angle = position as f32 * frequency;
+                row[pair] = angle.cos() * factor;
+                row[pair + pairs] = angle.sin() * factor;
+            }
+        });
+        Self { turns: Tensor::from_data(TensorData::new(turns, [context * 2 * pairs]), (device, DType::F32)), pairs }
     }
 }
 
 impl Ops {
-    /// Causal grouped-query attention over a cache of shape `[slots, 2·kv_heads, context, width]`.
+    /// Causal grouped-query attention over a cache of shape `[slots, 2·kv_heads, context, width]`, or
+    /// `[pages, 2·kv_heads, page_size, width]` if the places are paged. It may be of any [`CacheType`](crate::CacheType).
     ///
     /// `q` is `[tokens, heads, width]`; `k` and `v` are `[tokens, kv_heads, width]`. Queries and keys
     /// are rotated and rounded: with `n` frequencies, pair `i` is elements `i` and `i + n`, and elements
@@ -77,13 +83,13 @@ impl Ops {
         );
         require!(op, (1..=width / 2).contains(&pairs), "{pairs} rotary frequencies do not fit heads of width {width}");
         let inputs = [("q", &q, [heads, width]), ("k", &k, [kv_heads, width]), ("v", &v, [kv_heads, width])];
-        let mut native = self.attends_natively(op, &inputs, [2 * kv_heads, width], cache, places, rotary)?;
+        let (call, mut native) = self.check_attention(op, &inputs, [2 * kv_heads, width], cache, places, rotary)?;
         for gain in norms.iter().flat_map(|(gains, _)| gains) {
             require!(op, gain.dims() == [width], "heads are {width} wide, but a gain has {} values", gain.dims()[0]);
             native &= self.runs_native(op, None, q.dtype(), &[q.device(), gain.device()])?;
         }
 
-        let call = Attend { cache: cache.dims, pass: places.shape, pairs, scale, relaxed: self.relaxed };
+        let call = Attend { scale, ..call };
         Ok(if tokens == 0 {
             q
         } else if native {
@@ -102,7 +108,7 @@ impl Ops {
                 None => x,
             };
             let (q, k) = (normed(q, 0), normed(k, 1));
-            composable::attention([q, k, v], cache, places, rotary, scale)
+            composable::attention([q, k, v], cache, places, rotary, call)
         })
     }
 
@@ -130,9 +136,9 @@ impl Ops {
             ("the latent key", &key[0], [1, latent]),
             ("the rotated key", &key[1], [1, rotated]),
         ];
-        let native = self.attends_natively(op, &inputs, [1, latent + rotated], cache, places, rotary)?;
+        let (call, native) = self.check_attention(op, &inputs, [1, latent + rotated], cache, places, rotary)?;
 
-        let call = Attend { cache: cache.dims, pass: places.shape, pairs: rotary.pairs, scale, relaxed: self.relaxed };
+        let call = Attend { scale, ..call };
         Ok(if tokens == 0 {
             q[0].clone()
         } else if native {
@@ -141,12 +147,13 @@ impl Ops {
             let past = cache.take(&rotary.turns);
             cache.keep(Dispatch::latent_attention(q, q_rotated, k, k_rotated, past, places, turns, call))
         } else {
-            composable::latent_attention(q, key, cache, places, rotary, scale)
+            composable::latent_attention(q, key, cache, places, rotary, call)
         })
     }
 
-    /// Checks each named input and the cache against their heads and widths, and says whether native code runs.
-    fn attends_natively(
+    /// Checks each named input and the cache against their heads and widths. Returns the call, with a scale of 1,
+    /// and whether native code runs it.
+    fn check_attention(
         &self,
         op: Op,
         inputs: &[(&str, &Tensor<3>, [usize; 2])],
@@ -154,11 +161,13 @@ impl Ops {
         cache: &Cache,
         places: &Places,
         rotary: &Rotary,
-    ) -> Result<bool> {
-        let (tokens, dtype, [slots, heads, context, width]) = (inputs[0].1.dims()[0], cache.values.dtype(), cache.dims);
+    ) -> Result<(Attend, bool)> {
+        let tokens = inputs[0].1.dims()[0];
+        let dtype = inputs[0].1.dtype();
+        let [slots, heads, rows, width] = cache.dims;
         require!(
             op,
-            slots * context > 0 && [heads, width] == cached,
+            slots * rows > 0 && [heads, width] == cached,
             "the cache is {:?}, but its heads and width must be {cached:?}",
             cache.dims
         );
@@ -169,8 +178,15 @@ impl Ops {
             devices.push(tensor.device());
         }
         places.check(op, tokens)?;
+        let layout = cache.layout(op, places.shape)?;
+        let context = layout.context;
         let tabulated = rotary.turns.dims()[0] / (2 * rotary.pairs);
         require!(op, tabulated >= context, "the rotary table has {tabulated} positions, the cache {context}");
-        self.runs_native(op, None, dtype, &devices)
+        let native = self.runs_native(op, None, dtype, &devices)?
+            && (cache.values.dtype() == dtype || self.runs_native(op, None, cache.values.dtype(), &devices)?);
+        Ok((
+            Attend { cache: layout, pass: places.shape, pairs: rotary.pairs, scale: 1.0, relaxed: self.relaxed },
+            native,
+        ))
     }
 }

@@ -1,12 +1,52 @@
-use burn::backend::{Dispatch, DispatchTensor};
-use burn::tensor::{DType, Device, Tensor};
+use std::fmt;
 
+use burn::backend::{Dispatch, DispatchTensor};
+use burn::tensor::{DType, Device, Tensor, TensorData, bf16, f16};
+
+use crate::cache_layout::{CacheLayout, PassShape};
 use crate::error::require;
 use crate::extension::{MoeOps, Region};
-use crate::{Op, Ops, Result};
+use crate::{DeviceInfo, Op, Ops, Result, q8_0};
 
-/// What a layer keeps for each of several sequences, as `[slots, heads, rows, width]`. It is allocated
-/// ahead and written in place, so a captured graph can hold it. Each op says what shape it takes.
+/// How a cache holds its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheType {
+    /// As floats. Keys and values may have another dtype than the activations.
+    Float(DType),
+    /// As a signed byte each, and an F16 scale for every 32 of a head. Only keys and values can be held so.
+    Q8_0,
+}
+
+impl CacheType {
+    /// The dtype of the cache's tensor.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Float(dtype) => dtype,
+            Self::Q8_0 => DType::F32,
+        }
+    }
+
+    /// The size of a row of `width` values.
+    pub fn row_bytes(self, width: usize) -> usize {
+        self.row_length(width) * self.dtype().size()
+    }
+
+    /// Elements of the cache's tensor in a row of `width` values.
+    fn row_length(self, width: usize) -> usize {
+        if self == Self::Q8_0 { q8_0::row_words(width) } else { width }
+    }
+}
+
+impl fmt::Display for CacheType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Q8_0 { "q8_0" } else { self.dtype().name() })
+    }
+}
+
+/// What a layer keeps for each of several sequences, as `[slots, heads, rows, width]`. With a
+/// [`PageTable`](crate::PageTable), the first axis of a KV cache counts pages instead. It is allocated ahead and
+/// written in place, so a captured graph can hold it. Each op says what shape it takes.
 ///
 /// Cloning it copies it.
 #[derive(Debug)]
@@ -14,12 +54,32 @@ pub struct Cache {
     /// Flat, so that no backend pads it.
     pub(crate) values: Tensor<1>,
     pub(crate) dims: [usize; 4],
+    pub(crate) held_as: CacheType,
 }
 
 impl Cache {
-    /// Zeros.
+    /// Zeros of `dtype`.
     pub fn new(dims: [usize; 4], dtype: DType, device: &Device) -> Self {
-        Self { values: Tensor::zeros([dims.iter().product::<usize>()], (device, dtype)), dims }
+        Self::of_type(dims, CacheType::Float(dtype), device)
+    }
+
+    /// Zeros, held as `held_as`. On the CPU, they take no memory until they are written.
+    pub fn of_type(dims @ [slots, heads, rows, width]: [usize; 4], held_as: CacheType, device: &Device) -> Self {
+        let length = slots * heads * rows * held_as.row_length(width);
+        let dtype = held_as.dtype();
+        // The system maps a zeroed allocation page by page. Burn's own zeros are copied to align them, which touches all.
+        let untouched = match dtype {
+            _ if !DeviceInfo::of(device).is_host => None,
+            DType::F32 => Some(TensorData::new(bytemuck::zeroed_vec::<f32>(length), [length])),
+            DType::F16 => Some(TensorData::new(bytemuck::zeroed_vec::<f16>(length), [length])),
+            DType::BF16 => Some(TensorData::new(bytemuck::zeroed_vec::<bf16>(length), [length])),
+            _ => None,
+        };
+        let values = match untouched {
+            Some(zeros) => Tensor::from_data(zeros, (device, dtype)),
+            None => Tensor::zeros([length], (device, dtype)),
+        };
+        Self { values, dims, held_as }
     }
 
     /// `[slots, heads, rows, width]`.
@@ -31,18 +91,15 @@ impl Cache {
     pub fn snapshot(&self, slot: usize, rows: usize) -> Result<Self> {
         let [_, heads, _, width] = self.dims;
         self.check(slot, rows)?;
-        let mut snapshot = Self::new([1, heads, rows, width], self.values.dtype(), &self.values.device());
-        snapshot.copy(
-            self,
-            Region { count: heads, length: rows * width, from: self.heads_of(slot), to: [0, rows * width] },
-        )?;
+        let mut snapshot = Self::of_type([1, heads, rows, width], self.held_as, &self.values.device());
+        let region = self.region(rows, self.heads_of(slot), snapshot.heads_of(0));
+        snapshot.copy(Some(self), region)?;
         Ok(snapshot)
     }
 
     /// Whether [`restore`](Self::restore) would succeed, and if not, why.
     pub fn can_restore(&self, slot: usize, snapshot: &Self) -> Result<()> {
-        let form =
-            |cache: &Self, slots| (slots, cache.dims[1], cache.dims[3], cache.values.dtype(), cache.values.device());
+        let form = |it: &Self, slots| (slots, it.dims[1], it.dims[3], it.held_as.to_string(), it.values.device());
         let (found, expected) = (form(snapshot, snapshot.dims[0]), form(self, 1));
         require!(
             Op::Copy,
@@ -55,11 +112,28 @@ impl Cache {
     /// Writes a [`snapshot`](Self::snapshot) over the first rows of `slot`, in place.
     pub fn restore(&mut self, slot: usize, snapshot: &Self) -> Result<()> {
         self.can_restore(slot, snapshot)?;
-        let [_, heads, rows, width] = snapshot.dims;
-        self.copy(
-            snapshot,
-            Region { count: heads, length: rows * width, from: [0, rows * width], to: self.heads_of(slot) },
-        )
+        self.copy(Some(snapshot), self.region(snapshot.dims[2], snapshot.heads_of(0), self.heads_of(slot)))
+    }
+
+    /// Copies the first `rows` rows of each head from one slot or page to another, in place.
+    pub fn copy_within(&mut self, from: usize, to: usize, rows: usize) -> Result<()> {
+        self.check(from.max(to), rows)?;
+        if from == to {
+            return Ok(());
+        }
+        self.copy(None, self.region(rows, self.heads_of(from), self.heads_of(to)))
+    }
+
+    /// How a pass of attention finds its rows, unless its pages are not this cache's.
+    pub(crate) fn layout(&self, op: Op, pass: PassShape) -> Result<CacheLayout> {
+        let [slots, heads, page_rows, width] = self.dims;
+        let quantised = self.held_as == CacheType::Q8_0;
+        let unpaged = CacheLayout { heads, page_rows, width, slots, context: page_rows, quantised };
+        let Some(paging) = pass.paging else { return Ok(unpaged) };
+        let (found, expected) = ([slots, page_rows], [paging.pages, paging.page_size]);
+        require!(op, found == expected, "the cache's pages and their size are {found:?}, not {expected:?}");
+        // Any slot may have pages, and those have been checked.
+        Ok(CacheLayout { slots: i32::MAX as usize, context: paging.context, ..unpaged })
     }
 
     /// The tensor, for a native op to write and hand back. It is taken out, since the CPU would copy one
@@ -83,20 +157,32 @@ impl Cache {
     /// The start of a slot's first head, and the distance to the next.
     fn heads_of(&self, slot: usize) -> [usize; 2] {
         let [_, heads, rows, width] = self.dims;
-        [slot * heads * rows * width, rows * width]
+        let head = rows * self.held_as.row_length(width);
+        [slot * heads * head, head]
     }
 
-    fn copy(&mut self, source: &Self, region: Region) -> Result<()> {
+    /// The first `rows` rows of every head.
+    fn region(&self, rows: usize, from: [usize; 2], to: [usize; 2]) -> Region {
+        Region { count: self.dims[1], length: rows * self.held_as.row_length(self.dims[3]), from, to }
+    }
+
+    /// Copies a region of `source`, or else of this cache itself.
+    fn copy(&mut self, source: Option<&Self>, region: Region) -> Result<()> {
         if region.count * region.length == 0 {
             return Ok(());
         }
-        if Ops::default().runs_native(Op::Copy, None, self.values.dtype(), &[self.values.device()])? {
-            let target = self.take(&source.values);
-            self.values = Tensor::from_dispatch(Dispatch::copy(target, source.values.clone().into_dispatch(), region));
+        let device = self.values.device();
+        if Ops::default().runs_native(Op::Copy, None, self.values.dtype(), std::slice::from_ref(&device))? {
+            self.values = Tensor::from_dispatch(match source {
+                Some(source) => {
+                    Dispatch::copy(self.take(&source.values), source.values.clone().into_dispatch(), region)
+                }
+                None => Dispatch::copy_within(self.take(&Tensor::empty([1], &Device::flex())), region),
+            });
             return Ok(());
         }
         for [from, to] in region.starts() {
-            let values = source.values.clone().narrow(0, from, region.length);
+            let values = source.unwrap_or(self).values.clone().narrow(0, from, region.length);
             self.values.inplace(|target| target.slice_assign(to..to + region.length, values));
         }
         Ok(())
@@ -105,9 +191,9 @@ impl Cache {
 
 impl Clone for Cache {
     fn clone(&self) -> Self {
-        let mut copy = Self::new(self.dims, self.values.dtype(), &self.values.device());
+        let mut copy = Self::of_type(self.dims, self.held_as, &self.values.device());
         let whole = Region { count: 1, length: self.values.dims()[0], from: [0, 0], to: [0, 0] };
-        copy.copy(self, whole).expect("one device, under a policy that falls back");
+        copy.copy(Some(self), whole).expect("one device, under a policy that falls back");
         copy
     }
 }

@@ -29,14 +29,22 @@ impl Ids {
 
     /// [`overwrite`](Self::overwrite), with values that are on the device already.
     pub fn overwrite_with(&mut self, source: Tensor<1, Int>) -> Result<()> {
-        let (op, source, [length]) = (Op::Copy, narrow_ids(source), self.0.dims());
-        require!(op, [length] == source.dims(), "{} ids cannot replace {length}", source.dims()[0]);
-        self.0 =
-            if length > 0 && Ops::default().runs_native(op, None, DType::F32, &[self.0.device(), source.device()])? {
-                Tensor::from_dispatch(Dispatch::overwrite(self.tensor().into_dispatch(), source.into_dispatch()))
-            } else {
-                source
-            };
+        let [length] = self.0.dims();
+        require!(Op::Copy, [length] == source.dims(), "{} ids cannot replace {length}", source.dims()[0]);
+        self.overwrite_start(narrow_ids(source))
+    }
+
+    /// Replaces the first values with I32 ones, which must not be more.
+    pub(crate) fn overwrite_start(&mut self, source: Tensor<1, Int>) -> Result<()> {
+        let [length] = source.dims();
+        if length == 0 {
+            return Ok(());
+        }
+        self.0 = if Ops::default().runs_native(Op::Copy, None, DType::F32, &[self.0.device(), source.device()])? {
+            Tensor::from_dispatch(Dispatch::overwrite(self.tensor().into_dispatch(), source.into_dispatch()))
+        } else {
+            self.tensor().slice_assign(0..length, source)
+        };
         Ok(())
     }
 }

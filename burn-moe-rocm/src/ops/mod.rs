@@ -13,6 +13,7 @@ pub mod places;
 
 pub mod recurrent;
 pub mod router;
+pub mod sample;
 pub mod sparse;
 mod split;
 

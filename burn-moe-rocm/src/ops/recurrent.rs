@@ -6,7 +6,7 @@ use burn::tensor::{DType, Tensor};
 
 use crate::error::require;
 use crate::extension::{Delta, MoeOps};
-use crate::{Cache, Op, Ops, Places, Result, composable};
+use crate::{Cache, CacheType, Op, Ops, Places, Result, composable};
 
 /// Which key head each head of [`Ops::delta_rule`] reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,8 +38,10 @@ impl Ops {
             "the taps are {:?}, not 2 to 16 of {channels} channels",
             taps.dims()
         );
-        let (found, expected) =
-            ((state.dims, state.values.dtype()), ([state.dims[0].max(1), 1, count - 1, channels], x.dtype()));
+        let (found, expected) = (
+            (state.dims, state.held_as),
+            ([state.dims[0].max(1), 1, count - 1, channels], CacheType::Float(x.dtype())),
+        );
         require!(op, found == expected, "the state is {found:?}, not {expected:?}");
         places.check(op, tokens)?;
         let native = self.runs_native(
@@ -92,7 +94,11 @@ impl Ops {
     ) -> Result<Tensor<2>> {
         let ([tokens, channels], dims @ [_, heads, width, key_width], dtype) = (qkv.dims(), state.dims, qkv.dtype());
         let op = Op::DeltaRule(key_width, width);
-        require!(op, !dims.contains(&0) && state.values.dtype() == DType::F32, "the state must be F32 and not empty");
+        require!(
+            op,
+            !dims.contains(&0) && state.held_as == CacheType::Float(DType::F32),
+            "the state must be F32 and not empty"
+        );
         let key_heads = channels.saturating_sub(heads * width) / (2 * key_width);
         let fits = channels == 2 * key_heads * key_width + heads * width && heads.is_multiple_of(key_heads);
         require!(op, fits, "{channels} channels are not the queries, keys and values of a state of {dims:?}");

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 
 use burn::tensor::DType::{self, BF16, F16, F32};
-use burn_moe_rocm::{Cache, Rotary};
+use burn_moe_rocm::{Cache, CacheType, PageTable, Place, PlaceTable, Places, Rotary};
 
 use crate::reference::{dot, rms_norm, round, softmax};
 use crate::support::{On, Random, prompt, values};
@@ -15,9 +15,51 @@ pub struct Case {
     pub dtype: DType,
 }
 
+/// How a cache of two sequences holds its rows.
+#[derive(Clone, Copy, Default)]
+pub struct Storage {
+    pub page_size: Option<usize>,
+    pub held_as: Option<CacheType>,
+}
+
+impl Storage {
+    fn cache(self, on: &On, [heads, context, width]: [usize; 3], dtype: DType) -> Cache {
+        let rows = self.page_size.unwrap_or(context);
+        let held_as = self.held_as.unwrap_or(CacheType::Float(dtype));
+        Cache::of_type([2 * context.div_ceil(rows), heads, rows, width], held_as, &on.device)
+    }
+
+    /// Pages go to the two sequences in turn, from the end of the pool. Any other slot is scratch.
+    fn places(self, on: &On, pass: &[(usize, usize)], context: usize) -> Places {
+        let Some(page_size) = self.page_size else { return on.places(pass) };
+        let pages = 2 * context.div_ceil(page_size);
+        let mut table = PageTable::new(pages, page_size, context).unwrap();
+        (0..pages as u32).rev().for_each(|page| table.pages_mut(page as usize % 2).push(page));
+        let place = |&(slot, position)| if slot < 2 { Place::new(slot, position) } else { Place::SCRATCH };
+        PlaceTable::new(&pass.iter().map(place).collect::<Vec<_>>(), Some(&table)).unwrap().upload(&on.device)
+    }
+
+    /// What a row reads back as. Q8_0 is as GGML defines it.
+    fn stored(self, row: &[f64]) -> Vec<f64> {
+        let quantised = |block: &[f64]| {
+            let scale = block.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 127.0;
+            block.iter().map(|value| (value / scale).round() * round(scale, F16)).collect::<Vec<_>>()
+        };
+        match self.held_as {
+            Some(CacheType::Q8_0) => row.chunks(32).flat_map(quantised).collect(),
+            Some(other) => row.iter().map(|&value| round(value, other.dtype())).collect(),
+            None => row.to_vec(),
+        }
+    }
+}
+
+pub fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
+    check_stored(on, case, Storage::default(), passes);
+}
+
 /// Feeds `passes` of (slot, position) to a cache of two slots, and checks each one's output. The second
 /// pass normalises its heads.
-pub fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
+pub fn check_stored(on: &On, case: Case, storage: Storage, passes: &[Vec<(usize, usize)>]) {
     let Case { heads, kv_heads, width, pairs, context, dtype } = case;
     let frequencies: Vec<f32> = (0..pairs).map(|i| 0.75f32.powi(i as i32)).collect();
     let rotate = |head: &[f64], position: usize| {
@@ -29,10 +71,8 @@ pub fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
         }
         turned
     };
-    let (mut cache, rotary) = (
-        Cache::new([2, 2 * kv_heads, context, width], dtype, &on.device),
-        Rotary::new(&frequencies, 1.0, context, &on.device),
-    );
+    let (mut cache, rotary) =
+        (storage.cache(on, [2 * kv_heads, context, width], dtype), Rotary::new(&frequencies, 1.0, context, &on.device));
     let (mut random, mut written) = (Random::new(17), HashMap::new());
 
     for (index, pass) in passes.iter().enumerate() {
@@ -45,7 +85,7 @@ pub fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
         }
         for (row, (k, v)) in k.chunks(width).zip(v.chunks(width)).enumerate() {
             let (slot, position) = pass[row / kv_heads];
-            written.insert((slot, row % kv_heads, position), (rotate(k, position), v.to_vec()));
+            written.insert((slot, row % kv_heads, position), (storage.stored(&rotate(k, position)), storage.stored(v)));
         }
         let mut expected = Vec::new();
         for (row, q) in q.chunks(width).enumerate() {
@@ -58,7 +98,7 @@ pub fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
         }
 
         let qkv = inputs.map(|x| on.tensor(&x, [pass.len(), x.len() / pass.len() / width, width], dtype));
-        let (places, gains) = (on.places(pass), gains.map(|gain| on.tensor(&gain, [width], F32)));
+        let (places, gains) = (storage.places(on, pass, context), gains.map(|gain| on.tensor(&gain, [width], F32)));
         let found = match index {
             1 => on.ops.normed_attention(qkv, (gains, 0.125), &mut cache, &places, &rotary, 0.25),
             _ => on.ops.attention(qkv, &mut cache, &places, &rotary, 0.25),
@@ -74,6 +114,24 @@ fn two_sequences_share_passes(on: &On) {
     check(on, Case { heads: 3, kv_heads: 1, width: 256, pairs: 32, context: 24, dtype: F16 }, &passes);
     check(on, Case { heads: 2, kv_heads: 2, width: 8, pairs: 3, context: 24, dtype: F32 }, &passes);
     check(on, Case { heads: 2, kv_heads: 1, width: 96, pairs: 48, context: 24, dtype: BF16 }, &passes);
+}
+
+fn pages_may_lie_anywhere_and_hold_any_type(on: &On) {
+    let passes = [[prompt(1, 0..19), prompt(0, 0..3)].concat(), vec![(0, 3), (2, 0), (1, 19)], prompt(1, 20..26)];
+    let q8_0 = Some(CacheType::Q8_0);
+    let cases = [
+        (64, F32, None),
+        (64, on.half(), None),
+        (64, F32, Some(CacheType::Float(F16))),
+        (64, on.half(), Some(CacheType::Float(F32))),
+        // Five blocks, whose scales take two vectors; and a short block.
+        (160, on.half(), q8_0),
+        (40, F32, q8_0),
+    ];
+    for (width, dtype, held_as) in cases {
+        let case = Case { heads: 4, kv_heads: 2, width, pairs: 16, context: 25, dtype };
+        check_stored(on, case, Storage { page_size: Some(8), held_as }, &passes);
+    }
 }
 
 fn a_long_context_is_split_and_merged(on: &On) {
@@ -94,9 +152,14 @@ fn a_place_outside_the_cache_writes_and_reads_nothing(on: &On) {
 /// Against the form that latent attention is defined by: one key head, whose value is the start of its key.
 fn latent_attention_matches(on: &On) {
     let passes = [[prompt(1, 0..19), prompt(0, 0..3)].concat(), vec![(0, 3), (2, 0), (1, 19)]];
-    for (heads, latent, rotated, context, dtype) in
-        [(2, 512, 64, 512, BF16), (3, 32, 16, 20, F32), (2, 512, 64, 20, F32)]
-    {
+    let paged = Storage { page_size: Some(4), held_as: None };
+    let cases = [
+        (2, 512, 64, 512, BF16, paged),
+        (3, 32, 16, 20, F32, Storage::default()),
+        (3, 32, 16, 20, F32, Storage { held_as: Some(CacheType::Q8_0), ..paged }),
+        (2, 512, 64, 20, F32, paged),
+    ];
+    for (heads, latent, rotated, context, dtype, storage) in cases {
         let frequencies: Vec<f32> = (0..rotated / 2).map(|i| 0.75f32.powi(i as i32)).collect();
         let join = |plain: &[f64], pairs: &[f64], position: usize| {
             let turn = |(pair, frequency): (&[f64], &f32)| {
@@ -105,7 +168,7 @@ fn latent_attention_matches(on: &On) {
             };
             plain.iter().copied().chain(pairs.chunks(2).zip(&frequencies).flat_map(turn)).collect::<Vec<_>>()
         };
-        let mut cache = Cache::new([2, 1, context, latent + rotated], dtype, &on.device);
+        let mut cache = storage.cache(on, [1, context, latent + rotated], dtype);
         let (rotary, mut random, mut written) =
             (Rotary::new(&frequencies, 1.25, context, &on.device), Random::new(24), [vec![], vec![], vec![]]);
         for pass in &passes {
@@ -116,7 +179,7 @@ fn latent_attention_matches(on: &On) {
                 let row = |parts: &[Vec<f64>; 2], row: usize| {
                     join(&parts[0][row * latent..][..latent], &parts[1][row * rotated..][..rotated], position)
                 };
-                written[slot].extend((slot < 2).then(|| row(&k, token)));
+                written[slot].extend((slot < 2).then(|| storage.stored(&row(&k, token))));
                 for query in (0..heads).map(|head| row(&q, token * heads + head)) {
                     let shares = softmax(&written[slot].iter().map(|key| dot(&query, key) * 0.25).collect::<Vec<_>>());
                     expected
@@ -131,8 +194,14 @@ fn latent_attention_matches(on: &On) {
                     on.tensor(pairs, [pass.len(), heads, rotated], dtype),
                 ]
             };
-            let found =
-                on.ops.latent_attention(upload(&q, heads), upload(&k, 1), &mut cache, &on.places(pass), &rotary, 0.25);
+            let found = on.ops.latent_attention(
+                upload(&q, heads),
+                upload(&k, 1),
+                &mut cache,
+                &storage.places(on, pass, context),
+                &rotary,
+                0.25,
+            );
             on.assert_close(found.unwrap(), &expected, &format!("latent {latent}, {} tokens", pass.len()));
         }
     }
@@ -150,6 +219,7 @@ fn heads_are_split_one_by_one(on: &On) {
 
 tests!(unscheduled for
     two_sequences_share_passes,
+    pages_may_lie_anywhere_and_hold_any_type,
     a_long_context_is_split_and_merged,
     a_place_outside_the_cache_writes_and_reads_nothing,
     latent_attention_matches,

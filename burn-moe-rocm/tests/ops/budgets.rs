@@ -6,7 +6,7 @@ use std::path::Path;
 use burn::module::{Param, ParamId};
 use burn::tensor::DType::{self, BF16, F16, F32};
 use burn::tensor::Tensor;
-use burn_moe_rocm::{Cache, Encoding, Experts, KeySharing, Layout, Rotary, Router, Weight};
+use burn_moe_rocm::{Cache, CacheType, Draw, Draws, Encoding, Experts, KeySharing, Layout, Rotary, Router, Weight};
 use serde::Deserialize;
 
 use crate::samples::{encodings, layers};
@@ -105,10 +105,17 @@ fn other_ops(on: &On, tokens: usize, dtype: DType) -> Vec<Tensor<2>> {
         results.push(on.ops.route(unwritten(on, [tokens, experts], dtype), Router::top(top_k)).unwrap().weights());
     }
     results.push(on.ops.argmax(unwritten(on, [tokens, 248_320], dtype)).unwrap().float().unsqueeze());
+    let mut draw = Draw::default();
+    draw.temperature = 1.0;
+    let sampled = on.ops.sample(unwritten(on, [1, 248_320], dtype), &mut Draws::new(&[draw], 1, &on.device));
+    results.push(sampled.unwrap().float().unsqueeze());
     let places = on.places(&prompt(0, 0..tokens));
-    for [heads, kv_heads, width, pairs] in [[16, 8, 64, 32], [32, 4, 128, 64], [16, 2, 256, 32]] {
+    let own = CacheType::Float(dtype);
+    let cases =
+        [([16, 8, 64, 32], own), ([32, 4, 128, 64], own), ([16, 2, 256, 32], own), ([16, 2, 256, 32], CacheType::Q8_0)];
+    for ([heads, kv_heads, width, pairs], held_as) in cases {
         let qkv = [heads, kv_heads, kv_heads].map(|heads| unwritten(on, [tokens, heads, width], dtype));
-        let mut cache = Cache::new([1, 2 * kv_heads, 8192, width], dtype, &on.device);
+        let mut cache = Cache::of_type([1, 2 * kv_heads, 8192, width], held_as, &on.device);
         let rotary = Rotary::new(&vec![1.0; pairs], 1.0, 8192, &on.device);
         results.push(on.ops.attention(qkv, &mut cache, &places, &rotary, 1.0).unwrap().flatten(1, 2));
     }

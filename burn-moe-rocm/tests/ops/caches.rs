@@ -2,7 +2,7 @@
 
 use burn::tensor::DType::{F32, I32};
 use burn::tensor::TensorData;
-use burn_moe_rocm::{Cache, GraphInput, GraphOutput, Ids, Place, Places};
+use burn_moe_rocm::{Cache, GraphInput, GraphOutput, Ids, PageTable, Place, PlaceTable, Places};
 
 use crate::support::{On, integers, values};
 
@@ -42,6 +42,9 @@ fn a_clone_and_a_snapshot_are_copies(on: &On) {
         [swap(&mut cache, 0, 0.0), swap(&mut cache, 1, 0.0), swap(&mut clone, 1, 0.0)],
         [[32.0; 3], [64.0; 3], [32.0; 3]]
     );
+    swap(&mut cache, 0, 48.0);
+    cache.copy_within(0, 1, 1).unwrap();
+    assert_eq!([swap(&mut cache, 0, 0.0), swap(&mut cache, 1, 0.0)], [[48.0; 3]; 2]);
 }
 
 tests!([cpu_native | gpu_native] for
@@ -49,6 +52,16 @@ tests!([cpu_native | gpu_native] for
     a_graph_input_takes_values_and_a_graph_output_gives_them_back,
     a_clone_and_a_snapshot_are_copies,
 );
+
+#[test]
+fn a_page_that_is_missing_or_outside_the_pool_is_refused() {
+    let mut table = PageTable::new(3, 4, 100).unwrap();
+    table.pages_mut(1).extend([2, 3]);
+    let refusal = |position| PlaceTable::new(&[Place::new(1, position)], Some(&table)).err().map(|it| it.to_string());
+    assert_eq!(refusal(3), None);
+    assert_eq!(refusal(4).unwrap(), "places: slot 1 has a page past 3");
+    assert_eq!(refusal(8).unwrap(), "places: slot 1 has 2 pages, but needs 3");
+}
 
 #[test]
 fn a_slot_whose_tokens_are_apart_or_out_of_order_is_refused() {

@@ -27,5 +27,6 @@ mod reference;
 mod relaxed;
 mod router;
 mod samples;
+mod sampling;
 mod shapes;
 mod sparse;

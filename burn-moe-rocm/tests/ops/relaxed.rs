@@ -55,7 +55,8 @@ fn attention_matches(on: &On) {
         |heads, kv_heads, width, context| attention::Case { heads, kv_heads, width, pairs: 16, context, dtype: F32 };
     let passes = [[prompt(1, 0..19), prompt(0, 0..3)].concat(), prompt(1, 19..40)];
     attention::check(&relaxed(on), case(8, 1, 256, 40), &passes);
-    attention::check(&relaxed(on), case(3, 3, 64, 48), &passes);
+    let paged = attention::Storage { page_size: Some(8), held_as: Some(burn_moe_rocm::CacheType::Q8_0) };
+    attention::check_stored(&relaxed(on), case(3, 3, 64, 48), paged, &passes);
     attention::check(&relaxed(on), case(2, 1, 32, 1024), &[prompt(0, 0..300)]);
 }
 

@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use burn::tensor::Device;
 use burn_moe::Tokenizer;
 use burn_moe::eval::{self, EvalOptions, Item, ItemFile, Progress};
 use burn_moe::hub::Files;
+use burn_moe_rocm::DeviceInfo;
 use clap::{Args, Subcommand};
 
 use crate::options::ModelOptions;
@@ -114,7 +114,7 @@ impl Kl {
         let mut load = load.with_room_for(1, context);
         let model = progress::load(&path, &load)?;
         // The reference gets what is left. On the CPU, a limit that nobody set would count mapped files against it.
-        if load.memory_limit.is_some() || load.device != Device::flex() {
+        if load.memory_limit.is_some() || !DeviceInfo::of(&load.device).is_host {
             let devices = model.plan().memory.devices.iter().take(1 + load.more_devices.len());
             load.memory_limit = devices.filter_map(|on| Some(on.limit?.saturating_sub(on.total()))).min();
         }

@@ -5,11 +5,14 @@ use std::ops::Range;
 use burn::module::Param;
 use burn::tensor::{DType, Device, Distribution, Int, Tensor, TensorData};
 use burn_moe_rocm::{
-    Cache, Encoding, Experts, Ids, KeySharing, Layout, Ops, Packed, Place, Places, Result, Rotary, Router, Routes,
-    Schedule, Weight,
+    Cache, CacheType, Draw, Draws, Encoding, Experts, Ids, KeySharing, Layout, Ops, Packed, Place, Places, Result,
+    Rotary, Router, Routes, Schedule, Weight,
 };
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
+
+/// More calls than a device without graphs makes while a case is timed.
+const SAMPLING_STEPS: usize = 1024;
 
 pub type Call = Box<dyn FnMut(Ops) -> Result<Tensor<2>>>;
 
@@ -47,8 +50,10 @@ pub const CASES: &[Case] = &[
     Case { name: "embedding", schedule: None, prepare: embedding },
     Case { name: "router", schedule: None, prepare: router },
     Case { name: "argmax", schedule: None, prepare: argmax },
+    Case { name: "sampling", schedule: None, prepare: sampling },
     Case { name: "norm", schedule: None, prepare: norm },
-    Case { name: "attention", schedule: None, prepare: attention },
+    Case { name: "attention", schedule: None, prepare: |inputs| attention(inputs, CacheType::Float(inputs.dtype)) },
+    Case { name: "attention, q8_0", schedule: None, prepare: |inputs| attention(inputs, CacheType::Q8_0) },
     Case { name: "latent attention", schedule: None, prepare: latent_attention },
     Case { name: "convolution", schedule: None, prepare: convolution },
     Case { name: "delta rule, recurrent", schedule: Some(Schedule::Direct), prepare: |inputs| delta_rule(inputs, 1) },
@@ -102,8 +107,12 @@ impl Inputs {
     }
 
     fn cache(&mut self, dims: [usize; 4], dtype: DType) -> Cache {
-        self.bytes += dims.iter().product::<usize>() * dtype.size();
-        Cache::new(dims, dtype, &self.device)
+        self.cache_of(dims, CacheType::Float(dtype))
+    }
+
+    fn cache_of(&mut self, dims: [usize; 4], held_as: CacheType) -> Cache {
+        self.bytes += dims[..3].iter().product::<usize>() * held_as.row_bytes(dims[3]);
+        Cache::of_type(dims, held_as, &self.device)
     }
 
     /// A short prompt when values are checked, and these positions of every slot when timing; and their number.
@@ -184,6 +193,19 @@ fn argmax(inputs: &mut Inputs) -> Call {
     Box::new(move |ops| Ok(ops.argmax(logits.clone())?.float().unsqueeze()))
 }
 
+/// As Qwen3.5's model card recommends.
+fn sampling(inputs: &mut Inputs) -> Call {
+    let [rows, vocabulary] = inputs.size([3, 1000], [256, 131_072]);
+    let logits = inputs.activations([rows, vocabulary]);
+    let mut draw = Draw::default();
+    draw.temperature = 1.0;
+    draw.top_k = 20;
+    draw.top_p = 0.95;
+    draw.presence_penalty = 1.5;
+    let mut draws = Draws::new(&vec![draw; rows], SAMPLING_STEPS, &inputs.device);
+    Box::new(move |ops| Ok(ops.sample(logits.clone(), &mut draws)?.float().unsqueeze()))
+}
+
 fn norm(inputs: &mut Inputs) -> Call {
     let shape = [inputs.size(5, 32_768), 2048];
     let (x, branch, gain) =
@@ -191,12 +213,12 @@ fn norm(inputs: &mut Inputs) -> Call {
     Box::new(move |ops| Ok(ops.add_rms_norm(x.clone(), branch.clone(), 0.5, gain.clone(), 1e-6)?.1))
 }
 
-fn attention(inputs: &mut Inputs) -> Call {
+fn attention(inputs: &mut Inputs, held_as: CacheType) -> Call {
     let [slots, kv_heads, context] = inputs.size([2, 1, 512], [8, 8, 16_384]);
     let (tokens, places) = inputs.places(slots, context - 1..context);
     let qkv = [4 * kv_heads, kv_heads, kv_heads].map(|heads| inputs.activations([tokens, heads, 128]));
     let (mut cache, rotary) = (
-        inputs.cache([slots, 2 * kv_heads, context, 128], inputs.dtype),
+        inputs.cache_of([slots, 2 * kv_heads, context, 128], held_as),
         Rotary::new(&[0.3; 64], 1.0, context, &inputs.device),
     );
     Box::new(move |ops| Ok(ops.attention(qkv.clone(), &mut cache, &places, &rotary, 0.3)?.flatten(1, 2)))

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use burn_moe::chat::{Json, Message, ReplyParser, TemplateOptions, ToolCall};
+use burn_moe::chat::{Json, Message, TemplateOptions, ToolCall};
+use burn_moe::engine::{Event, Prompt};
 use burn_moe::{FinishReason, Logprobs, Tokenizer};
 use serde_json::{Value, json};
 
@@ -10,7 +11,6 @@ use super::Server;
 use super::error::{ApiError, Result};
 use super::parameters::Parameters;
 use super::response::{Choice, Kind, Pending, finite};
-use super::sequence::Step;
 
 const KIND: Kind =
     Kind { id_prefix: "chatcmpl", object: "chat.completion", chunk: "chat.completion.chunk", prompt: "messages" };
@@ -26,22 +26,18 @@ pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Resu
         (_, None | Some(0)) => None,
         _ => return Err(ApiError::invalid("top_logprobs", "logprobs must be true as well")),
     };
-    let mut settings = parameters.settings(server.tokenizer.chat_sampling(), usize::MAX)?;
+    let tokenizer = server.engine.tokenizer();
+    let mut settings = parameters.settings(tokenizer.chat_sampling(), usize::MAX)?;
     settings.alternatives = alternatives;
-    settings.is_reply = true;
 
-    let template = server.template.as_ref().map_err(|error| ApiError::invalid("messages", error))?;
-    let prompt = template.render_ids(&messages, &options, &server.tokenizer);
-    let prompt = prompt.map_err(|error| ApiError::invalid("messages", error))?;
     let choice: Box<dyn Choice> = Box::new(ChatChoice {
-        tokenizer: &server.tokenizer,
-        parser: Some(ReplyParser::new(&server.tokenizer.decode(&prompt)?, &options.tools)),
+        tokenizer,
         stream: settings.stream,
         logprobs: alternatives.is_some(),
         started: false,
         calls: 0,
     });
-    Pending::start(server, &KIND, &settings, vec![prompt], vec![choice])
+    Pending::start(server, &KIND, &settings, vec![Prompt::Messages(messages, options)], vec![choice])
 }
 
 fn template_options(parameters: &mut Parameters) -> Result<TemplateOptions> {
@@ -64,8 +60,6 @@ fn template_options(parameters: &mut Parameters) -> Result<TemplateOptions> {
 
 struct ChatChoice {
     tokenizer: &'static Tokenizer,
-    /// `None` once the reply has ended.
-    parser: Option<ReplyParser>,
     stream: bool,
     logprobs: bool,
     started: bool,
@@ -74,23 +68,15 @@ struct ChatChoice {
 }
 
 impl Choice for ChatChoice {
-    fn entry(&mut self, step: &Step) -> burn_moe::Result<Value> {
-        let mut pieces = self.parser.as_mut().map(|parser| parser.push(&step.text)).unwrap_or_default();
-        if step.finish.is_some() {
-            pieces.extend(self.parser.take().map(ReplyParser::finish).unwrap_or_default());
-        }
-        let mut message = Message::default();
-        for piece in pieces {
-            message.push(piece);
-        }
-        let message = self.message(&message);
-        let reason = step.finish.map(|finish| match finish {
+    fn entry(&mut self, event: &Event) -> burn_moe::Result<Value> {
+        let message = self.message(&event.message());
+        let reason = event.finish.map(|finish| match finish {
             FinishReason::Stop if self.calls > 0 => "tool_calls",
             FinishReason::Stop => "stop",
             _ => "length",
         });
-        let logprobs = self.logprobs.then(|| self.scores(&step.logprobs)).transpose()?;
-        let mut entry = json!({ "index": step.choice, "logprobs": logprobs, "finish_reason": reason });
+        let logprobs = self.logprobs.then(|| self.scores(&event.logprobs)).transpose()?;
+        let mut entry = json!({ "logprobs": logprobs, "finish_reason": reason });
         entry[if self.stream { "delta" } else { "message" }] = message;
         Ok(entry)
     }
@@ -149,30 +135,34 @@ impl ChatChoice {
 
 #[cfg(test)]
 mod tests {
+    use burn_moe::chat::Piece;
+
     use super::*;
 
-    const REPLY: &str =
-        "Hm.\n</think>\n\n<tool_call>\n{\"name\": \"add\", \"arguments\": {\"b\": 0.5, \"a\": 1}}\n</tool_call>";
-
-    fn entries(texts: &[&str]) -> Vec<Value> {
+    /// The entries for events that each have these pieces.
+    fn entries(events: &[&[Piece]]) -> Vec<Value> {
         let tokenizer = Box::leak(Box::new(Tokenizer::load("../tests/fixtures/qwen3").unwrap()));
-        let parser = Some(ReplyParser::new("<think>\n", &["{}".parse::<Json>().unwrap()]));
-        let stream = texts.len() > 1;
-        let mut choice = ChatChoice { tokenizer, parser, stream, logprobs: false, started: false, calls: 0 };
-        let mut steps: Vec<Step> = texts.iter().map(|&text| Step { text: text.into(), ..Step::default() }).collect();
-        steps[texts.len() - 1].finish = Some(FinishReason::Stop);
-        steps.iter().map(|step| choice.entry(step).unwrap()).collect()
+        let mut choice = ChatChoice { tokenizer, stream: events.len() > 1, logprobs: false, started: false, calls: 0 };
+        let entry = |(at, pieces): (usize, &&[Piece])| {
+            let mut event = Event::default();
+            event.pieces = pieces.to_vec();
+            event.finish = (at + 1 == events.len()).then_some(FinishReason::Stop);
+            choice.entry(&event).unwrap()
+        };
+        events.iter().enumerate().map(entry).collect()
     }
 
     #[test]
     fn reasoning_and_calls_stand_apart_from_the_answer() {
         let function = json!({ "name": "add", "arguments": r#"{"b": 0.5, "a": 1}"# });
-        let whole = entries(&[REPLY]).remove(0);
+        let call = ToolCall::new("add", r#"{"b": 0.5, "a": 1}"#.parse().unwrap());
+        let pieces = [Piece::Reasoning("Hm.".into()), Piece::ToolCall(call)];
+        let whole = entries(&[&pieces]).remove(0);
         assert_eq!(whole["message"]["tool_calls"][0]["function"], function);
         assert!(whole["message"]["content"].is_null() && whole["message"]["reasoning_content"] == "Hm.");
         assert_eq!(whole["finish_reason"], "tool_calls");
 
-        let chunks = entries(&[&REPLY[..7], &REPLY[7..], ""]);
+        let chunks = entries(&[&pieces[..1], &pieces[1..], &[]]);
         assert_eq!(chunks[0]["delta"], json!({ "role": "assistant", "content": "", "reasoning_content": "Hm." }));
         let call = &chunks[1]["delta"]["tool_calls"][0];
         assert!(call["index"] == 0 && call["function"] == function && chunks[1]["finish_reason"].is_null());

@@ -1,5 +1,6 @@
 //! `/v1/completions`.
 
+use burn_moe::engine::{Event, Prompt};
 use burn_moe::{FinishReason, Logprobs, TextStream, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -8,7 +9,6 @@ use super::Server;
 use super::error::{ApiError, Result};
 use super::parameters::Parameters;
 use super::response::{Choice, Kind, Pending, finite};
-use super::sequence::Step;
 
 const KIND: Kind = Kind { id_prefix: "cmpl", object: "text_completion", chunk: "text_completion", prompt: "prompt" };
 /// The protocol's default.
@@ -25,7 +25,7 @@ enum Prompts {
 }
 
 pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Result<Pending> {
-    let tokenizer = &server.tokenizer;
+    let tokenizer = server.engine.tokenizer();
     let prompts = parameters.require::<Prompts>("prompt")?;
     let echo = parameters.take::<bool>("echo")?.unwrap_or(false);
     let alternatives = parameters.alternatives("logprobs")?;
@@ -56,7 +56,7 @@ pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Resu
             offset: 0,
         }));
     }
-    Pending::start(server, &KIND, &settings, prompts, choices)
+    Pending::start(server, &KIND, &settings, prompts.into_iter().map(Prompt::Tokens).collect(), choices)
 }
 
 struct TextChoice {
@@ -72,21 +72,21 @@ struct TextChoice {
 }
 
 impl Choice for TextChoice {
-    fn entry(&mut self, step: &Step) -> burn_moe::Result<Value> {
+    fn entry(&mut self, event: &Event) -> burn_moe::Result<Value> {
         let mut text = std::mem::take(&mut self.echo);
-        text.push_str(&step.text);
-        let logprobs = if self.logprobs { self.scores(step)? } else { Value::Null };
-        let reason = step.finish.map(|finish| if finish == FinishReason::Stop { "stop" } else { "length" });
-        Ok(json!({ "index": step.choice, "text": text, "logprobs": logprobs, "finish_reason": reason }))
+        text.push_str(&event.text());
+        let logprobs = if self.logprobs { self.scores(event)? } else { Value::Null };
+        let reason = event.finish.map(|finish| if finish == FinishReason::Stop { "stop" } else { "length" });
+        Ok(json!({ "text": text, "logprobs": logprobs, "finish_reason": reason }))
     }
 }
 
 impl TextChoice {
     /// An end token is listed too: evaluation harnesses ask for one token, and drop the last entry unseen.
-    fn scores(&mut self, step: &Step) -> burn_moe::Result<Value> {
+    fn scores(&mut self, event: &Event) -> burn_moe::Result<Value> {
         let (mut tokens, mut logprobs, mut tops, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let first: Option<(u32, Option<&Logprobs>)> = self.unscored.take().map(|id| (id, None));
-        for (id, score) in first.into_iter().chain(step.logprobs.iter().map(|score| (score.id, Some(score)))) {
+        for (id, score) in first.into_iter().chain(event.logprobs.iter().map(|score| (score.id, Some(score)))) {
             tokens.push(self.tokenizer.decode(&[id])?);
             offsets.push(self.offset);
             self.offset += self.text.push(id)?.chars().count();

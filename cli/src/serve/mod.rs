@@ -1,31 +1,25 @@
-//! The OpenAI protocol. One thread speaks HTTP, and the main thread runs the model for all requests together.
+//! The OpenAI protocol. The main thread speaks HTTP, and the library's engine runs the model for all requests.
 
 mod chat;
 mod completions;
-mod engine;
 mod error;
 mod parameters;
 mod response;
 mod routes;
-mod sequence;
 
 use std::net::TcpListener;
-use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
 use axum::serve::ListenerExt;
 use burn_moe::Tokenizer;
-use burn_moe::chat::ChatTemplate;
+use burn_moe::engine::{Engine, EngineOptions};
 use bytesize::ByteSize;
 use clap::Args;
 use tokio::sync::Semaphore;
 
 use crate::options::ModelOptions;
 use crate::progress;
-use engine::{Engine, Load};
-use sequence::Sequence;
 
-const DEFAULT_CONTEXT: usize = 4096;
 const KEY_VARIABLE: &str = "BURN_MOE_API_KEY";
 /// Threads that parse and tokenize requests, which takes many times a body's size in memory.
 const READERS: usize = 4;
@@ -41,7 +35,7 @@ pub struct Serve {
     /// The bearer token that clients must send [default: $BURN_MOE_API_KEY, or none]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
-    /// The most sequences that run at once; each has a context of its own
+    /// The most sequences that run at once; they share one pool of cache pages
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     sequences: u16,
     /// The most requests beyond those that may wait
@@ -58,17 +52,11 @@ pub struct Serve {
 struct Server {
     name: String,
     started: u64,
-    tokenizer: Tokenizer,
-    /// Without one, the server still completes text.
-    template: burn_moe::Result<ChatTemplate>,
-    vocab_size: usize,
-    context: usize,
     key: Option<String>,
     max_body: usize,
     /// One permit for each request that may be running or waiting.
     room: Semaphore,
-    engine: mpsc::Sender<Vec<Sequence>>,
-    load: Load,
+    engine: Engine,
 }
 
 impl Serve {
@@ -85,27 +73,26 @@ impl Serve {
         }
 
         let (path, options) = self.model.prepare()?;
-        let (tokenizer, slots) = (Tokenizer::load(&path)?, usize::from(self.sequences));
-        let options = options.with_room_for(slots, self.model.context().unwrap_or(DEFAULT_CONTEXT));
-        let model = progress::load(&path, &options)?;
-        let context = self.model.context().unwrap_or(DEFAULT_CONTEXT.min(model.max_context()));
-        let engine = Engine::new(&model, slots, context)?;
+        let tokenizer = Tokenizer::load(&path)?;
+        let mut engine = EngineOptions::default();
+        engine.pool = self.model.pool(self.sequences.into());
+        let model = progress::load(&path, &options.with_pool(&engine.pool))?;
+        let longest = model.max_context();
+        let engine = Engine::new(model, tokenizer, &engine)?;
+        let context = engine.size().context;
+        if context < longest && self.model.context().is_none() {
+            tracing::warn!("memory allows a context of {context} tokens, of the model's {longest}");
+        }
 
-        let (sender, requests) = mpsc::channel();
         let server: &'static Server = Box::leak(Box::new(Server {
             name: self.model.name(),
             started: response::now(),
-            template: ChatTemplate::of(&tokenizer),
-            tokenizer,
-            vocab_size: model.vocab_size(),
-            context,
             key,
             max_body: usize::try_from(self.max_body.0).unwrap_or(usize::MAX),
-            room: Semaphore::new(slots + usize::from(self.queue)),
-            engine: sender,
-            load: Load::default(),
+            room: Semaphore::new(usize::from(self.sequences) + usize::from(self.queue)),
+            engine,
         }));
-        if let Err(error) = &server.template {
+        if let Err(error) = server.engine.template() {
             tracing::warn!("/v1/chat/completions will refuse every request: {error}");
         }
 
@@ -114,9 +101,7 @@ impl Serve {
         let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
         // A token is a small write, which should not wait for the last one's acknowledgement.
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        std::thread::spawn(move || runtime.block_on(axum::serve(listener, routes::router(server)).into_future()));
         eprintln!("listening on http://{address}");
-        engine.run(&requests, &server.load);
-        Ok(())
+        Ok(runtime.block_on(axum::serve(listener, routes::router(server)).into_future())?)
     }
 }

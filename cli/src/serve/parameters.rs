@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use axum::http::StatusCode;
 use burn_moe::Sampling;
 use burn_moe::chat::Json;
+use burn_moe::engine::{Prompt, Request};
 use burn_moe_checkpoint::strip_bom;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -13,6 +14,7 @@ use super::error::{ApiError, Result};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_SALT_BYTES: usize = 1024;
 const MAX_ALTERNATIVES: usize = 20;
 
 /// These cannot change the result. A server has one model, whatever it is called.
@@ -36,14 +38,24 @@ pub struct Settings {
     pub sampling: Sampling,
     pub max_tokens: usize,
     pub stop: Vec<String>,
-    /// Whether the text is a reply in a chat, whose reasoning no stop string ends.
-    pub is_reply: bool,
+    pub cache_salt: String,
     /// With log-probabilities, how many of the likeliest tokens to report.
     pub alternatives: Option<usize>,
     /// Whether the prompt's tokens get log-probabilities too.
     pub score_prompt: bool,
     pub stream: bool,
     pub stream_usage: bool,
+}
+
+impl Settings {
+    pub fn request(&self, prompt: Prompt) -> Request {
+        let mut request = Request::new(prompt).with_max_tokens(self.max_tokens).with_sampling(&self.sampling);
+        request.stop = self.stop.clone();
+        request.cache_salt = self.cache_salt.clone();
+        request.logprobs = self.alternatives;
+        request.prompt_logprobs = self.score_prompt;
+        request
+    }
 }
 
 #[derive(Deserialize)]
@@ -100,12 +112,15 @@ impl Parameters {
             sampling: self.sampling(sampling.clone())?,
             max_tokens: limit.unwrap_or(max_tokens),
             stop: self.stop()?,
-            is_reply: false,
+            cache_salt: self.take::<String>("cache_salt")?.unwrap_or_default(),
             alternatives: None,
             score_prompt: false,
             stream: self.take::<bool>("stream")?.unwrap_or(false),
             stream_usage: options.and_then(|options| options.include_usage).unwrap_or(false),
         };
+        if settings.cache_salt.len() > MAX_SALT_BYTES {
+            return Err(ApiError::invalid("cache_salt", format!("the limit is {MAX_SALT_BYTES} bytes")));
+        }
         for (name, value) in &self.0 {
             let value = value.to_string();
             let neutral = NEUTRAL.into_iter().find(|&(known, _)| known == name.as_str()).map(|(_, neutral)| neutral);
@@ -136,6 +151,7 @@ impl Parameters {
         // Some clients turn it off with -1.
         sampling.top_k = self.take::<i64>("top_k")?.map_or(sampling.top_k, |count| count.max(0) as usize);
         sampling.seed = self.take::<i128>("seed")?.map(|seed| seed as u64);
+        sampling.check()?;
         Ok(sampling)
     }
 

@@ -1,4 +1,4 @@
-//! From the engine's steps to one JSON object, or to server-sent events.
+//! From the engine's events to one JSON object, or to server-sent events.
 
 use std::convert::Infallible;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -7,16 +7,14 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
+use burn_moe::engine::{Event, Prompt, Reply};
 use serde_json::{Value, json};
 use tokio::sync::SemaphorePermit;
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_stream::{StreamExt, StreamMap};
 
 use super::Server;
 use super::error::{ApiError, Result, json_response};
 use super::parameters::Settings;
-use super::sequence::{Sequence, Step};
 
 /// The protocol's names for one kind of completion.
 pub struct Kind {
@@ -29,13 +27,14 @@ pub struct Kind {
 
 /// Writes one of a response's `choices`.
 pub trait Choice: Send {
-    /// The entry for a step. A response that is not streamed has one step.
-    fn entry(&mut self, step: &Step) -> burn_moe::Result<Value>;
+    /// The entry for an event, without its index. A response that is not streamed has one event.
+    fn entry(&mut self, event: &Event) -> burn_moe::Result<Value>;
 }
 
 /// A request that the engine has. Dropping it frees the request's slots.
 pub struct Pending {
-    steps: UnboundedReceiver<Result<Step>>,
+    /// One for each choice.
+    replies: Vec<Reply>,
     writer: Writer,
     stream: bool,
 }
@@ -45,7 +44,9 @@ struct Writer {
     head: Value,
     choices: Vec<Box<dyn Choice>>,
     unfinished: usize,
+    /// These three count the choices that have finished.
     prompt_tokens: usize,
+    cached_tokens: usize,
     completion_tokens: usize,
     stream_usage: bool,
 }
@@ -66,23 +67,32 @@ impl Pending {
         server: &'static Server,
         kind: &Kind,
         settings: &Settings,
-        prompts: Vec<Vec<u32>>,
+        prompts: Vec<Prompt>,
         choices: Vec<Box<dyn Choice>>,
     ) -> Result<Self> {
-        let (client, steps) = unbounded_channel();
-        let (unfinished, prompt_tokens) = (prompts.len(), prompts.iter().map(Vec::len).sum::<usize>());
-        let mut sequences = Vec::new();
-        for (choice, prompt) in prompts.into_iter().enumerate() {
-            sequences.push(Sequence::new(server, (kind.prompt, choice), prompt, settings, client.clone())?);
-        }
-        server.engine.send(sequences).map_err(ApiError::internal)?;
+        let replies = server.engine.submit_all(prompts.into_iter().map(|prompt| settings.request(prompt)));
+        let replies = replies.map_err(|error| match error {
+            burn_moe::Error::ContextFull { .. } => {
+                ApiError::invalid(kind.prompt, error).with_code("context_length_exceeded")
+            }
+            burn_moe::Error::Device(_) => ApiError::internal(error),
+            _ => ApiError::invalid(kind.prompt, error),
+        })?;
 
         let id = format!("{}-{:032x}", kind.id_prefix, rand::random::<u128>());
         let object = if settings.stream { kind.chunk } else { kind.object };
         let head = json!({ "id": id, "object": object, "created": now(), "model": server.name });
         let stream_usage = settings.stream_usage;
-        let writer = Writer { head, choices, unfinished, prompt_tokens, completion_tokens: 0, stream_usage };
-        Ok(Self { steps, writer, stream: settings.stream })
+        let writer = Writer {
+            head,
+            choices,
+            unfinished: replies.len(),
+            prompt_tokens: 0,
+            cached_tokens: 0,
+            completion_tokens: 0,
+            stream_usage,
+        };
+        Ok(Self { replies, writer, stream: settings.stream })
     }
 
     /// The response, which holds `permit` until it is complete.
@@ -96,26 +106,21 @@ impl Pending {
     }
 
     async fn whole(self) -> Result<Response> {
-        let Self { mut steps, mut writer, .. } = self;
-        let mut wholes: Vec<Step> = (0..writer.unfinished).map(|choice| Step { choice, ..Step::default() }).collect();
-        while wholes.iter().any(|whole| whole.finish.is_none()) {
-            let step = steps.recv().await.ok_or_else(|| ApiError::internal("the engine has stopped"))??;
-            let whole = &mut wholes[step.choice];
-            whole.text.push_str(&step.text);
-            whole.logprobs.extend(step.logprobs);
-            whole.tokens += step.tokens;
-            whole.finish = step.finish;
+        let Self { replies, mut writer, .. } = self;
+        let mut choices = Vec::new();
+        for (index, reply) in replies.into_iter().enumerate() {
+            choices.push(writer.entry(index, reply.whole().await)?);
         }
-        let choices = wholes.iter().map(|whole| writer.entry(whole)).collect::<Result<Vec<Value>>>()?;
         Ok(json_response(StatusCode::OK, &writer.object(choices, true)))
     }
 
     fn streamed(self, permit: SemaphorePermit<'static>) -> Response {
-        let Self { steps, mut writer, .. } = self;
+        let Self { replies, mut writer, .. } = self;
         let mut permit = Some(permit);
-        let events = UnboundedReceiverStream::new(steps).map_while(move |step: Result<Step>| {
+        let streams: StreamMap<usize, _> = replies.into_iter().map(Reply::into_stream).enumerate().collect();
+        let events = streams.map_while(move |(index, next)| {
             let held = permit.take()?;
-            let mut events = match step.and_then(|step| writer.entry(&step)) {
+            let mut events = match writer.entry(index, next) {
                 Ok(entry) => event(&writer.object(vec![entry], false)),
                 Err(error) => return Some(event(&error.json())),
             };
@@ -135,10 +140,18 @@ impl Pending {
 }
 
 impl Writer {
-    fn entry(&mut self, step: &Step) -> Result<Value> {
-        self.completion_tokens += step.tokens;
-        self.unfinished -= usize::from(step.finish.is_some());
-        self.choices[step.choice].entry(step).map_err(ApiError::internal)
+    fn entry(&mut self, index: usize, event: burn_moe::Result<Event>) -> Result<Value> {
+        let event =
+            event.inspect_err(|error| tracing::warn!("a request failed: {error}")).map_err(ApiError::internal)?;
+        if event.finish.is_some() {
+            self.unfinished -= 1;
+            self.prompt_tokens += event.usage.prompt_tokens;
+            self.cached_tokens += event.usage.cached_tokens;
+            self.completion_tokens += event.usage.completion_tokens;
+        }
+        let mut entry = self.choices[index].entry(&event).map_err(ApiError::internal)?;
+        entry["index"] = json!(index);
+        Ok(entry)
     }
 
     fn object(&self, choices: Vec<Value>, with_usage: bool) -> Value {
@@ -147,8 +160,10 @@ impl Writer {
         if with_usage {
             let (prompt, completion) = (self.prompt_tokens, self.completion_tokens);
             let total = prompt + completion;
-            object["usage"] =
-                json!({ "prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total });
+            object["usage"] = json!({
+                "prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total,
+                "prompt_tokens_details": { "cached_tokens": self.cached_tokens },
+            });
         }
         object
     }

@@ -1,5 +1,3 @@
-use std::sync::atomic::Ordering;
-
 use axum::Router;
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
@@ -8,6 +6,7 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::{get, post};
+use burn_moe::engine::Load;
 use serde_json::{Value, json};
 use tokio_stream::StreamExt;
 
@@ -33,7 +32,7 @@ pub(super) fn router(server: &'static Server) -> Router {
 }
 
 async fn health(State(server): State<&'static Server>) -> Response {
-    let [running, waiting] = [&server.load.running, &server.load.waiting].map(|count| count.load(Ordering::Relaxed));
+    let Load { running, waiting, .. } = server.engine.load();
     json_response(StatusCode::OK, &json!({ "status": "ok", "running": running, "waiting": waiting }))
 }
 
@@ -59,7 +58,7 @@ async fn model(
 fn describe(server: &Server) -> Value {
     json!({
         "id": server.name, "object": "model", "created": server.started, "owned_by": "burn-moe",
-        "max_model_len": server.context,
+        "max_model_len": server.engine.size().context,
     })
 }
 

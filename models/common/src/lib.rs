@@ -11,11 +11,17 @@ pub mod layers;
 mod load;
 mod model;
 mod pass;
+#[doc(hidden)]
+pub mod stage;
 mod state;
 
 pub use burn_moe_checkpoint::Checkpoint;
 pub use error::{Error, Result};
-pub use load::{CpuExperts, DeviceMemory, LoadOptions, Loader, Memory, Plan, PlannedTensor, Residency, Role};
-pub use model::{Architecture, Boundary, LanguageModel, Reached};
+pub use load::{
+    CpuExperts, DeviceMemory, LoadOptions, Loader, Memory, Plan, PlannedTensor, PoolOptions, Residency, Role,
+};
+pub use model::{Architecture, LanguageModel};
 pub use pass::Pass;
-pub use state::{CacheSpec, Snapshot, State, StateLayout};
+#[doc(hidden)]
+pub use state::Trace;
+pub use state::{CacheSpec, Snapshot, State, StateLayout, StateSize};

@@ -1,106 +1,62 @@
-use std::ops::Range;
-
 use burn::module::Module;
-use burn::tensor::{Device, Int, Tensor};
+use burn::tensor::{Int, Tensor};
 use burn_moe_rocm::Places;
 use serde_json::Value;
 
 use crate::config::DecoderConfig;
 use crate::layers::{Residual, Vocabulary};
 use crate::load::Quantization;
-use crate::{Checkpoint, Error, LoadOptions, Loader, Pass, Plan, Result, State, StateLayout};
+use crate::{Checkpoint, Error, LoadOptions, Loader, Pass, Plan, Result, State, StateLayout, StateSize, stage};
 
-/// How far a [`stage`](LanguageModel::stage) has taken a pass.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-#[expect(clippy::large_enum_variant, reason = "it is only ever returned")]
-pub enum Reached {
-    /// To its end.
-    Logits(Tensor<2>),
-    /// To where the stream must [leave its device](Residual::leave).
-    Boundary(Boundary),
-}
-
-/// Where a pass goes on.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Boundary {
-    /// The stream so far.
-    pub stream: Residual,
-    /// The next layer. After the last come the logits.
-    pub layer: usize,
-    /// Its device.
-    pub device: Device,
-}
-
-/// A decoder-only model, in three parts, so that a caller can run or capture any run of layers.
+/// A decoder-only model, in parts, so that a caller can run or capture any run of layers.
+///
+/// Activations are `[tokens, width]`, with the tokens of all sequences flattened together. A GPU captures a decode step
+/// as a graph, so nothing here may read a tensor back to the host or upload one.
 pub trait LanguageModel: Send + Sync {
-    /// Its sizes.
+    /// The sizes that every decoder has.
     fn config(&self) -> &DecoderConfig;
 
-    /// Its embedding and output layer, which also tell its dtype, and the device of its ids and logits.
+    /// The embedding and the output layer, which also tell the model's dtype, and the device of its ids and logits.
     fn vocabulary(&self) -> &Vocabulary;
 
-    /// What its layers keep between passes.
+    /// What the layers keep between passes.
     fn state_layout(&self) -> StateLayout;
 
     /// From `[tokens]` ids to the residual stream.
-    fn embed(&self, ids: Tensor<1, Int>) -> Result<Residual>;
+    fn embed(&self, ids: Tensor<1, Int>) -> Result<Residual> {
+        self.vocabulary().embed(ids).map(Residual::new)
+    }
 
-    /// Runs those of its layers that are in `range`, writing their caches.
-    fn layers(&self, range: Range<usize>, x: Residual, places: &Places, state: &mut State) -> Result<Residual>;
+    /// Runs one layer, writing its caches. `index` is below [`DecoderConfig::num_hidden_layers`].
+    fn layer(&self, index: usize, x: Residual, places: &Places, state: &mut State) -> Result<Residual>;
 
-    /// From the residual stream to `[tokens, vocab_size]` logits, in the model's dtype.
-    fn logits(&self, x: Residual) -> Result<Tensor<2>>;
+    /// From the residual stream after the last layer to the `[tokens, hidden_size]` final hidden states.
+    fn final_norm(&self, x: Residual) -> Result<Tensor<2>>;
+
+    /// From the final hidden states to `[tokens, vocab_size]` logits, in the model's dtype.
+    fn logits(&self, hidden: Tensor<2>) -> Result<Tensor<2>> {
+        self.vocabulary().project(hidden)
+    }
 
     /// Empty caches for `slots` sequences of up to `context` tokens each.
     fn new_state(&self, slots: usize, context: usize) -> Result<State> {
-        let limit = self.config().max_position_embeddings;
-        if !(1..=limit).contains(&context) {
-            return Err(Error::Request(format!(
-                "a context of {context} tokens is outside the model's range, 1 to {limit}"
-            )));
-        }
-        State::new(&self.state_layout(), slots, context, self.vocabulary().dtype())
-    }
-
-    /// The devices that its layers and its vocabulary are on, the vocabulary's first.
-    fn stage_devices(&self) -> Vec<Device> {
-        let mut devices = [vec![self.vocabulary().device()], self.state_layout().devices].concat();
-        devices.dedup();
-        devices
-    }
-
-    /// Runs a pass for as long as it can stay on one device, which one graph can hold: from its ids, or from
-    /// a layer with the stream that was handed over to it.
-    fn stage(&self, from: Option<(usize, Tensor<2>)>, pass: &Pass, state: &mut State) -> Result<Reached> {
-        let (mut layer, mut x) = match from {
-            Some((layer, x)) => (layer, Residual::new(x)),
-            None => (0, self.embed(pass.ids.tensor())?),
-        };
-        loop {
-            let device = state.device(layer).unwrap_or_else(|| self.vocabulary().device());
-            if !x.is_at(&device) {
-                return Ok(Reached::Boundary(Boundary { stream: x.summed(), layer, device }));
-            } else if layer >= self.config().num_hidden_layers {
-                let wanted = if let Some(tokens) = &pass.outputs { x.select(tokens.tensor())? } else { x };
-                return self.logits(wanted).map(Reached::Logits);
-            }
-            x = pass.with_places(&device, |places| self.layers(layer..layer + 1, x, places, state))?;
-            layer += 1;
-        }
+        State::new(self, &StateSize::unpaged(slots, context, None))
     }
 
     /// The whole model: the logits that `pass` asks for.
     fn forward(&self, pass: &Pass, state: &mut State) -> Result<Tensor<2>> {
-        let mut from = None;
-        loop {
-            from = match self.stage(from, pass, state)? {
-                Reached::Logits(logits) => return Ok(logits),
-                Reached::Boundary(Boundary { stream, layer, device }) => Some((layer, stream.leave().arrive(&device)?)),
-            };
-        }
+        stage::forward(self, pass, state)
     }
+}
+
+pub(crate) fn check_context(config: &DecoderConfig, context: usize) -> Result<()> {
+    let limit = config.max_position_embeddings;
+    if !(1..=limit).contains(&context) {
+        return Err(Error::Request(format!(
+            "a context of {context} tokens is outside the model's range, 1 to {limit}"
+        )));
+    }
+    Ok(())
 }
 
 /// A model that can be built from settings and named tensors.

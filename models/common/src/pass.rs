@@ -1,7 +1,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use burn::tensor::{Device, Int, Tensor};
-use burn_moe_rocm::{Ids, Place, Places};
+use burn_moe_rocm::{Ids, PageTable, Place, PlaceTable, Places};
 
 use crate::{Error, Result};
 
@@ -9,8 +9,8 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Pass {
     pub(crate) ids: Ids,
-    places: Vec<Place>,
-    /// Those, on each device that has run a layer of it.
+    places: PlaceTable,
+    /// The places, on each device that has run a layer of the pass.
     uploaded: Mutex<Vec<(Device, Places)>>,
     pub(crate) outputs: Option<Ids>,
 }
@@ -18,7 +18,7 @@ pub struct Pass {
 impl Pass {
     /// The most tokens that a plan counts scratch memory for. Feed a longer prompt in several passes.
     pub const MAX_TOKENS: usize = 4096;
-    /// The most rows of logits that it counts, unless there are more sequences.
+    /// The most rows of logits that a plan counts, besides one for each sequence.
     pub const MAX_OUTPUTS: usize = 256;
     /// From this many tokens on, experts that live on the CPU are copied to the GPU, a layer at a time.
     pub(crate) const STREAMING_TOKENS: usize = 1024;
@@ -26,8 +26,15 @@ impl Pass {
     /// Each token's id and place, with each sequence's tokens together and in order. The pass gives
     /// logits for all of them.
     pub fn new(tokens: &[(u32, Place)], device: &Device) -> Result<Self> {
+        Self::paged(tokens, None, device)
+    }
+
+    /// [`new`](Self::new), for a state whose keys and values are in these pages.
+    #[doc(hidden)]
+    pub fn paged(tokens: &[(u32, Place)], pages: Option<&PageTable>, device: &Device) -> Result<Self> {
         let (ids, places) = split(tokens);
-        let uploaded = Mutex::new(vec![(device.clone(), Places::new(&places, device)?)]);
+        let places = PlaceTable::new(&places, pages)?;
+        let uploaded = Mutex::new(vec![(device.clone(), places.upload(device))]);
         Ok(Self { ids: Ids::new(&ids, device), places, uploaded, outputs: None })
     }
 
@@ -41,31 +48,30 @@ impl Pass {
         Ok(Self { outputs: Some(Ids::new(&tokens, &self.ids.tensor().device())), ..self })
     }
 
-    /// Replaces the tokens with as many others, in the buffers that a captured graph reads.
-    pub fn overwrite(&mut self, tokens: &[(u32, Place)]) -> Result<()> {
+    /// Replaces the tokens with as many others, in the buffers that a captured graph reads. `drawn` are ids on the
+    /// device that take the place of those in `tokens`.
+    #[doc(hidden)]
+    pub fn overwrite(
+        &mut self,
+        tokens: &[(u32, Place)],
+        drawn: Option<Tensor<1, Int>>,
+        pages: Option<&PageTable>,
+    ) -> Result<()> {
         let (ids, places) = split(tokens);
-        self.move_to(&places)?;
-        Ok(self.ids.overwrite(&ids)?)
-    }
-
-    /// [`overwrite`](Self::overwrite), with ids that are on the device already.
-    pub fn overwrite_with(&mut self, ids: Tensor<1, Int>, places: &[Place]) -> Result<()> {
-        self.move_to(places)?;
-        Ok(self.ids.overwrite_with(ids)?)
-    }
-
-    fn move_to(&mut self, places: &[Place]) -> Result<()> {
+        self.places = PlaceTable::new(&places, pages)?;
         let uploaded = self.uploaded.get_mut().unwrap_or_else(PoisonError::into_inner);
-        uploaded.iter_mut().try_for_each(|(_, uploaded)| uploaded.overwrite(places))?;
-        self.places = places.to_vec();
-        Ok(())
+        uploaded.iter_mut().try_for_each(|(_, uploaded)| uploaded.overwrite_with(&self.places))?;
+        Ok(match drawn {
+            Some(drawn) => self.ids.overwrite_with(drawn),
+            None => self.ids.overwrite(&ids),
+        }?)
     }
 
     pub(crate) fn with_places<T>(&self, device: &Device, work: impl FnOnce(&Places) -> Result<T>) -> Result<T> {
         let mut uploaded = self.uploaded.lock().unwrap_or_else(PoisonError::into_inner);
         match uploaded.iter().find(|(known, _)| known == device) {
             Some((_, places)) => work(places),
-            None => work(&uploaded.push_mut((device.clone(), Places::new(&self.places, device)?)).1),
+            None => work(&uploaded.push_mut((device.clone(), self.places.upload(device))).1),
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! ```
 //! use burn::tensor::{DType, Device};
-//! use burn_moe_common::{Architecture, Checkpoint, LanguageModel, LoadOptions, Pass};
+//! use burn_moe_common::{Architecture, Checkpoint, LanguageModel, LoadOptions, Pass, StateSize};
 //! use burn_moe_deepseek_v2::DeepSeekV2;
 //! use burn_moe_rocm::Place;
 //!
@@ -16,7 +16,8 @@
 //! assert_eq!(logits.dims(), [1, model.config().vocab_size]);
 //!
 //! // This small model caches a latent of 64 and a rotated key of 16, for a token in each of 2 layers.
-//! assert_eq!(model.state_layout().bytes(1, 1, DType::F32), 2 * (64 + 16) * 4);
+//! let one_token = StateSize::unpaged(1, 1, None);
+//! assert_eq!(model.state_layout().bytes(&one_token, DType::F32), 2 * (64 + 16) * 4);
 //! # Ok::<(), burn_moe_common::Error>(())
 //! ```
 

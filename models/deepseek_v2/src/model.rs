@@ -1,7 +1,5 @@
-use std::ops::Range;
-
 use burn::module::Module;
-use burn::tensor::{Int, Tensor};
+use burn::tensor::Tensor;
 use burn_moe_common::config::DecoderConfig;
 use burn_moe_common::layers::{FeedForward, Residual, RmsNorm, Vocabulary};
 use burn_moe_common::{LanguageModel, Result, State, StateLayout};
@@ -44,19 +42,13 @@ impl LanguageModel for DeepSeekV2 {
         layout.with_rotary_factor(self.config.yarn.map_or(1.0, |yarn| yarn.rotary_factor()))
     }
 
-    fn embed(&self, ids: Tensor<1, Int>) -> Result<Residual> {
-        self.vocabulary.embed(ids).map(Residual::new)
+    fn layer(&self, index: usize, x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
+        let layer = &self.layers[index];
+        let x = x.add(&layer.input_layernorm, 1.0, |x| layer.self_attn.forward(x, places, state))?;
+        x.add(&layer.post_attention_layernorm, 1.0, |x| layer.mlp.forward(x, index, state))
     }
 
-    fn layers(&self, range: Range<usize>, mut x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
-        for (index, layer) in self.layers.iter().enumerate().take(range.end).skip(range.start) {
-            x = x.add(&layer.input_layernorm, 1.0, |x| layer.self_attn.forward(x, places, state))?;
-            x = x.add(&layer.post_attention_layernorm, 1.0, |x| layer.mlp.forward(x, index, state))?;
-        }
-        Ok(x)
-    }
-
-    fn logits(&self, x: Residual) -> Result<Tensor<2>> {
-        self.vocabulary.project(x.normed(&self.norm)?)
+    fn final_norm(&self, x: Residual) -> Result<Tensor<2>> {
+        x.normed(&self.norm)
     }
 }

@@ -1,5 +1,3 @@
-use std::ops::Range;
-
 use burn::module::Module;
 use burn::tensor::{DType, Int, Tensor};
 use burn_moe_common::config::{AttentionConfig, DecoderConfig};
@@ -58,16 +56,18 @@ impl LanguageModel for GraniteMoe {
         Ok(Residual::new(scaled(self.vocabulary.embed(ids)?, self.config.embedding_multiplier)))
     }
 
-    fn layers(&self, range: Range<usize>, mut x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
+    fn layer(&self, index: usize, x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
+        let layer = &self.layers[index];
         let scale = self.config.residual_multiplier;
-        for (index, layer) in self.layers.iter().enumerate().take(range.end).skip(range.start) {
-            x = x.add(&layer.input_layernorm, scale, |x| layer.self_attn.forward(x, places, state))?;
-            x = x.add(&layer.post_attention_layernorm, scale, |x| layer.block_sparse_moe.forward(x, index, state))?;
-        }
-        Ok(x)
+        let x = x.add(&layer.input_layernorm, scale, |x| layer.self_attn.forward(x, places, state))?;
+        x.add(&layer.post_attention_layernorm, scale, |x| layer.block_sparse_moe.forward(x, index, state))
     }
 
-    fn logits(&self, x: Residual) -> Result<Tensor<2>> {
-        Ok(scaled(self.vocabulary.project(x.normed(&self.norm)?)?, self.config.logits_scaling.recip()))
+    fn final_norm(&self, x: Residual) -> Result<Tensor<2>> {
+        x.normed(&self.norm)
+    }
+
+    fn logits(&self, hidden: Tensor<2>) -> Result<Tensor<2>> {
+        Ok(scaled(self.vocabulary.project(hidden)?, self.config.logits_scaling.recip()))
     }
 }

@@ -1,7 +1,5 @@
-use std::ops::Range;
-
 use burn::module::Module;
-use burn::tensor::{Int, Tensor};
+use burn::tensor::Tensor;
 use burn_moe_common::config::DecoderConfig;
 use burn_moe_common::layers::{Attention, FeedForward, Residual, RmsNorm, Vocabulary};
 use burn_moe_common::{LanguageModel, Result, State, StateLayout};
@@ -47,17 +45,6 @@ pub(crate) enum Mixer {
     CycledDeltaNet(DeltaNet),
 }
 
-impl Layer {
-    fn forward(&self, x: Residual, index: usize, places: &Places, state: &mut State) -> Result<Residual> {
-        let x = x.add(&self.input_layernorm, 1.0, |x| match &self.mixer {
-            Mixer::Attention(attention) => attention.forward(x, places, state),
-            Mixer::DeltaNet(delta_net) => delta_net.forward(x, KeySharing::Grouped, places, state),
-            Mixer::CycledDeltaNet(delta_net) => delta_net.forward(x, KeySharing::Cycled, places, state),
-        })?;
-        x.add(&self.post_attention_layernorm, 1.0, |x| self.mlp.forward(x, index, state))
-    }
-}
-
 impl LanguageModel for Qwen3 {
     fn config(&self) -> &DecoderConfig {
         &self.config.decoder
@@ -77,16 +64,17 @@ impl LanguageModel for Qwen3 {
         StateLayout::new(layers, self.config.attention.frequencies())
     }
 
-    fn embed(&self, ids: Tensor<1, Int>) -> Result<Residual> {
-        self.vocabulary.embed(ids).map(Residual::new)
+    fn layer(&self, index: usize, x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
+        let layer = &self.layers[index];
+        let x = x.add(&layer.input_layernorm, 1.0, |x| match &layer.mixer {
+            Mixer::Attention(attention) => attention.forward(x, places, state),
+            Mixer::DeltaNet(delta_net) => delta_net.forward(x, KeySharing::Grouped, places, state),
+            Mixer::CycledDeltaNet(delta_net) => delta_net.forward(x, KeySharing::Cycled, places, state),
+        })?;
+        x.add(&layer.post_attention_layernorm, 1.0, |x| layer.mlp.forward(x, index, state))
     }
 
-    fn layers(&self, range: Range<usize>, x: Residual, places: &Places, state: &mut State) -> Result<Residual> {
-        let mut layers = self.layers.iter().enumerate().take(range.end).skip(range.start);
-        layers.try_fold(x, |x, (index, layer)| layer.forward(x, index, places, state))
-    }
-
-    fn logits(&self, x: Residual) -> Result<Tensor<2>> {
-        self.vocabulary.project(x.normed(&self.norm)?)
+    fn final_norm(&self, x: Residual) -> Result<Tensor<2>> {
+        x.normed(&self.norm)
     }
 }

@@ -1,19 +1,23 @@
-//! Attention, with the cache read in place as a matrix of keys and one of values for each key head.
+//! Attention, with the cache read a page at a time as a matrix of keys and one of values for each key head.
 
+mod past;
 mod tiled;
 
 use burn::backend::TensorMetadata;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
-use super::matrix::Matrix;
 use super::product::product;
 use super::simd;
 use super::tensor::{floats, integers, store, store_at};
 use crate::extension::{Attend, Run};
+use crate::q8_0;
+use past::Past;
 
 /// A sequence with fewer tokens in the pass would leave most of a tile's lanes empty.
 const TILED_FROM: usize = 8;
+/// The most positions that a lone token multiplies at once. Dequantised, they stay in the processor's cache.
+const DECODE_POSITIONS: usize = 256;
 
 /// One head of one token.
 struct Query<'a> {
@@ -33,7 +37,7 @@ pub struct Pass<'a> {
 impl<'a> Pass<'a> {
     pub fn new(call: Attend, table: FlexTensor, turns: &'a [f32]) -> Self {
         let mut places = vec![None; call.pass.tokens];
-        let runs = call.pass.runs(&integers(table), call.cache[0], call.cache[2]);
+        let runs = call.pass.runs(&integers(table), call.cache.slots, call.cache.context);
         for (index, run) in runs.iter().enumerate() {
             (0..run.count).for_each(|offset| places[run.first + offset] = Some((index, run.position + offset)));
         }
@@ -63,12 +67,6 @@ impl<'a> Pass<'a> {
         store(self.attend(&join(&q), cache, [1, 0, width]), q[0].shape(), q[0].dtype())
     }
 
-    /// The index in the cache of a row's first element.
-    fn start(&self, slot: usize, head: usize, position: usize) -> usize {
-        let [_, heads, context, width] = self.call.cache;
-        ((slot * heads + head) * context + position) * width
-    }
-
     /// Rotates and rounds `[tokens, heads, width]`, where `elements` says which two make up a pair.
     fn rotate(&self, x: &FlexTensor, elements: impl Fn(usize) -> (usize, usize) + Sync) -> Vec<f32> {
         let ([_, heads, width], pairs, mut out) = (x.shape().dims(), self.call.pairs, floats(x).into_owned());
@@ -87,16 +85,19 @@ impl<'a> Pass<'a> {
 
     /// Writes `[tokens, heads, width]` to the tokens' places, in the cache's heads from `first` on.
     fn write(&self, cache: &mut FlexTensor, first: usize, heads: usize, rows: &[f32]) {
-        for (index, row) in rows.chunks(self.call.cache[3]).enumerate() {
+        let layout = self.call.cache;
+        let quantised = layout.quantised.then(|| q8_0::quantise(rows, layout.width));
+        for (index, row) in quantised.as_deref().unwrap_or(rows).chunks(layout.row_length()).enumerate() {
             if let Some((run, position)) = self.places[index / heads] {
-                store_at(cache, self.start(self.runs[run].slot, first + index % heads, position), row);
+                store_at(cache, layout.row(&self.runs[run].pages, first + index % heads, position) * row.len(), row);
             }
         }
     }
 
     /// The values of key head `h` are the first `value_width` columns of the cache's head `to_values + h`.
     fn attend(&self, q: &[f32], cache: &FlexTensor, [key_heads, to_values, value_width]: [usize; 3]) -> Vec<f32> {
-        let width = self.call.cache[3];
+        let layout = self.call.cache;
+        let width = layout.width;
         let heads = q.len() / width / self.places.len();
         let group = heads / key_heads;
         // For a token on its own, halves of a large group keep two threads busy.
@@ -116,11 +117,9 @@ impl<'a> Pass<'a> {
             let together = if in_tiles { tiled::QUERIES } else { heads_together };
             let attend = if in_tiles { tiled::attend } else { attend_one_token };
             queries.par_chunks_mut(together).for_each(|queries| {
-                let rows = queries[queries.len() - 1].position + 1;
-                let past = |head, depth| {
-                    let (bytes, dtype, start) = (cache.bytes(), cache.dtype(), self.start(run.slot, head, 0));
-                    Matrix { bytes, stored: dtype, start, rows, depth, row_stride: width, depth_stride: 1, dtype }
-                };
+                let length = queries[queries.len() - 1].position + 1;
+                let (bytes, dtype) = (cache.bytes(), cache.dtype());
+                let past = |head, depth| Past { bytes, dtype, layout, pages: &run.pages, head, length, depth };
                 attend(queries, past(head, width), past(to_values + head, value_width), self.call.scale);
             });
         });
@@ -129,10 +128,23 @@ impl<'a> Pass<'a> {
 }
 
 /// Some heads of one token, which share each load of their keys and values.
-fn attend_one_token(queries: &mut [Query], keys: Matrix, values: Matrix, scale: f32) {
-    let mut scores = vec![0.0; queries.len() * keys.rows];
-    let (x, mut out): (Vec<_>, Vec<_>) = queries.iter_mut().map(|query| (query.x, &mut *query.out)).unzip();
-    product(&x, keys, &mut scores.chunks_mut(keys.rows).collect::<Vec<_>>());
-    scores.chunks_mut(keys.rows).for_each(|scores| simd::softmax(scores, scale));
-    product(&scores.chunks(keys.rows).collect::<Vec<_>>(), values.transposed(), &mut out);
+fn attend_one_token(queries: &mut [Query], keys: Past, values: Past, scale: f32) {
+    let mut scores = vec![0.0; queries.len() * keys.length];
+    let mut dequantised = Vec::new();
+    let x: Vec<&[f32]> = queries.iter().map(|query| query.x).collect();
+    for span in keys.spans(DECODE_POSITIONS) {
+        let mut out: Vec<_> = scores.chunks_mut(keys.length).map(|scores| &mut scores[span.clone()]).collect();
+        product(&x, keys.rows(span, &mut dequantised), &mut out);
+    }
+    scores.chunks_mut(keys.length).for_each(|scores| simd::softmax(scores, scale));
+
+    let mut parts = vec![0.0; queries.len() * values.depth];
+    for span in values.spans(DECODE_POSITIONS) {
+        let weights: Vec<_> = scores.chunks(keys.length).map(|scores| &scores[span.clone()]).collect();
+        let rows = values.rows(span, &mut dequantised).transposed();
+        product(&weights, rows, &mut parts.chunks_mut(values.depth).collect::<Vec<_>>());
+        for (query, part) in queries.iter_mut().zip(parts.chunks(values.depth)) {
+            simd::add_scaled(query.out, part, 1.0);
+        }
+    }
 }

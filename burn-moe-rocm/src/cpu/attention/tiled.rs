@@ -8,8 +8,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use pulp::{Simd, WithSimd};
 
-use super::Query;
-use crate::cpu::matrix::Matrix;
+use super::{Past, Query};
 use crate::cpu::simd::exp;
 
 /// The queries of one task: a whole number of panels on every instruction set.
@@ -23,15 +22,15 @@ const VECTORS: usize = 2;
 /// One number for each query of a panel.
 type Lanes<S> = [<S as Simd>::f32s; VECTORS];
 
-/// `queries` are in the order of their positions. The matrices have a row for each position up to the last query's.
-pub fn attend(queries: &mut [Query], keys: Matrix, values: Matrix, scale: f32) {
+/// `queries` are in the order of their positions. The keys and values have each position up to the last query's.
+pub fn attend(queries: &mut [Query], keys: Past, values: Past, scale: f32) {
     pulp::Arch::new().dispatch(Task { queries, keys, values, scale });
 }
 
 struct Task<'a, 'b> {
     queries: &'a mut [Query<'b>],
-    keys: Matrix<'a>,
-    values: Matrix<'a>,
+    keys: Past<'a>,
+    values: Past<'a>,
     scale: f32,
 }
 
@@ -44,17 +43,20 @@ impl WithSimd for Task<'_, '_> {
         for queries in self.queries.chunks_mut(VECTORS * S::F32_LANES) {
             panels.push(Panel::new(simd, queries));
         }
-        let (mut scores, mut buffers) = ([[simd.splat_f32s(0.0); VECTORS]; POSITIONS], [Vec::new(), Vec::new()]);
-        for first in (0..self.keys.rows).step_by(POSITIONS) {
-            let (count, [for_keys, for_values]) = (POSITIONS.min(self.keys.rows - first), &mut buffers);
-            let keys = self.keys.narrow(first, count).widened(for_keys);
-            let values = self.values.narrow(first, count).widened(for_values);
+        let mut scores = [[simd.splat_f32s(0.0); VECTORS]; POSITIONS];
+        let mut buffers: [Vec<f32>; 4] = Default::default();
+        let width = self.keys.layout.width;
+        for span in self.keys.spans(POSITIONS) {
+            let (first, count) = (span.start, span.len());
+            let [dequantised_keys, dequantised_values, wide_keys, wide_values] = &mut buffers;
+            let keys = self.keys.rows(span.clone(), dequantised_keys).widened(wide_keys);
+            let values = self.values.rows(span, dequantised_values).widened(wide_values);
             for panel in &mut panels {
                 let seen = (panel.queries[panel.queries.len() - 1].position + 1).saturating_sub(first);
                 let scores = &mut scores[..seen.min(count)];
-                multiply(simd, keys, [self.keys.row_stride, 1], &panel.x, None, scores);
+                multiply(simd, keys, [width, 1], &panel.x, None, scores);
                 let decay = panel.weigh(simd, scores, first, self.scale);
-                multiply(simd, values, [1, self.values.row_stride], scores, Some(decay), &mut panel.sums);
+                multiply(simd, values, [1, width], scores, Some(decay), &mut panel.sums);
             }
         }
         panels.into_iter().for_each(Panel::finish);
@@ -182,9 +184,11 @@ fn multiply_rows<S: Simd, const R: usize>(
 
 #[cfg(test)]
 mod tests {
+    use burn::tensor::DType;
     use rand::prelude::*;
 
     use super::*;
+    use crate::extension::CacheLayout;
 
     /// Emulated vectors, since a processor picks only one width.
     #[test]
@@ -202,7 +206,16 @@ mod tests {
         let (x, k, v, mut out) = (random(count), random(rows), random(rows), random(count));
         let heads = x.chunks(WIDTH).zip(out.chunks_mut(WIDTH)).enumerate();
         let mut queries: Vec<_> = heads.map(|(i, (x, out))| Query { x, position: first + i / 3, out }).collect();
-        let [keys, values] = [&k, &v].map(|stored| Matrix::of_values(stored, WIDTH));
+        let layout = CacheLayout { heads: 1, page_rows: rows, width: WIDTH, slots: 1, context: rows, quantised: false };
+        let [keys, values] = [&k, &v].map(|stored| Past {
+            bytes: cast_slice(stored),
+            dtype: DType::F32,
+            layout,
+            pages: &[0],
+            head: 0,
+            length: rows,
+            depth: WIDTH,
+        });
         Task { queries: &mut queries, keys, values, scale: 0.5 }.with_simd(simd);
 
         for Query { x, position, out } in queries {

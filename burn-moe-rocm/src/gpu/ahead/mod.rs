@@ -18,7 +18,8 @@ use cubecl::prelude::Client;
 
 #[derive(Default)]
 struct DryRuns {
-    streams: Vec<StreamId>,
+    /// The streams that are in a dry run, each with one of its devices.
+    running: Vec<(StreamId, DeviceId)>,
     stand_ins: HashMap<DeviceId, Option<Client>>,
 }
 
@@ -30,7 +31,7 @@ fn dry_runs() -> MutexGuard<'static, DryRuns> {
 /// What takes the launches for `device`, if the current stream is in a dry run.
 pub fn stand_in(device: &CubeDevice) -> Option<Client> {
     let all = dry_runs();
-    all.streams.contains(&StreamId::current()).then(|| all.stand_ins.get(&device.to_id())?.clone())?
+    all.running.contains(&(StreamId::current(), device.to_id())).then(|| all.stand_ins.get(&device.to_id())?.clone())?
 }
 
 /// See [`compile_ahead`](crate::compile_ahead).
@@ -43,10 +44,15 @@ pub fn dry_run(devices: &[Device], work: impl FnOnce()) {
     stand_ins.iter().for_each(|stand_in| drop(stand_in.flush()));
 }
 
-/// The device's stand-in, if it can have one. A second Vulkan server would open the device again.
-fn start(device: &Device) -> Option<Client> {
+fn cube_device(device: &Device) -> Option<CubeDevice> {
     let device = device.clone().without_autodiff();
     let DispatchDevice::Cube(device) = device.as_dispatch() else { return None };
+    Some(device.clone())
+}
+
+/// The device's stand-in, if it can have one. A second Vulkan server would open the device again.
+fn start(device: &Device) -> Option<Client> {
+    let device = &cube_device(device)?;
     let new = || match device {
         _ if !CubeClRuntimeConfig::get().compilation.cache => None,
         #[cfg(feature = "rocm")]
@@ -73,8 +79,12 @@ impl<'a> DryRun<'a> {
     fn begin(devices: &'a [Device]) -> Self {
         let dry_run = Self { devices, stream: StreamId::current() };
         dry_run.wait();
-        dry_runs().streams.push(dry_run.stream);
+        dry_runs().running.extend(dry_run.keys());
         dry_run
+    }
+
+    fn keys(&self) -> Vec<(StreamId, DeviceId)> {
+        self.devices.iter().filter_map(cube_device).map(|device| (self.stream, device.to_id())).collect()
     }
 
     /// A failure shows at the next read.
@@ -86,6 +96,7 @@ impl<'a> DryRun<'a> {
 impl Drop for DryRun<'_> {
     fn drop(&mut self) {
         self.wait();
-        dry_runs().streams.retain(|&stream| stream != self.stream);
+        let own = self.keys();
+        dry_runs().running.retain(|key| !own.contains(key));
     }
 }

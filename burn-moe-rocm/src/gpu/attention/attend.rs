@@ -7,7 +7,9 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use super::rows::Held;
 use super::{Past, flash_cooperative, flash_lanes, flash_matrix};
+use crate::extension::CacheLayout;
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{CHUNK, Chunk, THREADS, buffer, client, element, empty, grid};
 use crate::gpu::sums::team_max;
@@ -34,6 +36,7 @@ pub struct Heads {
     /// Chunks in a key and in a value.
     pub key_chunks: usize,
     pub value_chunks: usize,
+    pub held: Held,
 }
 
 impl Heads {
@@ -53,13 +56,15 @@ pub struct Parts {
 
 /// `q` is contiguous and already rotated.
 pub fn launch(q: CubeTensor, past: &Past, values: Values) -> CubeTensor {
-    let ([tokens, queries, width], [_, cached, context, _], hardware) =
-        (q.shape().dims(), past.call.cache, Hardware::of(&q));
+    let [tokens, queries, width] = q.shape().dims();
+    let CacheLayout { heads: cached, context, .. } = past.call.cache;
+    let hardware = Hardware::of(&q);
+    let held = Held::of(past, &q);
     let (keys, value_width) = match values {
         Values::Apart => (cached / 2, width),
         Values::InKeys(width) => (cached, width),
     };
-    let heads = Heads { queries, cached, keys, key_chunks: width / CHUNK, value_chunks: value_width / CHUNK };
+    let heads = Heads { queries, cached, keys, key_chunks: width / CHUNK, value_chunks: value_width / CHUNK, held };
     let out = empty(&q, [tokens, queries, value_width], q.dtype);
     // From the cache's size, not the sequences' lengths, so that a captured launch suits every step.
     let parts = |workgroups: usize| {

@@ -1,4 +1,4 @@
-//! Attention without matrix instructions, which F32 always takes.
+//! Flash attention without matrix instructions, which F32 always takes.
 //!
 //! A plane serves one token and a few query heads that share a key head. Its lanes form *teams* that
 //! span a row, and each team takes every so-manyth position.
@@ -8,9 +8,10 @@ use cubecl::prelude::*;
 
 use super::Past;
 use super::attend::{Heads, Parts, normalizer};
+use super::rows::load;
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, grid, planes};
-use crate::gpu::places::locate;
+use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::gpu::sums::{dot, team_max, team_sum};
 
 const PLANES: usize = 4;
@@ -39,7 +40,7 @@ impl Plan {
 
 /// `parts` takes the number of workgroups for each split.
 pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> Parts) -> Parts {
-    let (tokens, [slots, _, context, _]) = (past.call.pass.tokens, past.call.cache);
+    let tokens = past.call.pass.tokens;
     let work = tokens * plan.heads.queries / plan.together;
     let parts = parts(work.div_ceil(PLANES));
     // SAFETY: each plane is checked against the amount of work, each place against the cache, and each
@@ -50,18 +51,18 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
             grid((work * parts.splits).div_ceil(PLANES)),
             planes(plan.plane, PLANES),
             addresses([q, &parts.results, &past.cache]),
+            plan.heads.held.vector(),
             buffer(q),
             buffer(&past.cache),
             buffer(&past.places),
             buffer(&parts.results),
             parts.stats.as_ref().map(buffer).into(),
             tokens,
-            slots,
-            context,
+            pool(past.call.cache),
             parts.splits,
             past.call.scale,
             plan,
-            [q.dtype, parts.results.dtype].map(element),
+            [q.dtype, parts.results.dtype, past.cache.dtype].map(element),
         );
     }
     parts
@@ -77,19 +78,18 @@ struct Head {
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn flash_attention_lanes<F: Float, O: Float>(
+fn flash_attention_lanes<F: Float, O: Float, C: Float, N: Size>(
     q: &[Chunk<F>],
-    cache: &[Chunk<F>],
+    cache: &[Vector<C, N>],
     places: &[i32],
     out: &mut [Chunk<O>],
     mut stats: ComptimeOption<&mut [f32]>,
     tokens: usize,
-    slots: usize,
-    context: usize,
+    pool: &Pool,
     splits: usize,
     scale: f32,
     #[comptime] plan: Plan,
-    #[define(F, O)] _dtypes: [ElemType; 2],
+    #[define(F, O, C)] _dtypes: [ElemType; 3],
 ) {
     // Tokens vary fastest, so the planes of a prompt's workgroup share their keys in the cache.
     let work = CUBE_POS * PLANES + UNIT_POS_Y as usize;
@@ -103,8 +103,9 @@ fn flash_attention_lanes<F: Float, O: Float>(
     // The chunks of a key and of a value that a lane holds.
     let (held, mixing) =
         (comptime!(plan.heads.key_chunks.div_ceil(plan.team)), comptime!(plan.heads.value_chunks.div_ceil(plan.team)));
-    let (slot, length) = locate(places, token, slots, context);
-    let keys = (slot * plan.heads.cached + first_head / comptime!(plan.heads.sharing())) * context;
+    let length = visible(places, token, pool);
+    let pages = Pages::of(places, token, pool, plan.heads.cached);
+    let key_head = first_head / comptime!(plan.heads.sharing());
 
     let mut heads = Sequence::<Head>::new();
     #[unroll]
@@ -132,16 +133,20 @@ fn flash_attention_lanes<F: Float, O: Float>(
         let mut k = Array::<Chunk<F>>::new(comptime!(plan.batch * held));
         let mut v = Array::<Chunk<F>>::new(comptime!(plan.batch * held));
         #[unroll]
-        for i in 0..comptime!(plan.batch * held) {
-            let position = min(first + comptime!(i / held * teams) + team, length - 1);
-            let at = (keys + position) * plan.heads.key_chunks
-                + min(member + comptime!(i % held * plan.team), plan.heads.key_chunks - 1);
-            k[i] = cache[at];
-            v[i] = if comptime!(plan.heads.cached > plan.heads.keys) {
-                cache[at + plan.heads.keys * context * plan.heads.key_chunks]
-            } else {
-                k[i]
-            };
+        for nth in 0..plan.batch {
+            let row = pages.row(places, key_head, min(first + comptime!(nth * teams) + team, length - 1));
+            #[unroll]
+            for c in 0..held {
+                let i = comptime!(nth * held + c);
+                let chunk = min(member + comptime!(c * plan.team), plan.heads.key_chunks - 1);
+                k[i] = load::<F, C, N>(cache, row, chunk, plan.heads.key_chunks, plan.heads.held);
+                v[i] = if comptime!(plan.heads.cached > plan.heads.keys) {
+                    let row = row + plan.heads.keys * pages.rows;
+                    load::<F, C, N>(cache, row, chunk, plan.heads.key_chunks, plan.heads.held)
+                } else {
+                    k[i]
+                };
+            }
         }
         #[unroll]
         for h in 0..plan.together {

@@ -6,22 +6,23 @@ use cubecl::prelude::*;
 
 use super::Past;
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid};
-use crate::gpu::places::locate;
+use crate::gpu::places::{Pages, Pool, pool, visible};
 
 type Pair<F> = Vector<F, Const<2>>;
 
 /// Returns the joined queries.
 pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], past: &Past) -> CubeTensor {
-    let ([tokens, heads, latent], [slots, _, context, width]) = (q.shape().dims(), past.call.cache);
+    let [tokens, heads, latent] = q.shape().dims();
+    let width = past.call.cache.width;
     let out = empty(&q, [tokens, heads, width], q.dtype);
     // SAFETY: each thread is checked against the number of tokens, and each place against the cache,
     // whose positions the table covers.
-    unsafe {
+    past.store(&q, |target, buffered| unsafe {
         join_and_store::launch_unchecked(
             &client(&q),
             grid((tokens * (heads + 1) * width / 2).div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
-            addresses([&out, &past.cache]),
+            addresses([&out, target]),
             buffer(&q),
             buffer(&q_rotated),
             buffer(&k),
@@ -29,15 +30,15 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
             buffer(&past.places),
             buffer(&past.turns),
             buffer(&out),
-            buffer(&past.cache),
+            buffer(target),
             tokens,
-            slots,
-            context,
+            pool(past.call.cache),
             heads,
             [latent / 2, past.call.pairs],
+            buffered,
             element(q.dtype),
         );
-    }
+    });
     out
 }
 
@@ -53,24 +54,25 @@ fn join_and_store<F: Float>(
     out: &mut [Pair<F>],
     cache: &mut [Pair<F>],
     tokens: usize,
-    slots: usize,
-    context: usize,
+    pool: &Pool,
     #[comptime] heads: usize,
     #[comptime] pairs: [usize; 2],
+    #[comptime] buffered: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let width = comptime!(pairs[0] + pairs[1]);
     let (token, head, column) = (index / width / (heads + 1), index / width % (heads + 1), index % width);
     if token < tokens {
-        let (slot, length) = locate(places, token, slots, context);
+        let length = visible(places, token, pool);
         let position = max(length, 1) - 1;
         if head < heads {
             let row = token * heads + head;
             out[row * width + column] = joined::<F>(q, q_rotated, row, column, turns, position, pairs);
         } else if length > 0 {
-            cache[(slot * context + position) * width + column] =
-                joined::<F>(k, k_rotated, token, column, turns, position, pairs);
+            let row =
+                if buffered { token } else { Pages::of(places, token, pool, 1usize).row(places, 0usize, position) };
+            cache[row * width + column] = joined::<F>(k, k_rotated, token, column, turns, position, pairs);
         }
     }
 }

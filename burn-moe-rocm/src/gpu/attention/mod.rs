@@ -6,6 +6,7 @@ mod flash_lanes;
 mod flash_matrix;
 mod latent;
 mod rotary;
+mod rows;
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::CubeBackend;
@@ -13,7 +14,9 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 
 use crate::extension::{Attend, HeadNorms};
+use crate::gpu::launch::empty;
 use attend::Values;
+use rows::Held;
 
 /// A cache, and what every kernel needs to find its way there.
 pub struct Past {
@@ -24,6 +27,18 @@ pub struct Past {
 }
 
 impl Past {
+    /// Has `write` put the pass's keys and values into the tensor that it is given. That is the cache, or if the flag is
+    /// set a buffer of `[tokens, cache heads, width]`, which is then converted into the cache.
+    fn store(&self, like: &CubeTensor, write: impl FnOnce(&CubeTensor, bool)) {
+        let held = Held::of(self, like);
+        if held == Held::Same {
+            return write(&self.cache, false);
+        }
+        let rows = empty(like, [self.call.pass.tokens, self.call.cache.heads, self.call.cache.width], like.dtype);
+        write(&rows, true);
+        rows::store(&rows, self, held);
+    }
+
     /// Returns the result and the cache.
     pub fn grouped(self, qkv: [CubeTensor; 3], norms: HeadNorms<CubeBackend>) -> (CubeTensor, CubeTensor) {
         let q = rotary::launch(qkv.map(into_contiguous), norms, &self);

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use super::Past;
 use crate::extension::HeadNorms;
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
-use crate::gpu::places::locate;
+use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::gpu::rounding::widen;
 use crate::gpu::sums::element_sum;
 
@@ -24,7 +24,7 @@ struct Heads {
 
 /// Returns the rotated queries.
 pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &Past) -> CubeTensor {
-    let ([tokens, queries, width], [slots, _, context, _]) = (q.shape().dims(), past.call.cache);
+    let [tokens, queries, width] = q.shape().dims();
     let vector = vector_width(past.call.pairs);
     let heads = Heads { queries, keys: k.shape()[1], width: width / vector, pairs: past.call.pairs / vector };
     let out = empty(&q, q.shape(), q.dtype);
@@ -35,12 +35,12 @@ pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &
     let gain = |which: usize| gains.as_ref().map(|gains| buffer(&gains[which])).into();
     // SAFETY: each thread is checked against the number of tokens, and each place against the cache,
     // whose positions the table covers.
-    unsafe {
+    past.store(&q, |target, buffered| unsafe {
         rotate_and_store::launch_unchecked(
             &client(&q),
             grid((tokens * (heads.queries + heads.keys) * heads.width).div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
-            addresses([&q, &past.cache]),
+            addresses([&q, target]),
             vector,
             buffer(&q),
             buffer(&k),
@@ -50,15 +50,15 @@ pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &
             buffer(&past.places),
             buffer(&past.turns),
             buffer(&out),
-            buffer(&past.cache),
+            buffer(target),
             tokens,
-            slots,
-            context,
+            pool(past.call.cache),
             epsilon,
             heads,
+            buffered,
             element(q.dtype),
         );
-    }
+    });
     out
 }
 
@@ -75,26 +75,34 @@ fn rotate_and_store<F: Float, N: Size>(
     out: &mut [Vector<F, N>],
     cache: &mut [Vector<F, N>],
     tokens: usize,
-    slots: usize,
-    context: usize,
+    pool: &Pool,
     epsilon: f32,
     #[comptime] heads: Heads,
+    #[comptime] buffered: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let all = comptime!(heads.queries + heads.keys);
     let (token, head, column) = (index / heads.width / all, index / heads.width % all, index % heads.width);
     if token < tokens {
-        let (slot, length) = locate(places, token, slots, context);
+        let length = visible(places, token, pool);
         let position = max(length, 1) - 1;
         if head < heads.queries {
             let row = (token * heads.queries + head) * heads.width;
             out[row + column] = rotate::<F, N>(q, &q_gain, epsilon, row, column, turns, position, heads);
         } else if length > 0 {
             let row = (token * heads.keys + head - heads.queries) * heads.width;
-            let at = ((slot * 2 * heads.keys + head - heads.queries) * context + position) * heads.width + column;
-            cache[at] = rotate::<F, N>(k, &k_gain, epsilon, row, column, turns, position, heads);
-            cache[at + heads.keys * context * heads.width] = v[row + column];
+            let key = rotate::<F, N>(k, &k_gain, epsilon, row, column, turns, position, heads);
+            if buffered {
+                let at = row + token * comptime!(heads.keys * heads.width) + column;
+                cache[at] = key;
+                cache[at + comptime!(heads.keys * heads.width)] = v[row + column];
+            } else {
+                let pages = Pages::of(places, token, pool, comptime!(2 * heads.keys));
+                let at = pages.row(places, head - heads.queries, position) * heads.width + column;
+                cache[at] = key;
+                cache[at + pages.rows * comptime!(heads.keys * heads.width)] = v[row + column];
+            }
         }
     }
 }

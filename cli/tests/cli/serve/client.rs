@@ -34,6 +34,10 @@ impl Server {
         server.log.read_line(&mut line).unwrap();
         assert_eq!(std::mem::take(&mut line), "device: cpu\n");
         server.log.read_line(&mut line).unwrap();
+        if line.starts_with("warning: memory allows") {
+            line.clear();
+            server.log.read_line(&mut line).unwrap();
+        }
         let Some(address) = line.trim().strip_prefix("listening on http://") else { panic!("{line}") };
         server.address = address.to_owned();
         server

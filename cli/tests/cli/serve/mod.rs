@@ -35,7 +35,8 @@ fn a_chat_reply_is_what_generate_gives_whole_or_streamed() {
     let output = generate.args(["--dtype", "f32", "--model"]).arg(server.model.path()).output().unwrap();
     let expected: Value = serde_json::from_str(&stdout(output)).unwrap();
     let prompt = expected["prompt_ids"].as_array().unwrap().len();
-    let usage = json!({ "prompt_tokens": prompt, "completion_tokens": 9, "total_tokens": prompt + 9 });
+    let mut usage = json!({ "prompt_tokens": prompt, "completion_tokens": 9, "total_tokens": prompt + 9 });
+    usage["prompt_tokens_details"] = json!({ "cached_tokens": 0 });
 
     let messages = json!([{ "role": "user", "content": [{ "type": "text", "text": "Hi" }] }]);
     let mut request = json!({ "model": "any", "messages": messages, "max_tokens": 9, "top_p": 0.5, "n": 1 });
@@ -43,6 +44,7 @@ fn a_chat_reply_is_what_generate_gives_whole_or_streamed() {
     assert_eq!(whole["choices"][0]["message"], json!({ "role": "assistant", "content": expected["text"] }));
     assert!(whole["choices"][0]["finish_reason"] == "length" && whole["usage"] == usage, "{whole}");
 
+    request["cache_salt"] = json!("another");
     request["stream_options"] = json!({ "include_usage": true });
     let chunks = server.stream(CHAT, request.clone());
     assert_eq!(expected["text"], joined(&chunks, "/choices/0/delta/content"));
@@ -54,6 +56,37 @@ fn a_chat_reply_is_what_generate_gives_whole_or_streamed() {
     let message = &thought["choices"][0]["message"];
     assert!(message["content"] == "" && message["reasoning_content"].is_string(), "{thought}");
     assert_eq!(server.get("/v1/models")["data"][0]["id"], whole["model"]);
+}
+
+#[test]
+fn a_later_turn_reports_its_cached_tokens_unless_its_salt_differs() {
+    let server = Server::start(&[]);
+    let mut messages = vec![json!({ "role": "user", "content": "One, two and three" })];
+    let first = server.post(CHAT, &json!({ "messages": messages, "max_tokens": 3 }));
+    messages.extend([first["choices"][0]["message"].clone(), json!({ "role": "user", "content": "Four" })]);
+    let [cold, warm] = [json!("mine"), Value::Null]
+        .map(|salt| server.post(CHAT, &json!({ "messages": messages, "max_tokens": 3, "cache_salt": salt })));
+    let cached = |reply: &Value| reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
+    assert!(cached(&cold) == 0 && cached(&warm) > first["usage"]["prompt_tokens"].as_u64().unwrap() / 2, "{warm}");
+    assert_eq!(warm["choices"], cold["choices"]);
+}
+
+#[test]
+fn inspect_says_what_a_server_takes() {
+    let model = chat_model();
+    let config = fs::read_to_string(model.path().join("config.json")).unwrap();
+    fs::write(model.path().join("config.json"), config.replace("4096", "262144")).unwrap();
+    let limited = ["--sequences", "3", "--memory-limit", "40MiB"];
+    let inspect = |more: &[&str]| -> Value {
+        let mut command = burn_moe(&["inspect", "--json", "--device", "cpu", "--dtype", "f32", "--model"]);
+        serde_json::from_str(&stdout(command.arg(model.path()).args(more).output().unwrap())).unwrap()
+    };
+    assert_eq!(inspect(&limited[..2])["context"], 262_144);
+    let report = inspect(&limited);
+    let context = |report: &Value| report["context"].as_u64().unwrap();
+    assert!(report["fits"] == true && (4097..262_144).contains(&context(&report)), "{}", report["context"]);
+    assert!(context(&inspect(&[&limited[..], &["--cache-type", "q8_0"]].concat())) > context(&report));
+    assert_eq!(Server::of(model, &limited).get("/v1/models")["data"][0]["max_model_len"], report["context"]);
 }
 
 #[test]

@@ -15,6 +15,9 @@ pub struct Attention {
     o_proj: Linear,
     q_norm: Option<RmsNorm>,
     k_norm: Option<RmsNorm>,
+    /// Whether those norms span all heads, and not each one.
+    #[module(skip)]
+    norms_span_heads: bool,
     layer: usize,
     kv_heads: usize,
     head_dim: usize,
@@ -51,6 +54,7 @@ impl Attention {
             o_proj: Linear::load(loader, &format!("{name}.o_proj"), [hidden, queries])?,
             q_norm: None,
             k_norm: None,
+            norms_span_heads: false,
             layer,
             kv_heads,
             head_dim,
@@ -69,10 +73,16 @@ impl Attention {
     /// Normalises each query and key head before it is rotated. Both take the epsilon of `q_norm`.
     #[must_use]
     pub fn with_head_norms(self, q_norm: RmsNorm, k_norm: RmsNorm) -> Self {
-        Self { q_norm: Some(q_norm), k_norm: Some(k_norm), ..self }
+        Self { q_norm: Some(q_norm), k_norm: Some(k_norm), norms_span_heads: false, ..self }
     }
 
-    /// Its keys and values.
+    /// Normalises each token's queries, and its keys, over all heads together before they are rotated, as OLMoE does.
+    #[must_use]
+    pub fn with_projection_norms(self, q_norm: RmsNorm, k_norm: RmsNorm) -> Self {
+        Self { norms_span_heads: true, ..self.with_head_norms(q_norm, k_norm) }
+    }
+
+    /// The KV cache that it needs.
     pub fn caches(&self) -> Vec<CacheSpec> {
         vec![CacheSpec::PerToken([2 * self.kv_heads, self.head_dim])]
     }
@@ -83,7 +93,12 @@ impl Attention {
             let [tokens, width] = x.dims();
             x.reshape([tokens, width / self.head_dim, self.head_dim])
         };
-        let [q, k, v] = Linear::forward_all([&self.q_proj, &self.k_proj, &self.v_proj], x)?;
+        let [mut q, mut k, v] = Linear::forward_all([&self.q_proj, &self.k_proj, &self.v_proj], x)?;
+        let mut norms = self.q_norm.as_ref().zip(self.k_norm.as_ref());
+        if let Some((q_norm, k_norm)) = norms.take_if(|_| self.norms_span_heads) {
+            q = q_norm.forward(q)?;
+            k = k_norm.forward(k)?;
+        }
         let (q, gate) = if self.has_gate {
             let [q, gate] = self.ops.split_heads(q, [self.head_dim; 2])?;
             (q, Some(gate))
@@ -92,7 +107,7 @@ impl Attention {
         };
 
         let (qkv, ([cache], rotary)) = ([q, heads(k), heads(v)], state.layer(self.layer)?);
-        let mixed = match self.q_norm.as_ref().zip(self.k_norm.as_ref()) {
+        let mixed = match norms {
             Some((query, key)) => {
                 self.ops.normed_attention(qkv, query.paired(key), cache, places, rotary, self.scale)?
             }

@@ -1,10 +1,10 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn_moe_rocm::{Experts, Op, Ops, Router, Routes, SparseBlock, Weight};
+use burn_moe_rocm::{Experts, Op, Ops, Router};
 
-use super::crossing::HostExperts;
 use super::{Branch, Linear};
-use crate::{Loader, Pass, Result, Role, State};
+use crate::stage::{Block, sparse_block};
+use crate::{Loader, Result, Role, State};
 
 /// A dense block: `down(silu(gate(x)) · up(x))`.
 #[derive(Module, Debug)]
@@ -45,20 +45,34 @@ impl ExpertLayout {
     pub fn load(self, loader: &mut Loader, name: &str, [count, width, hidden]: [usize; 3]) -> Result<Experts> {
         let (gate_up, down) = ([count, 2 * width, hidden], [count, hidden, width]);
         let fused = |which| format!("{name}.{which}");
-        let apart = |expert, which| format!("{name}.{expert}.{which}.weight");
-        let (half, first) = ([count, width, hidden], ["gate_proj", "up_proj"].map(|which| apart(0, which)));
+        let half = [count, width, hidden];
         if loader.gguf().is_some() && !loader.has(&fused("gate_up_proj")) {
             let (gate, up) = (loader.stack(&fused("gate_proj"), half)?, loader.stack(&fused("up_proj"), half)?);
             return Ok(Experts::new(gate, up, loader.stack(&fused("down_proj"), down)?));
-        } else if loader.has(&fused("gate_up_proj")) || self == Self::Fused && !loader.has(&first[0]) {
+        } else if loader.has(&fused("gate_up_proj"))
+            || self == Self::Fused && !loader.has(&format!("{name}.0.gate_proj.weight"))
+        {
             let gate_up = loader.stack(&fused("gate_up_proj"), gate_up)?;
             return Ok(Experts::fused(gate_up, loader.stack(&fused("down_proj"), down)?));
-        } else if first.iter().any(|name| loader.is_quantised(name)) {
-            let mut stack = |which, shape| loader.stack_of(|expert| [apart(expert, which)], shape);
-            return Ok(Experts::new(stack("gate_proj", half)?, stack("up_proj", half)?, stack("down_proj", down)?));
         }
-        let gate_up = loader.stack_of(|expert| [apart(expert, "gate_proj"), apart(expert, "up_proj")], gate_up)?;
-        Ok(Experts::fused(gate_up, loader.stack_of(|expert| [apart(expert, "down_proj")], down)?))
+        Self::load_apart(loader, name, ["gate_proj", "up_proj", "down_proj"], half)
+    }
+
+    /// Loads `[experts, width, hidden]` experts that are stored one by one, as `{name}.{expert}.{gate}.weight` and the
+    /// same for `up` and `down`. Mixtral calls those three `w1`, `w3` and `w2`.
+    pub fn load_apart(
+        loader: &mut Loader,
+        name: &str,
+        [gate, up, down]: [&str; 3],
+        half @ [count, width, hidden]: [usize; 3],
+    ) -> Result<Experts> {
+        let apart = |expert, which| format!("{name}.{expert}.{which}.weight");
+        if [gate, up].iter().any(|&which| loader.is_quantised(&apart(0, which))) {
+            let mut stack = |which, shape| loader.stack_of(|expert| [apart(expert, which)], shape);
+            return Ok(Experts::new(stack(gate, half)?, stack(up, half)?, stack(down, [count, hidden, width])?));
+        }
+        let gate_up = loader.stack_of(|expert| [apart(expert, gate), apart(expert, up)], [count, 2 * width, hidden])?;
+        Ok(Experts::fused(gate_up, loader.stack_of(|expert| [apart(expert, down)], [count, hidden, width])?))
     }
 }
 
@@ -100,39 +114,15 @@ impl Moe {
         Self { shared_expert: Some(expert), shared_expert_gate: gate, ..self }
     }
 
-    /// The weighted sum of each token's experts. If `state` records routes, they are noted as those of `layer`.
+    /// The weighted sum of each token's experts. If `state` keeps a trace, the routing is noted as that of `layer`.
     pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Branch> {
-        let device = x.device();
-        let (branch, routes) = if self.experts.device() == device {
-            self.with_experts(x, &self.experts)?
-        } else if x.dims()[0] >= Pass::STREAMING_TOKENS {
-            // Allocations of their own size, which the next layer's experts take over once these are done with.
-            let copy = device.memory_persistent_allocations((), |()| self.experts.copied_to(&device));
-            let result = self.with_experts(x, &copy)?;
-            drop(copy);
-            // A failure shows at the next read.
-            let _ = device.sync();
-            result
-        } else {
-            let routes = self.ops.route(self.gate.forward(x.clone())?, self.router)?;
-            let shared =
-                self.shared().map(|(expert, gate)| self.ops.shared_expert(x.clone(), expert, gate)).transpose()?;
-            let work = HostExperts { experts: self.experts.clone(), ops: self.ops, x, routes: routes.clone(), shared };
-            (Branch::on_host(work), routes)
-        };
-        state.routed(layer, self.gate.weight().dims()[1], &routes);
+        state.trace_router_logits(layer, || self.gate.forward(x.clone()))?;
+        let shared_gate = self.shared_expert_gate.as_ref().map(Linear::weight);
+        let shared = self.shared_expert.as_ref().map(|mlp| (&mlp.weights, shared_gate));
+        let block = Block { scorer: self.gate.weight(), router: self.router, experts: &self.experts, shared };
+        let (branch, routes) = sparse_block(self.ops, x, &block)?;
+        state.trace_routes(layer, self.gate.weight().dims()[1], &routes);
         Ok(branch)
-    }
-
-    fn with_experts(&self, x: Tensor<2>, experts: &Experts) -> Result<(Branch, Routes)> {
-        let block = SparseBlock::new(self.gate.weight(), self.router, experts);
-        let block = self.shared().map_or(block, |(expert, gate)| block.with_shared(expert, gate));
-        let (result, routes) = self.ops.sparse_block(x, block)?;
-        Ok((result.into(), routes))
-    }
-
-    fn shared(&self) -> Option<(&Experts, Option<&Weight>)> {
-        self.shared_expert.as_ref().map(|mlp| (&mlp.weights, self.shared_expert_gate.as_ref().map(Linear::weight)))
     }
 }
 

@@ -2,7 +2,6 @@
 //! of all sequences flattened together.
 
 mod attention;
-mod crossing;
 mod feed_forward;
 mod linear;
 mod norm;
@@ -10,9 +9,10 @@ mod residual;
 mod vocabulary;
 
 pub use attention::Attention;
-pub use crossing::Crossing;
 pub use feed_forward::{ExpertLayout, FeedForward, Mlp, Moe};
 pub use linear::Linear;
 pub use norm::RmsNorm;
-pub use residual::{Branch, Residual};
+pub use residual::Residual;
 pub use vocabulary::Vocabulary;
+
+pub use crate::stage::Branch;

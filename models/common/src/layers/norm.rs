@@ -44,7 +44,7 @@ impl RmsNorm {
         ([self.weight.val(), other.weight.val()], self.epsilon)
     }
 
-    /// Its device.
+    /// The device of its gain, which is that of its layer.
     pub fn device(&self) -> Device {
         self.weight.lazy_device()
     }

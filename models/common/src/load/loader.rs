@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use burn::module::Param;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_moe_checkpoint::Checkpoint;
-use burn_moe_rocm::{Encoding, Implementation, Layout, Op, Ops, Weight, device_name};
+use burn_moe_rocm::{DeviceInfo, Encoding, Implementation, Layout, Op, Ops, Weight, device_name};
 use bytesize::ByteSize;
 use serde_json::Value;
 
@@ -42,10 +42,15 @@ impl<'a> Loader<'a> {
         let placement = Placement::unsplit(options)?;
         let lacking = |dtype: DType| placement.devices.iter().find(|it| !dtype.is_float() || !it.supports_dtype(dtype));
         // The CPU computes in F32 whatever the dtype, so a narrower one only adds rounding.
-        let narrow = options.device != Device::flex() && lacking(DType::BF16).is_none();
+        let narrow = !DeviceInfo::of(&options.device).is_host && lacking(DType::BF16).is_none();
         let dtype = options.dtype.unwrap_or(if narrow { DType::BF16 } else { DType::F32 });
         if let Some(device) = lacking(dtype) {
             return Err(Error::Request(format!("{} cannot run a model in {}", device_name(device), dtype.name())));
+        }
+        if let Some(cache_type) = options.cache_type
+            && let Some(device) = lacking(cache_type.dtype())
+        {
+            return Err(Error::Request(format!("{} cannot hold a cache in {cache_type}", device_name(device))));
         }
         let ops = if options.dtype.is_none() { options.ops.relaxed() } else { options.ops };
         let plan = Plan::new(dtype, options, placement);
@@ -226,7 +231,10 @@ impl<'a> Loader<'a> {
             ));
         }
         let context = self.options.context.min(model.config().max_position_embeddings);
-        self.plan.memory = self.plan.memory_for(model, self.options.sequences, context);
+        self.plan.memory = match &self.options.pool {
+            Some(pool) => self.plan.memory_for_pool(model, pool)?,
+            None => self.plan.memory_for(model, self.options.sequences, context),
+        };
         if let (CpuExperts::AsNeeded, layers @ 1..) = (self.options.cpu_experts, self.plan.cpu_expert_layers()) {
             let (size, all) =
                 (ByteSize(self.plan.memory.devices.last().map_or(0, |it| it.weights)), self.plan.sparse_layers().len());
@@ -237,7 +245,7 @@ impl<'a> Loader<'a> {
 
     /// A new loader, if the model that this one built belongs elsewhere than on its first device.
     pub(crate) fn placed(self, plan: &Plan, model: &dyn LanguageModel) -> Result<Option<Self>> {
-        let placement = Placement::choose(plan, model, &self.options);
+        let placement = Placement::choose(plan, model, &self.options)?;
         if placement == plan.placement {
             return Ok(None);
         }

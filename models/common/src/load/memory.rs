@@ -1,13 +1,13 @@
 //! Whether a model fits its devices.
 
 use burn::tensor::{DType, Device};
-use burn_moe_rocm::{device_name, gpu_memory, largest_buffer};
+use burn_moe_rocm::{DeviceInfo, device_name, gpu_memory};
 use bytesize::ByteSize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::placement::Placement;
 use super::{Plan, PlannedTensor, Residency, Role};
-use crate::{Error, LanguageModel, Pass, Result, StateLayout};
+use crate::{Error, LanguageModel, Pass, Result, StateLayout, StateSize, stage};
 
 /// What a model needs for some sequences.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +17,8 @@ pub struct Memory {
     pub sequences: usize,
     /// The most tokens in each.
     pub context: usize,
+    /// The caches that hold them.
+    pub size: StateSize,
     /// The model's devices in order, and then the CPU if it holds experts for them.
     pub devices: Vec<DeviceMemory>,
 }
@@ -31,7 +33,7 @@ pub struct DeviceMemory {
     pub weights: u64,
     /// The caches and the rotary table.
     pub state: u64,
-    /// An estimate of the activations of the largest pass, of any experts that are copied in for it, and of what a
+    /// An estimate of the activations of the largest pass and of the graphs, of any experts that are copied in for it, and of what a
     /// GPU's driver takes.
     pub scratch: u64,
     /// The caller's limit, or else the memory that the device has for the model, if that is known.
@@ -57,14 +59,20 @@ const DRIVER: u64 = 768 << 20;
 impl Plan {
     /// What `model`, which this is the plan of, needs for `sequences` sequences of up to `context` tokens.
     pub fn memory_for(&self, model: &dyn LanguageModel, sequences: usize, context: usize) -> Memory {
-        let (needs, devices) = (Needs::new(self, model, sequences, context), model.stage_devices());
-        let planned =
-            (0..needs.layout.devices.len()).map(|layer| &self.placement.devices[self.placement.stage(Some(layer))]);
-        if devices[0] == self.placement.devices[0] && planned.eq(&needs.layout.devices) {
-            return needs.memory(&self.placement);
+        Needs::new(self, model, StateSize::unpaged(sequences, context, self.cache_type))
+            .memory(&self.placement_of(model))
+    }
+
+    /// The planned placement, unless `model` has been moved since.
+    pub(super) fn placement_of(&self, model: &dyn LanguageModel) -> Placement {
+        let first = model.vocabulary().device();
+        let layers = model.state_layout().devices;
+        let planned = (0..layers.len()).map(|layer| &self.placement.devices[self.placement.stage(Some(layer))]);
+        if first == self.placement.devices[0] && planned.eq(&layers) {
+            self.placement.clone()
+        } else {
+            Placement::on(first)
         }
-        // It has been moved since.
-        needs.memory(&Placement::on(devices[0].clone()))
     }
 }
 
@@ -73,28 +81,43 @@ pub(super) struct Needs<'a> {
     plan: &'a Plan,
     layout: StateLayout,
     dtype: DType,
-    sequences: usize,
-    context: usize,
-    /// The tokens of the largest pass, and the bytes of its activations and of its logits.
-    tokens: usize,
-    activations: u64,
-    logits: u64,
+    pub size: StateSize,
+    /// Activations of a token at the widest step, and its logits.
+    widest: usize,
+    vocabulary: usize,
 }
 
 fn sum(sizes: impl Iterator<Item = u64>) -> u64 {
     sizes.fold(0, u64::saturating_add)
 }
 
+fn is_host(device: &Device) -> bool {
+    DeviceInfo::of(device).is_host
+}
+
 impl<'a> Needs<'a> {
-    pub fn new(plan: &'a Plan, model: &dyn LanguageModel, sequences: usize, context: usize) -> Self {
-        let (dtype, vocabulary) = (model.vocabulary().dtype(), model.config().vocab_size);
+    pub fn new(plan: &'a Plan, model: &dyn LanguageModel, size: StateSize) -> Self {
+        let vocabulary = model.config().vocab_size;
         let dense = plan.tensors.iter().filter(|tensor| tensor.role == Role::Dense && tensor.shape[0] != vocabulary);
         let widest = dense.map(|tensor| tensor.shape.iter().sum()).fold(plan.widest_step, usize::max);
-        let tokens = sequences.saturating_mul(context).min(Pass::MAX_TOKENS);
-        let bytes = |rows: usize, width: usize| (rows as u64 * dtype.size() as u64).saturating_mul(width as u64);
-        let activations = bytes(tokens, widest).saturating_mul(LIVE_STEPS);
-        let logits = bytes(tokens.min(sequences.max(Pass::MAX_OUTPUTS)), vocabulary);
-        Self { plan, layout: model.state_layout(), dtype, sequences, context, tokens, activations, logits }
+        Self { plan, layout: model.state_layout(), dtype: model.vocabulary().dtype(), size, widest, vocabulary }
+    }
+
+    /// The tokens of the largest pass.
+    fn tokens(&self) -> usize {
+        self.size.tokens().min(Pass::MAX_TOKENS.max(self.size.sequences))
+    }
+
+    /// The rows of all graphs that decoding may capture on `device`. Each keeps its own activations and logits.
+    fn graph_rows(&self, device: &Device) -> usize {
+        let most = if is_host(device) { 0 } else { self.size.sequences };
+        let sizes = std::iter::successors(Some(0), |&size| (size < most).then(|| stage::padded_batch(size + 1, most)));
+        sizes.fold(0, usize::saturating_add)
+    }
+
+    /// The bytes of the largest tensor of the state.
+    pub fn largest_cache(&self) -> u64 {
+        self.layers().flat_map(|layer| self.layout.cache_sizes(layer, &self.size, self.dtype)).max().unwrap_or(0)
     }
 
     fn weights(&self, which: impl Fn(&PlannedTensor) -> bool) -> u64 {
@@ -106,7 +129,7 @@ impl<'a> Needs<'a> {
     }
 
     fn state(&self, layer: usize) -> u64 {
-        self.layout.layer_bytes(layer, self.sequences, self.context, self.dtype)
+        sum(self.layout.cache_sizes(layer, &self.size, self.dtype))
     }
 
     /// What each layer takes on its device.
@@ -126,7 +149,7 @@ impl<'a> Needs<'a> {
     /// What a device needs whichever layers it has, and its limit.
     pub fn room(&self, placement: &Placement, stage: usize) -> (u64, u64) {
         let outside = self.weights(|tensor| stage == 0 && tensor.site.layer.is_none());
-        let fixed = [outside, self.layout.rotary_bytes(self.context), self.scratch(placement, stage)];
+        let fixed = [outside, self.layout.rotary_bytes(self.size.context), self.scratch(placement, stage)];
         (sum(fixed.into_iter()), self.limit(&placement.devices[stage]).unwrap_or(u64::MAX).max(1))
     }
 
@@ -134,19 +157,33 @@ impl<'a> Needs<'a> {
         let device = &placement.devices[stage];
         let streams = self.streams_to(device);
         let streamed = self.by_layer(vec![0; self.layers().len()], |it| streams && placement.is_hosted(it.site));
-        let logits = if stage == 0 { self.logits } else { 0 };
-        sum([self.activations, logits, self.driver(device), streamed.into_iter().max().unwrap_or(0)].into_iter())
+        let bytes =
+            |rows: usize, width: usize, dtype: DType| (rows as u64).saturating_mul((width * dtype.size()) as u64);
+        let graph_rows = self.graph_rows(device);
+        let activations = bytes(self.tokens().saturating_add(graph_rows), self.widest, self.dtype);
+        let outputs = self.tokens().min(self.size.sequences.max(Pass::MAX_OUTPUTS));
+        let vocabulary = if stage == 0 { self.vocabulary } else { 0 };
+        let logits = bytes(outputs.saturating_add(graph_rows), vocabulary, self.dtype);
+        let sampler = bytes(self.size.sequences, vocabulary, DType::F32);
+        sum([
+            activations.saturating_mul(LIVE_STEPS),
+            logits,
+            sampler,
+            self.driver(device),
+            streamed.into_iter().max().unwrap_or(0),
+        ]
+        .into_iter())
     }
 
     /// Whether experts that stay on the CPU are copied to `device` for the largest pass.
     fn streams_to(&self, device: &Device) -> bool {
-        *device != Device::flex() && self.tokens >= Pass::STREAMING_TOKENS
+        !is_host(device) && self.tokens() >= Pass::STREAMING_TOKENS
     }
 
     /// Names the first weight or cache of a stage that is larger than its device's driver allows a buffer to be.
     fn oversized(&self, placement: &Placement, stage: usize) -> Option<String> {
         let device = &placement.devices[stage];
-        let most = largest_buffer(device)?;
+        let most = DeviceInfo::of(device).largest_buffer?;
         let refusal = |what: String, bytes: u64, advice: &str| {
             let (device, bytes, most) = (device_name(device), ByteSize(bytes), ByteSize(most));
             format!(
@@ -162,20 +199,19 @@ impl<'a> Needs<'a> {
             return Some(refusal(format!("the weight {}", tensor.stored[0].0), tensor.bytes, advice));
         }
         self.layers().filter(|&layer| placement.stage(Some(layer)) == stage).find_map(|layer| {
-            let bytes =
-                self.layout.cache_sizes(layer, self.sequences, self.context, self.dtype).find(|&it| it > most)?;
+            let bytes = self.layout.cache_sizes(layer, &self.size, self.dtype).find(|&it| it > most)?;
             Some(refusal(format!("the cache of layer {layer}"), bytes, "a shorter context or fewer sequences"))
         })
     }
 
     fn driver(&self, device: &Device) -> u64 {
-        if *device == Device::flex() { 0 } else { DRIVER.min(self.weights(|_| true) / 16) }
+        if is_host(device) { 0 } else { DRIVER.min(self.weights(|_| true) / 16) }
     }
 
     fn limit(&self, device: &Device) -> Option<u64> {
         if self.plan.memory_limit.is_some() {
             return self.plan.memory_limit;
-        } else if *device == Device::flex() {
+        } else if is_host(device) {
             return host_memory();
         }
         let free = match self.plan.placement.devices.iter().position(|planned| planned == device) {
@@ -190,7 +226,7 @@ impl<'a> Needs<'a> {
         let host = Device::flex();
         let mapped = self.weights(|tensor| tensor.is_mapped_in(placement));
         let on = |device: &Device| self.weights(|tensor| placement.device(tensor.site) == *device);
-        let movable = self.weights(|tensor| tensor.site.routed && placement.device(tensor.site) != host) > 0
+        let movable = self.weights(|tensor| tensor.site.routed && !is_host(&placement.device(tensor.site))) > 0
             && !self.plan.has_unified_memory();
         let advice = match self.plan.residency {
             Residency::Expand => "keeping the weights as stored, or a smaller quantisation",
@@ -202,17 +238,17 @@ impl<'a> Needs<'a> {
             DeviceMemory {
                 device: device.clone(),
                 weights: on(device),
-                state: sum(states.chain([self.layout.rotary_bytes(self.context)])),
+                state: sum(states.chain([self.layout.rotary_bytes(self.size.context)])),
                 scratch: self.scratch(placement, stage),
                 limit: self.limit(device),
-                exempt: if *device == host && self.plan.memory_limit.is_none() { mapped } else { 0 },
+                exempt: if is_host(device) && self.plan.memory_limit.is_none() { mapped } else { 0 },
                 driver: self.driver(device),
                 advice,
                 oversized: self.oversized(placement, stage),
             }
         };
         let mut devices: Vec<_> = placement.devices.iter().enumerate().map(of_stage).collect();
-        if let (weights @ 1.., false) = (on(&host), placement.devices[0] == host) {
+        if let (weights @ 1.., false) = (on(&host), is_host(&placement.devices[0])) {
             let limit = host_memory();
             devices.push(DeviceMemory {
                 device: host,
@@ -226,7 +262,7 @@ impl<'a> Needs<'a> {
                 oversized: None,
             });
         }
-        Memory { sequences: self.sequences, context: self.context, devices }
+        Memory { sequences: self.size.sequences, context: self.size.context, size: self.size, devices }
     }
 }
 
@@ -241,6 +277,16 @@ impl DeviceMemory {
     /// Weights, state and scratch together.
     pub fn total(&self) -> u64 {
         self.weights.saturating_add(self.state).saturating_add(self.scratch)
+    }
+}
+
+/// The sequences and their tokens, as in `2 × 4096 tokens`.
+impl std::fmt::Display for Memory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.size.page_size == self.context && self.size.pages == self.sequences {
+            return write!(f, "{} × {} tokens", self.sequences, self.context);
+        }
+        write!(f, "{} sequences that share {} tokens", self.sequences, self.size.tokens())
     }
 }
 
@@ -265,11 +311,9 @@ impl Memory {
             let [total, weights, state, scratch, limit] =
                 [on.total(), on.weights, on.state, on.scratch, limit].map(ByteSize);
             return Err(Error::Memory(format!(
-                "the model does not fit on {}: it needs {total} ({weights} of weights, {state} of state for {} × {} \
-                 tokens, {scratch} of scratch), and the limit is {limit}; try {advice}",
+                "the model does not fit on {}: it needs {total} ({weights} of weights, {state} of state for {self}, \
+                 {scratch} of scratch), and the limit is {limit}; try {advice}",
                 device_name(&on.device),
-                self.sequences,
-                self.context
             )));
         }
         Ok(())

@@ -7,6 +7,7 @@ mod matrix;
 mod memory;
 mod placement;
 mod plan;
+mod pool;
 mod quantised_tensors;
 mod quantization_config;
 mod source;
@@ -14,12 +15,13 @@ mod tensors;
 mod upload;
 
 use burn::tensor::{DType, Device};
-use burn_moe_rocm::Ops;
+use burn_moe_rocm::{CacheType, Ops};
 
 pub use loader::Loader;
 pub use memory::{DeviceMemory, Memory};
 pub use placement::CpuExperts;
 pub use plan::{Plan, PlannedTensor, Residency, Role};
+pub use pool::PoolOptions;
 pub(crate) use quantization_config::Quantization;
 
 /// Where and how to load a model.
@@ -46,6 +48,10 @@ pub struct LoadOptions {
     pub sequences: usize,
     /// Their length, if the model allows it; 4096 by default.
     pub context: usize,
+    /// The pool of a scheduler or an engine, which must then fit in place of those sequences.
+    pub pool: Option<PoolOptions>,
+    /// How keys and values are held. `None` is the dtype of activations.
+    pub cache_type: Option<CacheType>,
 }
 
 impl LoadOptions {
@@ -61,6 +67,8 @@ impl LoadOptions {
             memory_limit: None,
             sequences: 1,
             context: 4096,
+            pool: None,
+            cache_type: None,
         }
     }
 
@@ -104,5 +112,17 @@ impl LoadOptions {
     #[must_use]
     pub fn with_room_for(self, sequences: usize, context: usize) -> Self {
         Self { sequences, context, ..self }
+    }
+
+    /// Sets [`pool`](Self::pool).
+    #[must_use]
+    pub fn with_pool(self, pool: &PoolOptions) -> Self {
+        Self { pool: Some(pool.clone()), ..self }
+    }
+
+    /// Sets [`cache_type`](Self::cache_type).
+    #[must_use]
+    pub fn with_cache_type(self, cache_type: CacheType) -> Self {
+        Self { cache_type: Some(cache_type), ..self }
     }
 }

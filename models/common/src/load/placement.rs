@@ -1,9 +1,10 @@
 //! Which device each layer goes to, and whose experts stay on the CPU.
 
 use burn::tensor::Device;
-use burn_moe_rocm::device_name;
+use burn_moe_rocm::{DeviceInfo, device_name};
 
 use super::memory::Needs;
+use super::pool::PoolSizes;
 use super::{LoadOptions, Plan};
 use crate::{Error, LanguageModel, Result};
 
@@ -48,7 +49,7 @@ impl Placement {
         let devices = [std::slice::from_ref(&options.device), &options.more_devices].concat();
         if let Some((_, twice)) = devices.iter().enumerate().find(|&(at, device)| devices[..at].contains(device)) {
             return Err(Error::Request(format!("the device {} is named twice", device_name(twice))));
-        } else if devices.len() > 1 && devices.contains(&Device::flex()) {
+        } else if devices.len() > 1 && devices.iter().any(|device| DeviceInfo::of(device).is_host) {
             return Err(Error::Request("layers are divided among GPUs only; the CPU can take their experts".into()));
         }
         Ok(Self { starts: vec![usize::MAX; devices.len() - 1], devices, hosted: 0 })
@@ -72,21 +73,27 @@ impl Placement {
     }
 
     /// The placement that `options` call for, given the plan of any other. If none fits, the one that comes nearest.
-    pub fn choose(plan: &Plan, model: &dyn LanguageModel, options: &LoadOptions) -> Self {
-        let needs = Needs::new(plan, model, plan.memory.sequences, plan.memory.context);
+    pub fn choose(plan: &Plan, model: &dyn LanguageModel, options: &LoadOptions) -> Result<Self> {
+        let size = match &options.pool {
+            Some(pool) => PoolSizes::new(plan, model, pool)?.assured(),
+            None => plan.memory.size,
+        };
+        let needs = Needs::new(plan, model, size);
         let sparse = plan.sparse_layers();
         let with_hosted = |count: usize| {
             let hosted = sparse[..count.min(sparse.len())].last().map_or(0, |last| last + 1);
             Self { hosted, ..plan.placement.clone() }.split(&needs)
         };
-        match options.cpu_experts {
+        Ok(match options.cpu_experts {
             CpuExperts::Layers(count) => with_hosted(count),
-            CpuExperts::AsNeeded if options.device == Device::flex() || plan.has_unified_memory() => with_hosted(0),
+            CpuExperts::AsNeeded if DeviceInfo::of(&options.device).is_host || plan.has_unified_memory() => {
+                with_hosted(0)
+            }
             CpuExperts::AsNeeded => (0..sparse.len())
                 .map(with_hosted)
                 .find(|placement| needs.memory(placement).check().is_ok())
                 .unwrap_or_else(|| with_hosted(sparse.len())),
-        }
+        })
     }
 
     /// With the layers cut into runs that leave the fullest device as empty as it can be.

@@ -1,6 +1,6 @@
 use burn::module::ParamId;
 use burn::tensor::{DType, Device};
-use burn_moe_rocm::{Encoding, GpuMemory, Implementation, Op, gpu_memory};
+use burn_moe_rocm::{CacheType, DeviceInfo, Encoding, GpuMemory, Implementation, Op, gpu_memory};
 
 use super::placement::{Placement, Site};
 use super::{LoadOptions, Memory};
@@ -61,7 +61,7 @@ pub struct PlannedTensor {
 impl PlannedTensor {
     /// Blocks are faster to read once repacked, so they stay mapped only where memory is short.
     pub(super) fn is_mapped_in(&self, placement: &Placement) -> bool {
-        let plain_on_cpu = self.encoding.dtype().is_some() && placement.device(self.site) == Device::flex();
+        let plain_on_cpu = self.encoding.dtype().is_some() && DeviceInfo::of(&placement.device(self.site)).is_host;
         self.in_place && (plain_on_cpu || placement.is_hosted(self.site))
     }
 }
@@ -72,13 +72,15 @@ impl PlannedTensor {
 pub struct Plan {
     /// The dtype of activations.
     pub dtype: DType,
+    /// How keys and values are held. `None` is the dtype of activations.
+    pub cache_type: Option<CacheType>,
     /// The tensors, in the order that they are used.
     pub tensors: Vec<PlannedTensor>,
     /// Each op that a forward pass runs, once.
     pub ops: Vec<Op>,
     /// What the user should know, such as weights that no kernel reads as they are stored.
     pub notes: Vec<String>,
-    /// What it needs for the sequences that the options name.
+    /// What it needs for the sequences or the pool that the options name.
     pub memory: Memory,
     pub(super) placement: Placement,
     /// The parameters of mapped weights, which stay empty.
@@ -95,6 +97,7 @@ impl Plan {
     pub(super) fn new(dtype: DType, options: &LoadOptions, placement: Placement) -> Self {
         Self {
             dtype,
+            cache_type: options.cache_type,
             tensors: Vec::new(),
             ops: Vec::new(),
             notes: Vec::new(),

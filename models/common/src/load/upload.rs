@@ -5,6 +5,7 @@ use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_moe_checkpoint::one_line;
+use burn_moe_rocm::DeviceInfo;
 use bytesize::ByteSize;
 
 use super::Plan;
@@ -95,7 +96,11 @@ impl<F: FnMut(u64) -> bool> ModuleVisitor for Upload<'_, F> {
             return;
         }
         // A weight's format tag is always on the host.
-        if param.lazy_device() == Device::flex() { drop(self.fill(|| param.val())) } else { self.send(|| param.val()) }
+        if DeviceInfo::of(&param.lazy_device()).is_host {
+            drop(self.fill(|| param.val()))
+        } else {
+            self.send(|| param.val())
+        }
     }
 }
 

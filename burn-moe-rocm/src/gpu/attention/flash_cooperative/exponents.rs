@@ -5,18 +5,20 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use crate::extension::CacheLayout;
 use crate::gpu::attention::Past;
+use crate::gpu::attention::rows::{Held, load};
 use crate::gpu::cooperative::largest_exponent;
-use crate::gpu::launch::{CHUNK, Chunk, THREADS, addresses, buffer, client, element, empty, grid};
-use crate::gpu::places::{entry, locate, place};
+use crate::gpu::launch::{CHUNK, THREADS, addresses, buffer, client, element, empty, grid};
+use crate::gpu::places::{Pages, Pool, entry, place, pool, visible};
 
 /// Workgroups that share a head of the cache, each with a result of its own.
 const PARTS: usize = 32;
 
-/// Returns `[slots, heads, PARTS]`. Only the slots of the pass are written.
-pub fn launch(past: &Past) -> CubeTensor {
-    let [slots, heads, context, width] = past.call.cache;
-    let exponents = empty(&past.cache, [slots, heads, PARTS], DType::U32);
+/// Returns `[tokens, heads, PARTS]`. Only the first token of each run is written.
+pub fn launch(past: &Past, held: Held) -> CubeTensor {
+    let CacheLayout { heads, width, .. } = past.call.cache;
+    let exponents = empty(&past.cache, [past.call.pass.tokens, heads, PARTS], DType::U32);
     let workgroups = past.call.pass.runs * heads * PARTS;
     // SAFETY: each workgroup is checked against their number, and each place against the cache.
     unsafe {
@@ -25,15 +27,16 @@ pub fn launch(past: &Past) -> CubeTensor {
             grid(workgroups),
             CubeDim::new_1d(THREADS as u32),
             addresses([&past.cache]),
+            held.vector(),
             buffer(&past.cache),
             buffer(&past.places),
             buffer(&exponents),
             past.call.pass.first_run(),
             workgroups,
-            slots,
-            context,
+            pool(past.call.cache),
             heads,
             width / CHUNK,
+            held,
             element(past.cache.dtype),
         );
     }
@@ -41,33 +44,35 @@ pub fn launch(past: &Past) -> CubeTensor {
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn cache_exponents<F: Float>(
-    cache: &[Chunk<F>],
+fn cache_exponents<C: Float, N: Size>(
+    cache: &[Vector<C, N>],
     places: &[i32],
     exponents: &mut [u32],
     first_run: usize,
     workgroups: usize,
-    slots: usize,
-    context: usize,
+    pool: &Pool,
     #[comptime] heads: usize,
     #[comptime] chunks: usize,
-    #[define(F)] _dtype: ElemType,
+    #[comptime] held: Held,
+    #[define(C)] _dtype: ElemType,
 ) {
     if CUBE_POS >= workgroups {
         terminate!();
     }
     let first_token = entry(places, first_run + CUBE_POS / comptime!(heads * PARTS));
-    let (slot, before) = locate(places, first_token, slots, context);
+    let before = visible(places, first_token, pool);
     if before == 0 {
         terminate!();
     }
-    let length = min(before + place(places, first_token).length - 1, context);
-    let head = slot * heads + CUBE_POS / PARTS % heads;
+    let length = min(before + place(places, first_token).length - 1, pool.context);
+    let pages = Pages::of(places, first_token, pool, heads);
+    let head = CUBE_POS / PARTS % heads;
     let part = CUBE_POS % PARTS;
 
     let mut largest = 0u32;
     for index in range_stepped(part * THREADS + UNIT_POS as usize, length * chunks, comptime!(PARTS * THREADS)) {
-        largest = largest_exponent(Chunk::<f32>::cast_from(cache[head * context * chunks + index]), largest);
+        let row = pages.row(places, head, index / chunks);
+        largest = largest_exponent(load::<f32, C, N>(cache, row, index % chunks, chunks, held), largest);
     }
     let of_all = Shared::<[Atomic<u32>]>::new_slice(1usize);
     if UNIT_POS == 0 {
@@ -77,11 +82,11 @@ fn cache_exponents<F: Float>(
     of_all[0].fetch_max(largest);
     sync_cube();
     if UNIT_POS == 0 {
-        exponents[head * PARTS + part] = of_all[0].load();
+        exponents[(first_token * heads + head) * PARTS + part] = of_all[0].load();
     }
 }
 
-/// The largest exponent in a head of the cache, numbered across its slots.
+/// The largest exponent in a head of the cache, numbered across the pass's tokens.
 #[cube]
 pub fn of_head(exponents: &[u32], head: usize) -> u32 {
     let mut largest = 0u32;

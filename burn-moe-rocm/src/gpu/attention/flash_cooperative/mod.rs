@@ -17,10 +17,11 @@ use half::f16;
 
 use super::Past;
 use super::attend::{Parts, normalizer};
+use super::rows::load;
 use crate::extension::DELTA_CHUNK;
 use crate::gpu::cooperative::{ScaledRows, left, right, scaling, store, zero_sums};
 use crate::gpu::launch::{CHUNK, Chunk, THREADS, addresses, buffer, client, element, grid};
-use crate::gpu::places::{entry, locate, place};
+use crate::gpu::places::{Pages, Pool, entry, place, pool, visible};
 use crate::gpu::stored::Stored;
 pub use plan::Plan;
 
@@ -30,12 +31,11 @@ const WEIGHT_SCALE: f32 = 16384.0;
 /// `parts` takes the number of workgroups for each split.
 pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, plane: usize, parts: impl Fn(usize) -> Parts) -> Parts {
     let [tokens, heads, width] = q.shape().dims();
-    let [slots, _, context, _] = past.call.cache;
     let pass = past.call.pass;
     // A square has a row for each of a whole chunk's tokens, even in the last chunk.
     let rows = Stored::activations(reshape(q.clone(), [tokens * heads, width].into()));
     let queries = ScaledRows::new(&rows, DELTA_CHUNK * heads, plane);
-    let exponents = exponents::launch(past);
+    let exponents = exponents::launch(past, plan.heads.held);
     let workgroups = pass.chunks * heads / plan.together;
     let parts = parts(workgroups);
     // SAFETY: each workgroup is checked against the number of chunks and each place against the cache. Positions are
@@ -46,6 +46,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, plane: usize, parts: impl
             grid(workgroups * parts.splits),
             CubeDim::new_1d(THREADS as u32),
             addresses([&queries.values, &parts.results, &past.cache]),
+            plan.heads.held.vector(),
             buffer(&queries.values),
             buffer(&queries.scales),
             buffer(&past.cache),
@@ -55,34 +56,32 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, plane: usize, parts: impl
             parts.stats.as_ref().map(buffer).into(),
             pass.first_chunk(),
             pass.chunks,
-            slots,
-            context,
+            pool(past.call.cache),
             parts.splits,
             past.call.scale,
             plan,
-            [q.dtype, parts.results.dtype].map(element),
+            [parts.results.dtype, past.cache.dtype].map(element),
         );
     }
     parts
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn flash_attention_cooperative<F: Float, O: Float>(
+fn flash_attention_cooperative<O: Float, C: Float, N: Size>(
     q: &[Chunk<f16>],
     q_scales: &[f32],
-    cache: &[Chunk<F>],
+    cache: &[Vector<C, N>],
     exponents: &[u32],
     places: &[i32],
     out: &mut [O],
     mut stats: ComptimeOption<&mut [f32]>,
     first_chunk: usize,
     chunks: usize,
-    slots: usize,
-    context: usize,
+    pool: &Pool,
     splits: usize,
     scale: f32,
     #[comptime] plan: Plan,
-    #[define(F, O)] _dtypes: [ElemType; 2],
+    #[define(O, C)] _dtypes: [ElemType; 2],
 ) {
     let heads = comptime!(plan.heads);
     let blocks = comptime!(heads.queries / plan.together);
@@ -96,14 +95,16 @@ fn flash_attention_cooperative<F: Float, O: Float>(
     let first_token = entry(places, first_chunk + chunks - 1 - chunk);
     let start = place(places, first_token);
     let count = min(start.length - start.offset, DELTA_CHUNK);
-    let (_, before) = locate(places, first_token, slots, context);
-    let length = select(before > 0, min(before + count - 1, context), 0usize);
+    let before = visible(places, first_token, pool);
+    let length = select(before > 0, min(before + count - 1, pool.context), 0usize);
     // The row of `q` for the chunk's first token and this workgroup's first head.
     let first_row = first_token * heads.queries + first_head;
 
-    let key_head = min(start.slot, slots - 1) * heads.cached + first_head / comptime!(heads.sharing());
-    let keys = Head::new(exponents, key_head, context, length);
-    let values = Head::new(exponents, key_head + comptime!(heads.cached - heads.keys), context, length);
+    let key_head = first_head / comptime!(heads.sharing());
+    let value_head = key_head + comptime!(heads.cached - heads.keys);
+    let run = first_token - start.offset;
+    let keys = Head::new(exponents, places, pool, run, key_head, length, heads.cached);
+    let values = Head::new(exponents, places, pool, run, value_head, length, heads.cached);
 
     let mut staged = Shared::<[Chunk<f16>]>::new_aligned_slice(comptime!(plan.positions * plan.stage_pitch()), 32usize);
     let mut scores = Shared::<[f32]>::new_aligned_slice(comptime!(plan.scores()), 32usize);
@@ -116,8 +117,7 @@ fn flash_attention_cooperative<F: Float, O: Float>(
     let member = UNIT_POS as usize % team;
     let token = min(query % DELTA_CHUNK, count - 1);
     let row = first_row + token * heads.queries + query / DELTA_CHUNK;
-    let (_, visible) = locate(places, first_token + token, slots, context);
-    let seen = select(query % DELTA_CHUNK < count, visible, 0usize);
+    let seen = select(query % DELTA_CHUNK < count, visible(places, first_token + token, pool), 0usize);
     let score_scale = q_scales[row] * keys.inverse * scale;
     let own_scores = query * comptime!(plan.score_pitch()) + member;
 
@@ -125,7 +125,7 @@ fn flash_attention_cooperative<F: Float, O: Float>(
     let stride = splits * plan.positions;
     let mut peak = f32::MIN.runtime();
     for first in range_stepped(begin, length, stride) {
-        score::<F>(q, first_row, cache, &keys, first, &mut staged, &mut scores, plan);
+        score::<C, N>(q, first_row, cache, places, &keys, first, &mut staged, &mut scores, plan);
         #[unroll]
         for i in 0..comptime!(plan.positions / team) {
             let own = scores[own_scores + comptime!(i * team)] * score_scale;
@@ -146,7 +146,7 @@ fn flash_attention_cooperative<F: Float, O: Float>(
     }
     let mut total = 0.0f32;
     for first in range_stepped(begin, length, stride) {
-        score::<F>(q, first_row, cache, &keys, first, &mut staged, &mut scores, plan);
+        score::<C, N>(q, first_row, cache, places, &keys, first, &mut staged, &mut scores, plan);
         #[unroll]
         for i in 0..comptime!(plan.positions / team) {
             let own = scores[own_scores + comptime!(i * team)] * score_scale;
@@ -156,7 +156,7 @@ fn flash_attention_cooperative<F: Float, O: Float>(
                 f16::cast_from(weight * WEIGHT_SCALE);
         }
         if comptime!(plan.values_apart()) {
-            stage::<F>(cache, &values, first, &mut staged, plan);
+            stage::<C, N>(cache, places, &values, first, &mut staged, plan);
         }
         sync_cube();
         mix(&weights, &staged, &mut mixed, plan);
@@ -206,8 +206,9 @@ fn flash_attention_cooperative<F: Float, O: Float>(
 /// The keys or the values that a workgroup attends to.
 #[derive(CubeType)]
 struct Head {
-    /// The row of the cache at position 0, and the number of positions.
-    first: usize,
+    pages: Pages,
+    /// The head of the cache, and the number of positions.
+    head: usize,
     length: usize,
     /// What they are multiplied by as they are staged, and its inverse.
     factor: f32,
@@ -216,17 +217,26 @@ struct Head {
 
 #[cube]
 impl Head {
-    /// `head` is numbered across the cache's slots.
-    fn new(exponents: &[u32], head: usize, context: usize, length: usize) -> Head {
-        let (factor, inverse) = scaling(exponents::of_head(exponents, head));
-        Head { first: head * context, length, factor, inverse }
+    /// One of the cache's `heads`, for the run that starts at the token `run`.
+    fn new(
+        exponents: &[u32],
+        places: &[i32],
+        pool: &Pool,
+        run: usize,
+        head: usize,
+        length: usize,
+        #[comptime] heads: usize,
+    ) -> Head {
+        let (factor, inverse) = scaling(exponents::of_head(exponents, run * heads + head));
+        Head { pages: Pages::of(places, run, pool, heads), head, length, factor, inverse }
     }
 }
 
 /// Fills the stage with the positions from `first` on. Those past the end repeat the last.
 #[cube]
-fn stage<F: Float>(
-    cache: &[Chunk<F>],
+fn stage<C: Float, N: Size>(
+    cache: &[Vector<C, N>],
+    places: &[i32],
     head: &Head,
     first: usize,
     staged: &mut Shared<[Chunk<f16>]>,
@@ -238,9 +248,10 @@ fn stage<F: Float>(
         let index = comptime!(round * THREADS) + UNIT_POS as usize;
         if comptime!((round + 1) * THREADS <= plan.positions * chunks) || index < comptime!(plan.positions * chunks) {
             let (position, chunk) = (index / chunks, index % chunks);
-            let stored = cache[(head.first + min(first + position, head.length - 1)) * chunks + chunk];
+            let row = head.pages.row(places, head.head, min(first + position, head.length - 1));
+            let stored = load::<f32, C, N>(cache, row, chunk, chunks, plan.heads.held);
             staged[position * comptime!(plan.stage_pitch()) + chunk] =
-                Chunk::<f16>::cast_from(Chunk::<f32>::cast_from(stored) * Chunk::<f32>::new(head.factor));
+                Chunk::<f16>::cast_from(stored * Chunk::<f32>::new(head.factor));
         }
     }
 }
@@ -248,10 +259,11 @@ fn stage<F: Float>(
 /// Stages the keys from `first` on, and writes their unscaled products with the queries to `scores`.
 /// It has a barrier at each end.
 #[cube]
-fn score<F: Float>(
+fn score<C: Float, N: Size>(
     q: &[Chunk<f16>],
     first_row: usize,
-    cache: &[Chunk<F>],
+    cache: &[Vector<C, N>],
+    places: &[i32],
     keys: &Head,
     first: usize,
     staged: &mut Shared<[Chunk<f16>]>,
@@ -259,7 +271,7 @@ fn score<F: Float>(
     #[comptime] plan: Plan,
 ) {
     sync_cube();
-    stage::<F>(cache, keys, first, staged, plan);
+    stage::<C, N>(cache, places, keys, first, staged, plan);
     sync_cube();
     let (side, chunks) = (comptime!(plan.side), comptime!(plan.heads.key_chunks));
     let columns = comptime!(plan.positions / side);

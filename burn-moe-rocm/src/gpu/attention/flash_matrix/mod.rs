@@ -1,4 +1,4 @@
-//! Attention on matrix cores.
+//! Flash attention on matrix cores.
 //!
 //! A workgroup serves one key head and one chunk of the pass, whose *queries* are its tokens times the heads that
 //! share that key head. A plane keeps 16 of them in registers, with their results, while keys and values pass
@@ -12,17 +12,18 @@ use cubecl::prelude::*;
 
 use super::Past;
 use super::attend::{Parts, normalizer};
+use super::rows::load;
 use crate::extension::DELTA_CHUNK;
 use crate::gpu::cores::{SIDE, fragment};
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, grid, planes};
-use crate::gpu::places::{entry, locate, place};
-use crate::gpu::staging::{commit, copy, wait};
+use crate::gpu::places::{Pages, Pool, entry, place, pool, visible};
+use crate::gpu::staging::{commit, copy_async, wait};
 pub use plan::Plan;
 use softmax::Softmax;
 
 /// `parts` takes the number of workgroups for each split.
 pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> Parts) -> Parts {
-    let (pass, [slots, _, context, _]) = (past.call.pass, past.call.cache);
+    let pass = past.call.pass;
     let workgroups = pass.chunks * plan.heads.keys * plan.blocks;
     let parts = parts(workgroups);
     // SAFETY: each workgroup is checked against the number of chunks, each place against the cache, and queries
@@ -33,6 +34,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
             grid(workgroups * parts.splits),
             planes(plan.plane, plan.groups * plan.shares),
             addresses([q, &parts.results, &past.cache]),
+            plan.heads.held.vector(),
             buffer(q),
             buffer(&past.cache),
             buffer(&past.places),
@@ -40,32 +42,30 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
             parts.stats.as_ref().map(buffer).into(),
             pass.first_chunk(),
             pass.chunks,
-            slots,
-            context,
+            pool(past.call.cache),
             parts.splits,
             past.call.scale,
             plan,
-            [q.dtype, parts.results.dtype].map(element),
+            [q.dtype, parts.results.dtype, past.cache.dtype].map(element),
         );
     }
     parts
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn flash_attention_matrix<F: Float, O: Float>(
+fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
     q: &[Vector<F, Const<2>>],
-    cache: &[Chunk<F>],
+    cache: &[Vector<C, N>],
     places: &[i32],
     out: &mut [O],
     mut stats: ComptimeOption<&mut [f32]>,
     first_chunk: usize,
     chunks: usize,
-    slots: usize,
-    context: usize,
+    pool: &Pool,
     splits: usize,
     scale: f32,
     #[comptime] plan: Plan,
-    #[define(F, O)] _dtypes: [ElemType; 2],
+    #[define(F, O, C)] _dtypes: [ElemType; 3],
 ) {
     let (heads, cores, sharing) = (comptime!(plan.heads), comptime!(plan.cores), comptime!(plan.heads.sharing()));
     let (split, work) = (CUBE_POS % splits, CUBE_POS / splits);
@@ -80,18 +80,18 @@ fn flash_attention_matrix<F: Float, O: Float>(
     let count = min(start.length - start.offset, DELTA_CHUNK);
     let first_query = (block * plan.groups + UNIT_POS_Y as usize / plan.shares) * SIDE;
     let share = UNIT_POS_Y as usize % plan.shares;
-    let (_, before) = locate(places, first_token, slots, context);
+    let before = visible(places, first_token, pool);
     let past = Keys {
-        first: (start.slot * heads.cached + key_head) * context,
-        to_values: heads.keys * context,
-        length: select(before > 0, min(before + count - 1, context), 0usize),
+        pages: Pages::of(places, first_token, pool, heads.cached),
+        head: key_head,
+        length: select(before > 0, min(before + count - 1, pool.context), 0usize),
     };
 
     let mut shared = Shared::<[Chunk<F>]>::new_slice(comptime!(plan.staged()));
     let mut exchange = Shared::<[f32]>::new_slice(comptime!(plan.exchanged()));
     let (begin, stride) = (split * comptime!(plan.positions()), splits * comptime!(plan.positions()));
     if comptime!(plan.copies) {
-        stage::<F>(cache, &past, begin, &mut shared, 0usize, plan);
+        stage::<F, C, N>(cache, places, &past, begin, &mut shared, 0usize, plan);
     }
 
     let mut softmax = Softmax::new(plan);
@@ -101,8 +101,7 @@ fn flash_attention_matrix<F: Float, O: Float>(
     for row in 0..comptime!(cores.rows()) {
         let query = min(first_query + fragment::row(row, cores), count * sharing - 1);
         let token = first_token + query / sharing;
-        let (_, seen) = locate(places, token, slots, context);
-        softmax.seen[row] = seen;
+        softmax.seen[row] = visible(places, token, pool);
         rows[row] = token * heads.queries + key_head * sharing + query % sharing;
         let own = rows[row] * comptime!(heads.key_chunks * CHUNK) + share * comptime!(plan.key_squares() * SIDE);
         #[unroll]
@@ -119,10 +118,18 @@ fn flash_attention_matrix<F: Float, O: Float>(
         if comptime!(plan.copies) {
             wait(0usize);
             sync_cube();
-            stage::<F>(cache, &past, first + stride, &mut shared, comptime!(plan.stage()) - current, plan);
+            stage::<F, C, N>(
+                cache,
+                places,
+                &past,
+                first + stride,
+                &mut shared,
+                comptime!(plan.stage()) - current,
+                plan,
+            );
         } else {
             sync_cube();
-            stage::<F>(cache, &past, first, &mut shared, 0usize, plan);
+            stage::<F, C, N>(cache, places, &past, first, &mut shared, 0usize, plan);
             sync_cube();
         }
         let mut scores = score::<F>(&queries, &shared, current + share * comptime!(2 * plan.key_squares()), plan);
@@ -163,9 +170,8 @@ fn flash_attention_matrix<F: Float, O: Float>(
 /// A head's positions in the cache.
 #[derive(CubeType)]
 struct Keys {
-    first: usize,
-    /// From a key to its value, where those are apart.
-    to_values: usize,
+    pages: Pages,
+    head: usize,
     length: usize,
 }
 
@@ -181,8 +187,9 @@ fn zeros(#[comptime] count: usize) -> Array<f32> {
 
 /// Fills the stage at `to` with the positions from `first` on, if there are any. Those past the end repeat the last.
 #[cube]
-fn stage<F: Float>(
-    cache: &[Chunk<F>],
+fn stage<F: Float, C: Float, N: Size>(
+    cache: &[Vector<C, N>],
+    places: &[i32],
     keys: &Keys,
     first: usize,
     shared: &mut Shared<[Chunk<F>]>,
@@ -194,16 +201,16 @@ fn stage<F: Float>(
     let own = UNIT_POS as usize % 8;
     if first < keys.length {
         for position in range_stepped(UNIT_POS as usize / 8, comptime!(plan.positions()), loaders) {
-            let key = keys.first + min(first + position, keys.length - 1);
+            let key = keys.pages.row(places, keys.head, min(first + position, keys.length - 1));
             #[unroll]
             for line in 0..comptime!(chunks.div_ceil(8)) {
                 let chunk = own + comptime!(8 * line);
                 let at = to + position * comptime!(plan.pitch()) + chunk;
                 if comptime!(8 * line + 8 <= chunks) || chunk < chunks {
-                    copy::<F, Const<CHUNK>>(cache, key * chunks + chunk, shared, at, plan.copies);
+                    stage_chunk::<F, C, N>(cache, key, chunk, shared, at, plan);
                     if comptime!(plan.values() > 0) {
-                        let value = (key + keys.to_values) * chunks + chunk;
-                        copy::<F, Const<CHUNK>>(cache, value, shared, at + comptime!(plan.values()), plan.copies);
+                        let value = key + plan.heads.keys * keys.pages.rows;
+                        stage_chunk::<F, C, N>(cache, value, chunk, shared, at + comptime!(plan.values()), plan);
                     }
                 }
             }
@@ -211,6 +218,23 @@ fn stage<F: Float>(
     }
     if comptime!(plan.copies) {
         commit();
+    }
+}
+
+/// Copies a chunk of a row of the cache to `shared[to]`.
+#[cube]
+fn stage_chunk<F: Float, C: Float, N: Size>(
+    cache: &[Vector<C, N>],
+    row: usize,
+    chunk: usize,
+    shared: &mut Shared<[Chunk<F>]>,
+    to: usize,
+    #[comptime] plan: Plan,
+) {
+    if comptime!(plan.copies) {
+        copy_async::<C, N, F, Const<CHUNK>>(cache, row * plan.heads.key_chunks + chunk, shared, to);
+    } else {
+        shared[to] = load::<F, C, N>(cache, row, chunk, plan.heads.key_chunks, plan.heads.held);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use crate::extension::{DELTA_CHUNK, PassShape};
 use crate::gpu::attention::attend::Heads;
+use crate::gpu::attention::rows::Held;
 use crate::gpu::cores::{Cores, SIDE};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::intrinsics::Dialect;
@@ -29,7 +30,9 @@ impl Plan {
     /// `None` if the device has no matrix cores for it, or heads are no whole number of squares.
     pub fn new(heads: Heads, pass: PassShape, hardware: &Hardware) -> Option<Self> {
         let Hardware { cores, dialect, plane, .. } = *hardware;
-        let (roomy, decoding) = (hardware.is_roomy() && hardware.copies, pass.tokens == pass.runs);
+        // An asynchronous copy cannot convert what it moves.
+        let roomy = hardware.is_roomy() && hardware.copies && heads.held == Held::Same;
+        let decoding = pass.tokens == pass.runs;
         let registers = (heads.key_chunks * cores.words() + heads.value_chunks * cores.sums()) / 2;
         let most = if cores == Cores::Mma { 200 } else { 136 };
         let divides = |&shares: &usize| (heads.key_chunks | heads.value_chunks).is_multiple_of(2 * shares);

@@ -2,8 +2,6 @@
 
 use std::cmp::Ordering;
 
-use crate::{Error, Result};
-
 /// Logits that are compared at once. Few runs hold one that matters.
 const RUN: usize = 64;
 
@@ -23,39 +21,24 @@ fn scan(logits: &[f32], mut found: impl FnMut(u32, f32) -> f32) {
     }
 }
 
-/// The first of the largest logits, and its id.
-pub fn argmax(logits: &[f32]) -> Result<(u32, f32)> {
+/// The first of the largest logits, and its id. `None` if a logit is NaN, or that one is not finite.
+pub fn argmax(logits: &[f32]) -> Option<(u32, f32)> {
     let mut best = (0, f32::NEG_INFINITY);
     // NaN stays once it is found: nothing is above it.
     scan(logits, |id, logit| {
         best = (id, logit);
         logit
     });
-    if !best.1.is_finite() {
-        return Err(not_finite());
-    }
-    Ok(best)
+    best.1.is_finite().then_some(best)
 }
 
-pub(crate) fn not_finite() -> Error {
-    Error::Input("the logits are not finite: the weights hold NaN, or overflow this dtype".into())
-}
-
-/// Refuses an id that has no logit.
-pub fn check_ids(ids: &[u32], vocabulary: usize) -> Result<()> {
-    match ids.iter().find(|&&id| id as usize >= vocabulary) {
-        Some(id) => Err(Error::Input(format!("the token id {id} is outside the vocabulary of {vocabulary}"))),
-        None => Ok(()),
-    }
-}
-
-/// The larger value first, and of equals the lower id.
+/// The larger value first, and of equals the lower id. Adding zero makes both zeros equal.
 pub fn by_rank(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
-    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+    (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0))
 }
 
 /// The `count` largest logits above negative infinity, with their ids, in falling order.
-pub fn top(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
+pub fn top_logits(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
     if count == 0 {
         return Vec::new();
     }
@@ -73,30 +56,6 @@ pub fn top(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
     kept
 }
 
-/// How likely the model found a token, before any temperature or penalty. Logarithms are natural.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Logprobs {
-    /// The token.
-    pub id: u32,
-    /// Its log-probability.
-    pub logprob: f32,
-    /// The likeliest tokens in its place, with their log-probabilities, in falling order.
-    pub top: Vec<(u32, f32)>,
-}
-
-impl Logprobs {
-    /// Reduces one row of logits to the token `id` and the `alternatives` likeliest.
-    pub fn of(logits: &[f32], id: u32, alternatives: usize) -> Result<Self> {
-        check_ids(&[id], logits.len())?;
-        let (logit, (_, largest)) = (logits[id as usize], argmax(logits)?);
-        let log_sum = logits.iter().map(|&logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
-        let logprob = |logit: f32| logit - largest - log_sum;
-        let top = top(logits, alternatives).into_iter().map(|(id, logit)| (id, logprob(logit))).collect();
-        Ok(Self { id, logprob: logprob(logit), top })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -107,7 +66,7 @@ mod tests {
         for at in [0, 70, 199] {
             let mut logits: Vec<f32> = (0..200u8).map(f32::from).collect();
             logits[at] = f32::NAN;
-            assert!(argmax(&logits).unwrap_err().to_string().contains("not finite"));
+            assert_eq!(argmax(&logits), None);
         }
     }
 
@@ -117,7 +76,7 @@ mod tests {
         let mut sorted: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
         sorted.sort_by(by_rank);
         for count in [0, 1, 2, 20, 600, 1001] {
-            assert_eq!(top(&logits, count), &sorted[..count]);
+            assert_eq!(top_logits(&logits, count), &sorted[..count]);
         }
     }
 }

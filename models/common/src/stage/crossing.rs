@@ -4,25 +4,15 @@ use burn::tensor::{DType, Device, Element, ElementConversion, Tensor, TensorData
 use burn_moe_checkpoint::one_line;
 use burn_moe_rocm::{Experts, GraphOutput, Ops, Routes};
 
+use super::experts::HostExperts;
 use crate::{Error, Result};
-
-/// A graph cannot hold work on the CPU, so it is put off until the stage has ended.
-#[derive(Clone, Debug)]
-pub(super) struct HostExperts {
-    pub experts: Experts,
-    pub ops: Ops,
-    pub x: Tensor<2>,
-    pub routes: Routes,
-    /// The shared expert's result.
-    pub shared: Option<Tensor<2>>,
-}
 
 /// A stream that leaves its device. One from a hardware graph serves every replay.
 #[derive(Debug)]
 pub struct Crossing {
     /// The stream. With experts, then their input, route weights, any shared result, and ids.
     output: GraphOutput,
-    /// And the scale of their result.
+    /// The experts that are still to run, and the scale of their result.
     experts: Option<(Experts, Ops, f32)>,
 }
 
@@ -56,8 +46,8 @@ impl Crossing {
         Ok(add(&stream, &routed, read.first(), *scale))
     }
 
-    /// That, on `device`.
-    pub(crate) fn arrive(&self, device: &Device) -> Result<Tensor<2>> {
+    /// Fetches the stream, and uploads it to `device`.
+    pub(super) fn arrive(&self, device: &Device) -> Result<Tensor<2>> {
         let data = self.fetch()?;
         let (shape, dtype) = (data.shape().clone(), data.dtype());
         // Flat at first, so that no backend pads its rows.

@@ -1,0 +1,88 @@
+//! Running a sparse block wherever its routed experts live.
+
+use burn::tensor::Tensor;
+use burn_moe_rocm::{Experts, Ops, Router, Routes, SparseBlock, Weight};
+
+use super::Crossing;
+use crate::{Pass, Result};
+
+/// What a block adds to the residual stream: a tensor, or experts on the CPU that have yet to run.
+#[derive(Clone, Debug)]
+pub struct Branch(Work);
+
+#[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "the large variant is the usual one")]
+enum Work {
+    Done(Tensor<2>),
+    OnHost(Box<HostExperts>),
+}
+
+/// A graph cannot hold work on the CPU, so it is put off until the stage has ended.
+#[derive(Clone, Debug)]
+pub(super) struct HostExperts {
+    pub experts: Experts,
+    pub ops: Ops,
+    pub x: Tensor<2>,
+    pub routes: Routes,
+    /// The shared expert's result.
+    pub shared: Option<Tensor<2>>,
+}
+
+impl From<Tensor<2>> for Branch {
+    fn from(values: Tensor<2>) -> Self {
+        Self(Work::Done(values))
+    }
+}
+
+impl Branch {
+    /// The `[tokens, hidden_size]` values. If experts are on the CPU, this waits for them, which no graph can hold:
+    /// give the branch to [`Residual::add`](crate::layers::Residual::add) as it is where you can.
+    pub fn into_tensor(self) -> Result<Tensor<2>> {
+        match self.0 {
+            Work::Done(values) => Ok(values),
+            Work::OnHost(work) => {
+                let device = work.x.device();
+                Crossing::new(work.x.zeros_like(), Some((*work, 1.0))).arrive(&device)
+            }
+        }
+    }
+
+    pub(super) fn on_host(&self) -> Option<&HostExperts> {
+        if let Work::OnHost(work) = &self.0 { Some(work) } else { None }
+    }
+}
+
+/// The weights and settings of a sparse block.
+pub(crate) struct Block<'a> {
+    pub scorer: &'a Weight,
+    pub router: Router,
+    pub experts: &'a Experts,
+    /// The shared expert, and its gate.
+    pub shared: Option<(&'a Experts, Option<&'a Weight>)>,
+}
+
+/// [`Ops::sparse_block`]. Experts on another device than `x` are copied in for a long pass, and otherwise run there.
+pub(crate) fn sparse_block(ops: Ops, x: Tensor<2>, block: &Block) -> Result<(Branch, Routes)> {
+    let device = x.device();
+    let on_device = |x: Tensor<2>, experts: &Experts| -> Result<(Branch, Routes)> {
+        let routed = SparseBlock::new(block.scorer, block.router, experts);
+        let (result, routes) =
+            ops.sparse_block(x, block.shared.map_or(routed, |(expert, gate)| routed.with_shared(expert, gate)))?;
+        Ok((result.into(), routes))
+    };
+    if block.experts.device() == device {
+        return on_device(x, block.experts);
+    } else if x.dims()[0] >= Pass::STREAMING_TOKENS {
+        // Allocations of their own size, which the next layer's experts take over once these are done with.
+        let copy = device.memory_persistent_allocations((), |()| block.experts.copied_to(&device));
+        let result = on_device(x, &copy)?;
+        drop(copy);
+        // A failure shows at the next read.
+        let _ = device.sync();
+        return Ok(result);
+    }
+    let routes = ops.route(ops.linear(x.clone(), block.scorer)?, block.router)?;
+    let shared = block.shared.map(|(expert, gate)| ops.shared_expert(x.clone(), expert, gate)).transpose()?;
+    let work = HostExperts { experts: block.experts.clone(), ops, x, routes: routes.clone(), shared };
+    Ok((Branch(Work::OnHost(Box::new(work))), routes))
+}

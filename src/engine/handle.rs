@@ -1,0 +1,168 @@
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+
+use burn_moe_common::{Architecture, StateSize};
+
+use super::scheduler::Limits;
+use super::worker::{self, Job, stopped};
+use super::{EngineOptions, Prompt, Reply, Request, Scheduler, Sequence};
+use crate::chat::ChatTemplate;
+use crate::{Error, GenerateOptions, Model, Result, Tokenizer};
+
+/// What the main thread of a program gets on Linux. Kernels are described by deeply nested calls.
+const STACK_BYTES: usize = 8 << 20;
+
+/// A [`Scheduler`] on a thread of its own, with a tokenizer. Clones share it, from any thread or async task.
+///
+/// The thread ends when the last clone and the last [`Reply`] have been dropped. That drop waits for its current pass.
+#[derive(Clone)]
+pub struct Engine(Arc<Shared>);
+
+struct Shared {
+    tokenizer: Arc<Tokenizer>,
+    /// Without one, the engine still continues raw prompts.
+    template: Result<ChatTemplate>,
+    limits: Limits,
+    size: StateSize,
+    load: Arc<Mutex<Load>>,
+    /// Dropped before the thread is joined, which ends it.
+    jobs: mpsc::Sender<Vec<Job>>,
+    _thread: Joined,
+}
+
+/// An engine's sequences.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Load {
+    /// Those that have a slot.
+    pub running: usize,
+    /// Those that wait for a slot or for pages.
+    pub waiting: usize,
+}
+
+/// A thread that is waited for, so that no process exits while it frees a GPU's memory.
+struct Joined(Option<JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        // A logits processor may own the last handle, and is dropped on the engine's own thread.
+        if let Some(thread) = self.0.take().filter(|own| own.thread().id() != thread::current().id()) {
+            drop(thread.join());
+        }
+    }
+}
+
+impl Engine {
+    /// Allocates the pool and starts the thread. Conversations take the model's own chat template.
+    pub fn new<A: Architecture + 'static>(
+        model: impl Into<Arc<Model<A>>>,
+        tokenizer: impl Into<Arc<Tokenizer>>,
+        options: &EngineOptions,
+    ) -> Result<Self> {
+        let tokenizer = tokenizer.into();
+        Self::start(model.into(), ChatTemplate::of(&tokenizer), tokenizer, options.clone())
+    }
+
+    /// [`new`](Self::new), with any chat template.
+    pub fn with_template<A: Architecture + 'static>(
+        model: impl Into<Arc<Model<A>>>,
+        tokenizer: impl Into<Arc<Tokenizer>>,
+        template: ChatTemplate,
+        options: &EngineOptions,
+    ) -> Result<Self> {
+        Self::start(model.into(), Ok(template), tokenizer.into(), options.clone())
+    }
+
+    fn start<A: Architecture + 'static>(
+        model: Arc<Model<A>>,
+        template: Result<ChatTemplate>,
+        tokenizer: Arc<Tokenizer>,
+        options: EngineOptions,
+    ) -> Result<Self> {
+        let (jobs, groups) = mpsc::channel();
+        let (started, start) = mpsc::channel();
+        let load = Arc::<Mutex<Load>>::default();
+        let (own_tokenizer, own_load) = (tokenizer.clone(), load.clone());
+        let run = move || match Scheduler::new(&model, &options) {
+            Ok(scheduler) => {
+                drop(started.send(Ok((scheduler.limits(), scheduler.size()))));
+                worker::serve(scheduler, &own_tokenizer, &groups, &own_load);
+            }
+            Err(error) => drop(started.send(Err(error))),
+        };
+        let thread = thread::Builder::new().name("burn-moe engine".into()).stack_size(STACK_BYTES).spawn(run);
+        let thread = thread.map_err(|error| Error::Device(format!("cannot start the engine's thread: {error}")))?;
+        let thread = Joined(Some(thread));
+        let (limits, size) = start.recv().map_err(|_| stopped())??;
+        Ok(Self(Arc::new(Shared { tokenizer, template, limits, size, load, jobs, _thread: thread })))
+    }
+
+    /// Queues a request, unless it does not suit the model. The prompt is rendered and tokenised on the calling thread,
+    /// which takes milliseconds for thousands of tokens.
+    pub fn submit(&self, request: Request) -> Result<Reply> {
+        self.submit_all([request])?.pop().ok_or_else(stopped)
+    }
+
+    /// Queues all of the requests, or none. They take their share of the slots as one, so that others can run too.
+    pub fn submit_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Reply>> {
+        let prepared = requests.into_iter().map(|request| self.prepare(request));
+        let (jobs, replies) = prepared.collect::<Result<(Vec<Job>, Vec<Reply>)>>()?;
+        self.0.jobs.send(jobs).map_err(|_| stopped())?;
+        Ok(replies)
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.0.tokenizer
+    }
+
+    /// The chat template, or why conversations are refused.
+    pub fn template(&self) -> Result<&ChatTemplate> {
+        self.0.template.as_ref().map_err(|error| Error::Template(error.to_string()))
+    }
+
+    /// The size of its pool, and the most tokens in a sequence.
+    pub fn size(&self) -> StateSize {
+        self.0.size
+    }
+
+    /// Its sequences, as of the start of the current pass.
+    pub fn load(&self) -> Load {
+        *self.0.load.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn prepare(&self, request: Request) -> Result<(Job, Reply)> {
+        let Request { prompt, max_tokens, sampling, stop, processor, logprobs, prompt_logprobs, cache_salt } = request;
+        let Limits { vocab_size, context, saves_states } = self.0.limits;
+        let tokenizer = self.tokenizer();
+        let (ids, defaults) = match &prompt {
+            Prompt::Tokens(ids) => (ids.clone(), tokenizer.sampling()),
+            Prompt::Text(text) => (tokenizer.encode(text, true)?, tokenizer.sampling()),
+            Prompt::Messages(messages, options) => {
+                (self.template()?.render_ids(messages, options, tokenizer)?, tokenizer.chat_sampling())
+            }
+        };
+        if ids.len() + max_tokens.min(1) > context {
+            return Err(Error::ContextFull { tokens: ids.len(), context });
+        }
+        let options = GenerateOptions {
+            sampling: sampling.unwrap_or_else(|| defaults.clone()),
+            processor,
+            logprobs,
+            prompt_logprobs,
+            cache_salt,
+            ..GenerateOptions::new(max_tokens).with_end_tokens(tokenizer.end_tokens())
+        };
+        let mut sequence = Sequence::new(ids, options, vocab_size, context)?;
+        let mut tools = None;
+        if let Prompt::Messages(messages, options) = prompt {
+            if saves_states {
+                sequence.mark_turns(self.template()?, &messages, &options, tokenizer);
+            }
+            tools = Some(options.tools);
+        }
+        let (events, received) = async_channel::unbounded();
+        let stop = [tokenizer.stop_strings(), &stop].concat();
+        Ok((Job { sequence, stop, tools, events }, Reply::new(received, self.clone())))
+    }
+}

@@ -1,0 +1,315 @@
+//! Continuous batching. Sequences join and leave between forward passes, which all that are running share.
+
+use std::collections::VecDeque;
+
+use burn_moe_common::{Architecture, StateSize};
+use burn_moe_rocm::DeviceInfo;
+
+use super::batch::{Batch, Part};
+use super::pool::Pool;
+use super::prefixes::{Keep, shared_length};
+use super::{EngineOptions, Sequence, Step};
+use crate::model::ModelRef;
+use crate::session::{Executor, Outcome, Pace, Work};
+use crate::{Error, GenerateOptions, Model, Result};
+
+/// Names a sequence within its [`Scheduler`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId(u64);
+
+/// What a sequence must keep to, and whether it should mark where to save its recurrent state.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub vocab_size: usize,
+    pub context: usize,
+    pub saves_states: bool,
+}
+
+/// Runs prompts of token ids together, a [`step`](Self::step) at a time, on the thread that made it.
+///
+/// Its sequences share one pool of cache pages, and reuse the prefixes of those before them. When the pool is full,
+/// cached prefixes are evicted first. Then new sequences wait, and the youngest that is running is set aside to be
+/// recomputed later. None fails for lack of room.
+pub struct Scheduler<'m> {
+    executor: Executor<'m>,
+    pool: Pool,
+    pace: Pace,
+    size: StateSize,
+    /// Oldest first.
+    running: Vec<Sequence>,
+    waiting: VecDeque<Sequence>,
+    next_id: u64,
+}
+
+type Steps = Vec<(SequenceId, Result<Step>)>;
+
+impl<'m> Scheduler<'m> {
+    /// Allocates the pool that the options and the device's memory allow, unless not even the smallest fits.
+    pub fn new<A: Architecture>(model: &'m Model<A>, options: &EngineOptions) -> Result<Self> {
+        let model = model.erased();
+        let memory = model.runtime.plan.memory_for_pool(model.network, &options.pool)?;
+        memory.check()?;
+        Self::with_executor(Executor::new(model, &memory.size, memory.total(), true)?, memory.size, options)
+    }
+
+    pub(super) fn with_executor(executor: Executor<'m>, size: StateSize, options: &EngineOptions) -> Result<Self> {
+        let model: ModelRef = executor.model;
+        Ok(Self {
+            pool: Pool::new(&size, model.network.state_layout().is_recurrent(), options.pool.reuse_prefixes)?,
+            pace: Pace::new(DeviceInfo::of(&model.device()), options.step_time, options.queued_steps),
+            executor,
+            size,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            next_id: 0,
+        })
+    }
+
+    /// The size of its pool, and the most tokens in a sequence.
+    pub fn size(&self) -> StateSize {
+        self.size
+    }
+
+    /// The number of sequences that have a slot.
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    /// The number of sequences that wait for a slot or for pages.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// Whether it has no sequences.
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    /// Whether decode steps have run, and all of them as hardware graphs.
+    pub fn decodes_as_graph(&self) -> bool {
+        self.executor.decodes_as_graph()
+    }
+
+    /// Queues a prompt, unless it or the options do not suit the model.
+    pub fn submit(&mut self, prompt: &[u32], options: &GenerateOptions) -> Result<SequenceId> {
+        let Limits { vocab_size, context, .. } = self.limits();
+        Ok(self.queue(Sequence::new(prompt.to_vec(), options.clone(), vocab_size, context)?, None))
+    }
+
+    /// Drops a sequence, which gives no more steps. What it has computed stays cached.
+    pub fn cancel(&mut self, id: SequenceId) {
+        self.waiting.retain(|sequence| sequence.id != id);
+        if let Some(at) = self.running.iter().position(|sequence| sequence.id == id) {
+            self.release(at);
+        }
+    }
+
+    /// Admits what it can, and runs one pass: a token of every decoding sequence, and pieces of prompts. If all are
+    /// decoding, several passes are queued at once. Returns what the sequences have added, each one's steps in order.
+    ///
+    /// A sequence ends with a step that has a reason, or with an error. If the device fails, so do all that are running.
+    pub fn step(&mut self) -> Vec<(SequenceId, Result<Step>)> {
+        let mut steps = self.end_early();
+        self.make_room();
+        self.admit();
+        if self.running.is_empty() {
+            return steps;
+        }
+        let model = self.executor.model;
+        let batch = Batch::new(&self.running, &self.pace, DeviceInfo::of(&model.device()).is_host);
+        let more_steps = if batch.can_run_ahead() { self.reserve_ahead() } else { 0 };
+        let copies = std::mem::take(&mut self.pool.copies);
+        let outcome = self.executor.run(Work {
+            copies: &copies,
+            tokens: &batch.tokens,
+            pages: Some(&self.pool.table),
+            outputs: &batch.outputs,
+            draws: &batch.draws(&self.running),
+            more_steps,
+            read: &batch.read,
+            trace: None,
+        });
+        match outcome {
+            Ok(outcome) => {
+                self.pace.record(batch.prompt_tokens, outcome.step_time);
+                self.accept(&batch, more_steps, &outcome, &mut steps);
+            }
+            Err(error) => self.fail_all(error, &mut steps),
+        }
+        steps
+    }
+
+    pub(super) fn limits(&self) -> Limits {
+        let vocab_size = self.executor.model.vocab_size();
+        Limits { vocab_size, context: self.size.context, saves_states: self.pool.saves_states() }
+    }
+
+    /// Queues a checked sequence. Those of one `group` share the slots with others as if they were one request.
+    pub(super) fn queue(&mut self, mut sequence: Sequence, group: Option<SequenceId>) -> SequenceId {
+        let id = SequenceId(self.next_id);
+        self.next_id += 1;
+        sequence.id = id;
+        sequence.group = group.unwrap_or(id);
+        self.waiting.push_back(sequence);
+        id
+    }
+
+    /// The tokens of its prompt that a running sequence found cached.
+    pub(super) fn cached_tokens(&self, id: SequenceId) -> usize {
+        self.running.iter().find(|sequence| sequence.id == id).map_or(0, |sequence| sequence.usage.cached_tokens)
+    }
+
+    /// Ends the sequences that are cancelled, or have no token left to choose.
+    fn end_early(&mut self) -> Steps {
+        let all = self.running.iter_mut().chain(&mut self.waiting);
+        let ended: Steps =
+            all.filter_map(|it| it.early_end().map(|reason| (it.id, Ok(it.step(Some(reason)))))).collect();
+        ended.iter().for_each(|&(id, _)| self.cancel(id));
+        ended
+    }
+
+    /// Gives every running sequence pages for the tokens that it has, setting the youngest aside until they suffice.
+    fn make_room(&mut self) {
+        while !self.pool.has_room(self.running.iter().map(|sequence| (sequence.slot, sequence.ids.len()))) {
+            let youngest = self.release(self.running.len() - 1);
+            self.waiting.push_front(youngest);
+        }
+        self.running.iter().for_each(|sequence| self.pool.reserve(sequence.slot, sequence.ids.len()));
+    }
+
+    /// Starts waiting sequences while there are slots and pages. The next is the oldest of the groups that have the
+    /// fewest running, so that a large group shares the slots.
+    pub(super) fn admit(&mut self) {
+        let mut deferred = Vec::new();
+        while self.running.len() < self.size.sequences {
+            let running = |next: &Sequence| self.running.iter().filter(|other| other.group == next.group).count();
+            let candidates = self.waiting.iter().enumerate().filter(|(_, next)| !deferred.contains(&next.group));
+            let Some((at, next)) = candidates.min_by_key(|(_, next)| (!next.has_run, running(next))) else { return };
+            let found = self.pool.find(&next.options.cache_salt, next.reusable());
+            // Fewer tokens than this are not worth a wait, or a saved state and the pass that ends there.
+            let worthwhile = found.length + self.size.page_size.div_ceil(4);
+            if self.pool.reuses_prefixes()
+                && await_prefix(&mut self.running, next, worthwhile, self.pool.saves_states())
+            {
+                deferred.push(next.group);
+                continue;
+            }
+            let Some(slot) = self.pool.admit(found, next.ids.len()) else { return };
+            let Some(mut sequence) = self.waiting.remove(at) else { return };
+            sequence.slot = slot;
+            sequence.fed = found.length;
+            if !std::mem::replace(&mut sequence.has_run, true) {
+                sequence.usage.cached_tokens = found.length;
+            }
+            let is_marked = |&(length, _): &(usize, Keep)| length.abs_diff(found.parting) < worthwhile - found.length;
+            if self.pool.saves_states() && found.parting >= worthwhile && !sequence.marks.iter().any(is_marked) {
+                sequence.marks.push((found.parting, Keep::Shared));
+            }
+            save_prefix(&mut self.pool, &mut sequence);
+            self.running.push(sequence);
+        }
+    }
+
+    /// The number of decode steps to queue behind the next, for which it reserves pages.
+    fn reserve_ahead(&mut self) -> usize {
+        let remaining = self.running.iter().map(|sequence| sequence.remaining);
+        let more = remaining.fold(self.pace.steps(), usize::min) - 1;
+        let lengths = self.running.iter().map(|sequence| (sequence.slot, sequence.ids.len() + more));
+        if !self.pool.has_room(lengths.clone()) {
+            return 0;
+        }
+        lengths.for_each(|(slot, length)| self.pool.reserve(slot, length));
+        more
+    }
+
+    /// Hands each sequence its results, and releases those that have ended.
+    fn accept(&mut self, batch: &Batch, more_steps: usize, outcome: &Outcome, steps: &mut Steps) {
+        let width = self.executor.model.vocab_size();
+        let logits = |row| batch.read.binary_search(&row).map_or(&[][..], |at| &outcome.logits[at * width..][..width]);
+        // From the last, so that releasing one moves none that is still to come.
+        for (at, part) in batch.parts.iter().enumerate().rev().filter(|(_, part)| part.tokens > 0) {
+            let sequence = &mut self.running[at];
+            let id = sequence.id;
+            let was_prompt = sequence.fed < sequence.usage.prompt_tokens;
+            sequence.fed += part.tokens + more_steps;
+            match advance(sequence, part, outcome, logits, |step| steps.push((id, Ok(step)))) {
+                Ok(false) if was_prompt => save_prefix(&mut self.pool, sequence),
+                Ok(false) => (),
+                Ok(true) => drop(self.release(at)),
+                Err(error) => {
+                    // NaN in one token's values reaches the earlier tokens of its pass.
+                    self.pool.distrust(Some(sequence.slot));
+                    sequence.fed = 0;
+                    self.release(at);
+                    steps.push((id, Err(error)));
+                }
+            }
+        }
+    }
+
+    /// A pass that failed may have written anything, or left copies unmade, so nothing in the pool is kept.
+    fn fail_all(&mut self, error: Error, steps: &mut Steps) {
+        let message = error.to_string();
+        let mut original = Some(error);
+        for sequence in self.running.drain(..) {
+            self.pool.release(sequence.slot, "", &[]);
+            steps.push((sequence.id, Err(original.take().unwrap_or_else(|| Error::Device(message.clone())))));
+        }
+        self.pool.distrust(None);
+    }
+
+    /// Takes a sequence out of its slot, and caches what it has computed.
+    fn release(&mut self, at: usize) -> Sequence {
+        let sequence = self.running.remove(at);
+        // Queued steps may have gone past the end. Keys and values can be cut back, and recurrent state cannot.
+        let cut_back = if self.pool.saves_states() { &[][..] } else { &sequence.ids };
+        let held = sequence.ids.get(..sequence.fed).unwrap_or(cut_back);
+        self.pool.release(sequence.slot, &sequence.options.cache_salt, held);
+        sequence
+    }
+}
+
+/// Gives a sequence its rows of logits and its drawn tokens. Returns whether it has ended.
+fn advance<'a>(
+    sequence: &mut Sequence,
+    part: &Part,
+    outcome: &Outcome,
+    logits: impl Fn(usize) -> &'a [f32],
+    mut emit: impl FnMut(Step),
+) -> Result<bool> {
+    let drawn_row = part.rows.end - usize::from(part.draws);
+    (part.rows.start..drawn_row).try_for_each(|row| sequence.score(logits(row)))?;
+    for drawn in outcome.drawn.iter().filter(|_| part.draws) {
+        let step = sequence.choose(drawn[drawn_row], logits(drawn_row))?;
+        let has_ended = step.finish.is_some();
+        emit(step);
+        if has_ended {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Caches what a sequence has read of its prompt: at any length without recurrent state, and otherwise at a mark.
+fn save_prefix(pool: &mut Pool, sequence: &mut Sequence) {
+    let fed = sequence.fed;
+    let mark = sequence.marks.iter().find(|&&(length, _)| length == fed).map(|&(_, keep)| keep);
+    if let Some(keep) = if pool.saves_states() { mark } else { Some(Keep::Spare) } {
+        pool.save(sequence.slot, &sequence.options.cache_salt, &sequence.ids[..fed], keep);
+    }
+}
+
+/// Whether one of the `running` sequences is about to compute at least `worthwhile` of the tokens that `next` starts
+/// with. If `saves_states`, that one is marked to save its state where they part.
+fn await_prefix(running: &mut [Sequence], next: &Sequence, worthwhile: usize, saves_states: bool) -> bool {
+    for other in running.iter_mut().filter(|other| other.options.cache_salt == next.options.cache_salt) {
+        let shared = shared_length(&other.ids[..other.usage.prompt_tokens], next.reusable());
+        if other.fed < shared && shared >= worthwhile {
+            if saves_states && other.marks.iter().all(|&(length, _)| length != shared) {
+                other.marks.push((shared, Keep::Shared));
+            }
+            return true;
+        }
+    }
+    false
+}

@@ -1,0 +1,69 @@
+//! The engine's thread: it steps the scheduler, and turns each sequence's steps into events.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::mpsc::Receiver;
+
+use async_channel::Sender;
+
+use super::{Event, Load, ReplyReader, Scheduler, Sequence, SequenceId};
+use crate::chat::Json;
+use crate::{Error, Result, Tokenizer};
+
+/// A checked request.
+pub struct Job {
+    pub sequence: Sequence,
+    pub stop: Vec<String>,
+    /// The tools of a conversation, or `None` for a raw prompt.
+    pub tools: Option<Vec<Json>>,
+    pub events: Sender<Result<Event>>,
+}
+
+pub fn stopped() -> Error {
+    Error::Device("the engine's thread has stopped".into())
+}
+
+/// Serves groups of jobs until no handle is left.
+pub fn serve(mut scheduler: Scheduler, tokenizer: &Tokenizer, groups: &Receiver<Vec<Job>>, load: &Mutex<Load>) {
+    let mut clients: HashMap<SequenceId, (ReplyReader, Sender<Result<Event>>)> = HashMap::new();
+    let report = |scheduler: &Scheduler| {
+        if let Ok(mut load) = load.lock() {
+            *load = Load { running: scheduler.running(), waiting: scheduler.waiting() };
+        }
+    };
+    loop {
+        let mut first = None;
+        if scheduler.is_idle() {
+            report(&scheduler);
+            let Ok(jobs) = groups.recv() else { return };
+            first = Some(jobs);
+        }
+        for jobs in first.into_iter().chain(groups.try_iter()) {
+            let mut group = None;
+            for Job { sequence, stop, tools, events } in jobs {
+                match ReplyReader::new(tokenizer, &sequence.ids, &stop, tools.as_deref()) {
+                    Ok(reader) => {
+                        let id = scheduler.queue(sequence, group);
+                        group.get_or_insert(id);
+                        clients.insert(id, (reader, events));
+                    }
+                    Err(error) => drop(events.try_send(Err(error))),
+                }
+            }
+        }
+        clients.extract_if(|_, (_, events)| events.is_closed()).for_each(|(id, _)| scheduler.cancel(id));
+        scheduler.admit();
+        report(&scheduler);
+
+        for (id, step) in scheduler.step() {
+            // Steps that were queued past a stop string have no client.
+            let Some((reader, events)) = clients.get_mut(&id) else { continue };
+            let event = step.and_then(|step| reader.read(step));
+            let has_ended = !event.as_ref().is_ok_and(|event| event.finish.is_none());
+            if events.try_send(event).is_err() || has_ended {
+                clients.remove(&id);
+                scheduler.cancel(id);
+            }
+        }
+    }
+}
