@@ -42,7 +42,7 @@ impl Storage {
     /// What a row reads back as. Q8_0 is as GGML defines it.
     fn stored(self, row: &[f64]) -> Vec<f64> {
         let quantised = |block: &[f64]| {
-            let scale = block.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 127.0;
+            let scale = q8_0_scale(block);
             block.iter().map(|value| (value / scale).round() * round(scale, F16)).collect::<Vec<_>>()
         };
         match self.held_as {
@@ -51,6 +51,16 @@ impl Storage {
             None => row.to_vec(),
         }
     }
+}
+
+/// Zeroes the values of a Q8_0 block that lie halfway between two codes, and so may take either.
+fn remove_ties(block: &mut [f64]) {
+    let scale = q8_0_scale(block);
+    block.iter_mut().filter(|value| ((**value / scale).abs().fract() - 0.5).abs() < 1e-4).for_each(|value| *value = 0.0);
+}
+
+fn q8_0_scale(block: &[f64]) -> f64 {
+    block.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 127.0
 }
 
 pub fn check(on: &On, case: Case, passes: &[Vec<(usize, usize)>]) {
@@ -76,7 +86,10 @@ pub fn check_stored(on: &On, case: Case, storage: Storage, passes: &[Vec<(usize,
     let (mut random, mut written) = (Random::new(17), HashMap::new());
 
     for (index, pass) in passes.iter().enumerate() {
-        let inputs = [heads, kv_heads, kv_heads].map(|heads| random.floats(pass.len() * heads * width, 1.5, dtype));
+        let mut inputs = [heads, kv_heads, kv_heads].map(|heads| random.floats(pass.len() * heads * width, 1.5, dtype));
+        if storage.held_as == Some(CacheType::Q8_0) {
+            inputs[2].chunks_mut(width).flat_map(|row| row.chunks_mut(32)).for_each(remove_ties);
+        }
         let (gains, [mut q, mut k, v]) = ([(); 2].map(|()| random.floats(width, 1.5, F32)), inputs.clone());
         if index == 1 {
             for (x, gain) in [&mut q, &mut k].into_iter().zip(&gains) {
