@@ -40,8 +40,8 @@ pub struct DeviceMemory {
     pub limit: Option<u64>,
     /// Weights that do not count against the limit, since the system can page them in from their file.
     exempt: u64,
-    /// The part of the scratch that the driver takes, however short the context.
-    driver: u64,
+    /// The state and scratch that even one sequence of one token takes.
+    least: u64,
     /// What would make its weights smaller.
     advice: &'static str,
     /// Why a weight or a cache cannot be allocated there at all, if one cannot.
@@ -77,6 +77,7 @@ impl Plan {
 }
 
 /// A model's sizes, wherever its parts go.
+#[derive(Clone)]
 pub(super) struct Needs<'a> {
     plan: &'a Plan,
     layout: StateLayout,
@@ -130,6 +131,12 @@ impl<'a> Needs<'a> {
 
     fn state(&self, layer: usize) -> u64 {
         sum(self.layout.cache_sizes(layer, &self.size, self.dtype))
+    }
+
+    /// The caches of a stage's layers, and its rotary table.
+    fn state_of_stage(&self, placement: &Placement, stage: usize) -> u64 {
+        let layers = self.layers().filter(|&layer| placement.stage(Some(layer)) == stage);
+        sum(layers.map(|layer| self.state(layer)).chain([self.layout.rotary_bytes(self.size.context)]))
     }
 
     /// What each layer takes on its device.
@@ -233,19 +240,17 @@ impl<'a> Needs<'a> {
             Residency::Keep if movable => "more layers' experts on the CPU, or a smaller quantisation",
             Residency::Keep => "a smaller quantisation, or a device with more memory",
         };
-        let of_stage = |(stage, device): (usize, &Device)| {
-            let states = self.layers().filter(|&layer| placement.stage(Some(layer)) == stage).map(|it| self.state(it));
-            DeviceMemory {
-                device: device.clone(),
-                weights: on(device),
-                state: sum(states.chain([self.layout.rotary_bytes(self.size.context)])),
-                scratch: self.scratch(placement, stage),
-                limit: self.limit(device),
-                exempt: if is_host(device) && self.plan.memory_limit.is_none() { mapped } else { 0 },
-                driver: self.driver(device),
-                advice,
-                oversized: self.oversized(placement, stage),
-            }
+        let one_token = Self { size: StateSize::unpaged(1, 1, self.size.cache_type), ..self.clone() };
+        let of_stage = |(stage, device): (usize, &Device)| DeviceMemory {
+            device: device.clone(),
+            weights: on(device),
+            state: self.state_of_stage(placement, stage),
+            scratch: self.scratch(placement, stage),
+            limit: self.limit(device),
+            exempt: if is_host(device) && self.plan.memory_limit.is_none() { mapped } else { 0 },
+            least: one_token.state_of_stage(placement, stage).saturating_add(one_token.scratch(placement, stage)),
+            advice,
+            oversized: self.oversized(placement, stage),
         };
         let mut devices: Vec<_> = placement.devices.iter().enumerate().map(of_stage).collect();
         if let (weights @ 1.., false) = (on(&host), is_host(&placement.devices[0])) {
@@ -257,7 +262,7 @@ impl<'a> Needs<'a> {
                 scratch: 0,
                 limit,
                 exempt: mapped,
-                driver: 0,
+                least: 0,
                 advice,
                 oversized: None,
             });
@@ -303,7 +308,7 @@ impl Memory {
                 return Err(Error::Memory(problem.clone()));
             }
             let Some(limit) = on.limit.filter(|&limit| on.total() - on.exempt > limit) else { continue };
-            let advice = if on.weights - on.exempt + on.driver < limit {
+            let advice = if (on.weights - on.exempt).saturating_add(on.least) <= limit {
                 "a shorter context or fewer sequences"
             } else {
                 on.advice
