@@ -51,10 +51,11 @@ struct Measurement {
 impl Bench {
     pub fn run(self) -> Result<()> {
         let longest = self.prompt.iter().fold(self.decode, |longest, &tokens| longest.max(tokens));
-        let start = Instant::now();
         let sampling = self.sampling.alone()?;
-        let engine = self.engine(longest as usize)?;
+        self.model.fit(self.depth as usize + longest as usize)?;
+        let start = Instant::now();
         let (path, options) = self.model.prepare()?;
+        let engine = self.engine(longest as usize, Model::open(&path, &options)?.max_context());
         let model = progress::load(&path, &options.with_pool(&engine.pool))?;
         let loading = start.elapsed().as_secs_f64();
         let prompts = self.prompt.iter().map(|&tokens| (format!("pp{tokens}"), tokens, 1));
@@ -78,26 +79,31 @@ impl Bench {
         Ok(())
     }
 
-    /// A pool in which every sequence can be fed `tokens` tokens after the depth, and choose one more.
-    fn engine(&self, tokens: usize) -> Result<EngineOptions> {
-        let context = self.model.fit(self.depth as usize + tokens)? + 1;
+    /// A pool in which every sequence can be fed `tokens` tokens after the depth, and choose one more if `limit` allows.
+    fn engine(&self, tokens: usize, limit: usize) -> EngineOptions {
+        let fed = self.depth as usize + tokens;
+        let context = if fed == limit { fed } else { fed + 1 };
         let mut options = EngineOptions::default().with_sequences(self.sequences.get()).with_context(context);
         // The depth is a reused prefix, whose last page is copied.
         let own = context.next_multiple_of(options.pool.page_size) + options.pool.page_size;
         options.pool.tokens = Some(own.saturating_mul(self.sequences.get()));
         options.pool.reuse_prefixes = self.depth > 0;
         options.pool.saved_states = Some(0);
-        Ok(options)
+        options
     }
 
     /// Has the scheduler continue random prompts of `prompt` tokens, after the depth. Returns the tokens that it feeds
     /// the model each second, and the seconds until the first run had ended.
-    fn measure(&self, model: &Model, prompt: usize, mut options: GenerateOptions) -> Result<(f64, f64)> {
+    fn measure(&self, model: &Model, mut prompt: usize, mut options: GenerateOptions) -> Result<(f64, f64)> {
         let depth = self.depth as usize;
         let sequences = self.sequences.get();
+        // The last token that is chosen needs a position too, so a test that fills the context feeds one fewer.
+        if depth + prompt + options.max_tokens == model.max_context() + 1 {
+            *(if prompt > 1 { &mut prompt } else { &mut options.max_tokens }) -= 1;
+        }
         let tokens = prompt + options.max_tokens - 1;
         let begun = Instant::now();
-        let mut scheduler = Scheduler::new(model, &self.engine(tokens)?)?;
+        let mut scheduler = Scheduler::new(model, &self.engine(tokens, model.max_context()))?;
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
 
         let (mut rates, mut first_run) = (Vec::new(), None);

@@ -78,7 +78,7 @@ impl Batch {
 }
 
 /// The tokens that each sequence is fed. The oldest prompt gets half of the piece, so that it cannot starve. The rest
-/// goes to the shortest first, so that a long prompt does not hold them up.
+/// goes first to those that are nearest their end or a mark, so that a long prompt does not hold others up.
 fn divide(running: &[Sequence], pace: &Pace, is_host: bool) -> Vec<usize> {
     let mut counts: Vec<usize> = running.iter().map(|sequence| usize::from(is_decoding(sequence))).collect();
     let decoding: usize = counts.iter().sum();
@@ -91,13 +91,10 @@ fn divide(running: &[Sequence], pace: &Pace, is_host: bool) -> Vec<usize> {
 
     let mut prompts: Vec<usize> = (0..running.len()).filter(|&at| counts[at] == 0).collect();
     let oldest = prompts.first().map(|&at| (at, tokens / 2));
-    prompts.sort_by_key(|&at| running[at].unfed());
+    prompts.sort_by_key(|&at| running[at].until_mark());
     for (at, most) in oldest.into_iter().chain(prompts.into_iter().map(|at| (at, usize::MAX))) {
         let sequence = &running[at];
-        // A pass ends where a recurrent state is to be saved.
-        let marks = sequence.marks.iter().map(|&(length, _)| length);
-        let end = marks.filter(|&length| length > sequence.fed).fold(sequence.ids.len(), usize::min);
-        let mut more = (end - sequence.fed - counts[at]).min(tokens).min(most);
+        let mut more = (sequence.until_mark() - counts[at]).min(tokens).min(most);
         if sequence.is_scoring() {
             more = more.min(scored_rows);
             scored_rows -= more;

@@ -25,6 +25,8 @@ struct Shared {
     limits: Limits,
     size: StateSize,
     load: Arc<Mutex<Load>>,
+    /// Closes when the thread ends.
+    alive: async_channel::Receiver<()>,
     /// Dropped before the thread is joined, which ends it.
     jobs: mpsc::Sender<Vec<Job>>,
     _thread: Joined,
@@ -83,18 +85,22 @@ impl Engine {
         let (started, start) = mpsc::channel();
         let load = Arc::<Mutex<Load>>::default();
         let (own_tokenizer, own_load) = (tokenizer.clone(), load.clone());
-        let run = move || match Scheduler::new(&model, &options) {
-            Ok(scheduler) => {
-                drop(started.send(Ok((scheduler.limits(), scheduler.size()))));
-                worker::serve(scheduler, &own_tokenizer, &groups, &own_load);
+        let (living, alive) = async_channel::bounded(1);
+        let run = move || {
+            let _living = living;
+            match Scheduler::new(&model, &options) {
+                Ok(scheduler) => {
+                    drop(started.send(Ok((scheduler.limits(), scheduler.size()))));
+                    worker::serve(scheduler, &own_tokenizer, &groups, &own_load);
+                }
+                Err(error) => drop(started.send(Err(error))),
             }
-            Err(error) => drop(started.send(Err(error))),
         };
         let thread = thread::Builder::new().name("burn-moe engine".into()).stack_size(STACK_BYTES).spawn(run);
         let thread = thread.map_err(|error| Error::Device(format!("cannot start the engine's thread: {error}")))?;
         let thread = Joined(Some(thread));
         let (limits, size) = start.recv().map_err(|_| stopped())??;
-        Ok(Self(Arc::new(Shared { tokenizer, template, limits, size, load, jobs, _thread: thread })))
+        Ok(Self(Arc::new(Shared { tokenizer, template, limits, size, load, alive, jobs, _thread: thread })))
     }
 
     /// Queues a request, unless it does not suit the model. The prompt is rendered and tokenised on the calling thread,
@@ -129,6 +135,12 @@ impl Engine {
     /// Its sequences, as of the start of the current pass.
     pub fn load(&self) -> Load {
         *self.0.load.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Completes if the engine's thread has panicked. Every request fails from then on, since its caches cannot be
+    /// trusted.
+    pub async fn stopped(&self) {
+        let _closed = self.0.alive.recv().await;
     }
 
     fn prepare(&self, request: Request) -> Result<(Job, Reply)> {

@@ -37,10 +37,12 @@ pub struct Pool {
     /// The least recently used first.
     prefixes: Vec<Prefix>,
     most_prefixes: usize,
+    /// The most pages that only prefixes may hold, unless the last sequence to end had more.
+    most_idle_pages: usize,
 }
 
 impl Pool {
-    pub fn new(size: &StateSize, is_recurrent: bool, reuse_prefixes: bool) -> Result<Self> {
+    pub fn new(size: &StateSize, is_recurrent: bool, reuse_prefixes: bool, most_idle_pages: usize) -> Result<Self> {
         Ok(Self {
             table: PageTable::new(size.pages, size.page_size, size.context).map_err(burn_moe_common::Error::from)?,
             copies: Vec::new(),
@@ -51,6 +53,7 @@ impl Pool {
             free_slots: (0..size.slots).collect(),
             available: size.pages,
             prefixes: Vec::new(),
+            most_idle_pages,
             most_prefixes: if reuse_prefixes { PREFIXES_PER_SEQUENCE * size.sequences } else { 0 },
         })
     }
@@ -149,8 +152,11 @@ impl Pool {
         if !(is_kept && self.is_recurrent) {
             self.free_slots.insert(slot);
         }
-        for page in std::mem::take(self.table.pages_mut(slot)) {
-            self.count(page, |holders| holders.running -= 1);
+        let pages = std::mem::take(self.table.pages_mut(slot));
+        pages.iter().for_each(|&page| self.count(page, |holders| holders.running -= 1));
+        // One more is for a state that was saved inside a page which has been copied since.
+        while self.available - self.free_pages.len() > self.most_idle_pages.max(pages.len() + 1) {
+            self.evict_a_page();
         }
     }
 
@@ -223,7 +229,9 @@ impl Pool {
     fn take_slot(&mut self) -> Option<usize> {
         if self.free_slots.is_empty() && self.is_recurrent && !self.prefixes.is_empty() {
             let is_spare = |prefix: &Prefix| matches!(prefix.state, Some((_, Keep::Spare)));
-            self.evict(self.prefixes.iter().position(is_spare).unwrap_or(0));
+            // A recent spare state, such as that of a tool loop, is still worth more than an old conversation's.
+            let older = &self.prefixes[..self.prefixes.len().div_ceil(2)];
+            self.evict(older.iter().position(is_spare).unwrap_or(0));
         }
         self.free_slots.pop_first()
     }
@@ -247,5 +255,44 @@ impl Pool {
         let prefix = self.prefixes.remove(at);
         prefix.pages.iter().for_each(|&page| self.count(page, |holders| holders.prefixes -= 1));
         self.free_slots.extend(prefix.state.map(|(slot, _)| slot));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// 100 pages of 4 tokens, for 2 sequences and 2 saved states.
+    fn pool(is_recurrent: bool, most_idle_pages: usize) -> Pool {
+        let mut size = StateSize::unpaged(2, 400, None);
+        (size.slots, size.pages, size.page_size) = (4, 100, 4);
+        Pool::new(&size, is_recurrent, true, most_idle_pages).unwrap()
+    }
+
+    /// Runs a prompt, saves its state, and returns the tokens of it that were cached.
+    fn run(pool: &mut Pool, ids: &[u32], keep: Keep) -> usize {
+        let found = pool.find("", ids);
+        let slot = pool.admit(found, ids.len()).unwrap();
+        pool.save(slot, "", ids, keep);
+        pool.release(slot, "", &[]);
+        found.length
+    }
+
+    #[test]
+    fn tool_loops_displace_the_states_of_old_conversations() {
+        let mut pool = pool(true, usize::MAX);
+        (10..20).for_each(|id| _ = run(&mut pool, &[id; 5], Keep::Turn));
+        let turns = [5, 9, 13].map(|length| [1, 2].map(|agent| run(&mut pool, &vec![agent; length], Keep::Spare)));
+        assert_eq!(turns, [[0, 0], [5, 5], [9, 9]]);
+    }
+
+    #[test]
+    fn idle_prefixes_keep_to_their_pages_but_the_last_stays_whole() {
+        let mut pool = pool(false, 6);
+        (0..10).for_each(|id| _ = run(&mut pool, &[id; 8], Keep::Spare));
+        assert_eq!(pool.free_pages.len(), 94);
+        assert_eq!([6, 7, 9].map(|id| pool.find("", &[id; 8]).length), [0, 8, 8]);
+        run(&mut pool, &[11; 60], Keep::Spare);
+        assert_eq!(pool.find("", &[11; 60]).length, 60);
     }
 }

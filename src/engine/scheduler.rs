@@ -13,6 +13,9 @@ use crate::model::ModelRef;
 use crate::session::{Executor, Outcome, Pace, Work};
 use crate::{Error, GenerateOptions, Model, Result};
 
+/// What cached prefixes may take on the CPU. Pages there cost memory only once they are written.
+const HOST_PREFIX_BYTES: u64 = 2 << 30;
+
 /// Names a sequence within its [`Scheduler`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId(u64);
@@ -54,9 +57,15 @@ impl<'m> Scheduler<'m> {
 
     pub(super) fn with_executor(executor: Executor<'m>, size: StateSize, options: &EngineOptions) -> Result<Self> {
         let model: ModelRef = executor.model;
+        let layout = model.network.state_layout();
+        let device = DeviceInfo::of(&model.device());
+        let mut one_page = size;
+        (one_page.pages, one_page.slots) = (1, 0);
+        let page_bytes = layout.bytes(&one_page, model.network.vocabulary().dtype()).max(1);
+        let most_idle_pages = if device.is_host { (HOST_PREFIX_BYTES / page_bytes) as usize } else { usize::MAX };
         Ok(Self {
-            pool: Pool::new(&size, model.network.state_layout().is_recurrent(), options.pool.reuse_prefixes)?,
-            pace: Pace::new(DeviceInfo::of(&model.device()), options.step_time, options.queued_steps),
+            pool: Pool::new(&size, layout.is_recurrent(), options.pool.reuse_prefixes, most_idle_pages)?,
+            pace: Pace::new(device, options.step_time, options.queued_steps),
             executor,
             size,
             running: Vec::new(),
@@ -110,7 +119,6 @@ impl<'m> Scheduler<'m> {
     /// A sequence ends with a step that has a reason, or with an error. If the device fails, so do all that are running.
     pub fn step(&mut self) -> Vec<(SequenceId, Result<Step>)> {
         let mut steps = self.end_early();
-        self.make_room();
         self.admit();
         if self.running.is_empty() {
             return steps;
@@ -180,17 +188,20 @@ impl<'m> Scheduler<'m> {
     /// Starts waiting sequences while there are slots and pages. The next is the oldest of the groups that have the
     /// fewest running, so that a large group shares the slots.
     pub(super) fn admit(&mut self) {
+        self.make_room();
         let mut deferred = Vec::new();
         while self.running.len() < self.size.sequences {
             let running = |next: &Sequence| self.running.iter().filter(|other| other.group == next.group).count();
-            let candidates = self.waiting.iter().enumerate().filter(|(_, next)| !deferred.contains(&next.group));
+            let candidates = self
+                .waiting
+                .iter()
+                .enumerate()
+                .filter(|(_, next)| !deferred.contains(&next.group) && next.early_end().is_none());
             let Some((at, next)) = candidates.min_by_key(|(_, next)| (!next.has_run, running(next))) else { return };
             let found = self.pool.find(&next.options.cache_salt, next.reusable());
             // Fewer tokens than this are not worth a wait, or a saved state and the pass that ends there.
             let worthwhile = found.length + self.size.page_size.div_ceil(4);
-            if self.pool.reuses_prefixes()
-                && await_prefix(&mut self.running, next, worthwhile, self.pool.saves_states())
-            {
+            if self.pool.reuses_prefixes() && await_prefix(&mut self.running, next, worthwhile) {
                 deferred.push(next.group);
                 continue;
             }
@@ -238,7 +249,9 @@ impl<'m> Scheduler<'m> {
                 Ok(true) => drop(self.release(at)),
                 Err(error) => {
                     // NaN in one token's values reaches the earlier tokens of its pass.
-                    self.pool.distrust(Some(sequence.slot));
+                    if !part.draws || outcome.drawn.iter().any(|drawn| drawn[part.rows.end - 1].is_none()) {
+                        self.pool.distrust(Some(sequence.slot));
+                    }
                     sequence.fed = 0;
                     self.release(at);
                     steps.push((id, Err(error)));
@@ -300,12 +313,12 @@ fn save_prefix(pool: &mut Pool, sequence: &mut Sequence) {
 }
 
 /// Whether one of the `running` sequences is about to compute at least `worthwhile` of the tokens that `next` starts
-/// with. If `saves_states`, that one is marked to save its state where they part.
-fn await_prefix(running: &mut [Sequence], next: &Sequence, worthwhile: usize, saves_states: bool) -> bool {
+/// with. That one is then marked to save a prefix where they part.
+fn await_prefix(running: &mut [Sequence], next: &Sequence, worthwhile: usize) -> bool {
     for other in running.iter_mut().filter(|other| other.options.cache_salt == next.options.cache_salt) {
         let shared = shared_length(&other.ids[..other.usage.prompt_tokens], next.reusable());
         if other.fed < shared && shared >= worthwhile {
-            if saves_states && other.marks.iter().all(|&(length, _)| length != shared) {
+            if other.marks.iter().all(|&(length, _)| length != shared) {
                 other.marks.push((shared, Keep::Shared));
             }
             return true;

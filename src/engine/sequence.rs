@@ -44,7 +44,7 @@ pub struct Sequence {
     pub(super) fed: usize,
     /// Its slot, while it runs.
     pub(super) slot: usize,
-    /// The lengths at which its recurrent state is to be saved.
+    /// The lengths at which a pass must end, so that a prefix can be saved there.
     pub(super) marks: Vec<(usize, Keep)>,
     pub(super) options: GenerateOptions,
     pub(super) usage: Usage,
@@ -98,6 +98,12 @@ impl Sequence {
     /// The tokens that the caches do not hold yet.
     pub(super) fn unfed(&self) -> usize {
         self.ids.len() - self.fed
+    }
+
+    /// The tokens that it can be fed before it reaches a mark or its end.
+    pub(super) fn until_mark(&self) -> usize {
+        let marks = self.marks.iter().map(|&(length, _)| length);
+        marks.filter(|&length| length > self.fed).fold(self.ids.len(), usize::min) - self.fed
     }
 
     /// The start of its tokens that a cached prefix may stand in for. It needs the logits of the rest.

@@ -56,7 +56,8 @@ impl Weight {
     /// The parameter of a [`mapped`](Self::mapped) weight. Asking for its value makes the copy that mapping avoids.
     pub fn unfilled(&self) -> Option<ParamId> {
         let Values::Packed(words) = &self.values else { return None };
-        (self.blocks.is_some() && !words.is_initialized() && self.device() == Device::flex()).then_some(words.id)
+        (self.blocks.is_some() && !words.is_initialized() && crate::DeviceInfo::of(&self.device()).is_host)
+            .then_some(words.id)
     }
 
     pub(super) fn blocks(&self) -> Option<&Blocks> {

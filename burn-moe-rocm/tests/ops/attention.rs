@@ -56,7 +56,10 @@ impl Storage {
 /// Zeroes the values of a Q8_0 block that lie halfway between two codes, and so may take either.
 fn remove_ties(block: &mut [f64]) {
     let scale = q8_0_scale(block);
-    block.iter_mut().filter(|value| ((**value / scale).abs().fract() - 0.5).abs() < 1e-4).for_each(|value| *value = 0.0);
+    block
+        .iter_mut()
+        .filter(|value| ((**value / scale).abs().fract() - 0.5).abs() < 1e-4)
+        .for_each(|value| *value = 0.0);
 }
 
 fn q8_0_scale(block: &[f64]) -> f64 {

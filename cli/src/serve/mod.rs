@@ -9,7 +9,7 @@ mod routes;
 
 use std::net::TcpListener;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use axum::serve::ListenerExt;
 use burn_moe::Tokenizer;
 use burn_moe::engine::{Engine, EngineOptions};
@@ -102,6 +102,8 @@ impl Serve {
         // A token is a small write, which should not wait for the last one's acknowledgement.
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
         eprintln!("listening on http://{address}");
-        Ok(runtime.block_on(axum::serve(listener, routes::router(server)).into_future())?)
+        runtime.spawn(axum::serve(listener, routes::router(server)).into_future());
+        runtime.block_on(server.engine.stopped());
+        bail!("the engine's thread has stopped")
     }
 }

@@ -102,6 +102,7 @@ fn bench_reports_each_test() {
     let rows = report.as_array().unwrap();
     assert_eq!(rows.iter().map(|row| row["test"].as_str().unwrap()).collect::<Vec<_>>(), ["pp8", "pp16", "tg4"]);
     assert!(rows.iter().all(|row| row["tokens_per_second"].as_f64().unwrap() > 0.0));
+    assert_eq!(run_json(&["bench", "-p", "4096", "-n", "0", "-r", "1", "--json"])[0]["test"], "pp4096");
     let sampled = run_json(&["bench", "-p", "0", "-n", "4", "--top-k", "20", "--presence-penalty", "1.5", "--json"]);
     assert_eq!(sampled[0]["test"], "tg4");
     assert_fails(&mut on_fixture(&["bench", "--top-p", "2"]), "top_p is 2");

@@ -63,6 +63,21 @@ fn prompts_that_arrive_together_compute_what_they_share_once() {
 }
 
 #[test]
+fn a_prompt_that_waits_for_a_prefix_does_not_wait_for_an_older_long_one() {
+    for name in MODELS {
+        let model = On::cpu_native().load(&fixture(name), F32);
+        let ids = Reference::of(&fixture(name)).ids;
+        let mut harness = Harness::new(&model, name, &tiny_pool(3, 4096));
+        let oldest = harness.submit(&[1; 1500], GenerateOptions::new(1));
+        harness.submit(&ids.repeat(50), GenerateOptions::new(1));
+        let short = harness.submit(&conversation(&ids, 0), GenerateOptions::new(1));
+        harness.step();
+        harness.step();
+        assert_eq!((harness.cached(short), harness.jobs[&oldest].steps.len()), (14, 0), "{name}");
+    }
+}
+
+#[test]
 fn different_salts_share_nothing() {
     for name in MODELS {
         let model = On::cpu_native().load(&fixture(name), F32);
