@@ -44,12 +44,12 @@ pub fn delta_rule(
     let [qkv, a, b] = [qkv, a, b].map(|x| x.cast(state.values.dtype()));
     let (keys, run) = (key_heads * key_width, sharing.run(heads, key_heads));
     // `[tokens, heads, 1, key_width]`, each key head repeated for the heads that read it.
-    let unit = |start| {
+    let l2_normalised = |start| {
         let x = qkv.clone().narrow(1, start, keys).reshape([tokens, key_heads, 1, key_width]);
         let x = x.clone() / (x.square().sum_dim(3) + 1e-6).sqrt();
         x.repeat_dim(2, run).repeat_dim(1, heads / key_heads / run).reshape([tokens, heads, 1, key_width])
     };
-    let (q, k) = (unit(0) / (key_width as f32).sqrt(), unit(keys));
+    let (q, k) = (l2_normalised(0) / (key_width as f32).sqrt(), l2_normalised(keys));
     let v = qkv.clone().narrow(1, 2 * keys, heads * width).reshape([tokens, heads, width, 1]);
     let shifted = a + bias.unsqueeze();
     let softplus = relu(shifted.clone()) + (-shifted.abs()).exp().log1p();

@@ -132,7 +132,7 @@ fn matrices(properties: &DeviceProperties) -> Option<Matrices> {
         all.any(|it| [it.a_type, it.b_type, it.cd_type] == types && [it.m, it.n, it.k] == [side; 3])
     };
     let widest = properties.hardware.plane_size_max as usize;
-    // Lavapipe offers squares of 8 whatever its subgroups are, but its compiler crashes unless they have 8 lanes.
+    // Lavapipe offers fragments of 8 whatever its subgroups are, but its compiler crashes unless they have 8 lanes.
     let side = if widest == 8 { 8 } else { 16 };
     (widest <= 64 && offered(side)).then_some(Matrices { side: side as usize, widest })
 }

@@ -32,7 +32,7 @@ const WEIGHT_SCALE: f32 = 16384.0;
 pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, plane: usize, parts: impl Fn(usize) -> Parts) -> Parts {
     let [tokens, heads, width] = q.shape().dims();
     let pass = past.call.pass;
-    // A square has a row for each of a whole chunk's tokens, even in the last chunk.
+    // A fragment has a row for each of a whole chunk's tokens, even in the last chunk.
     let rows = Stored::activations(reshape(q.clone(), [tokens * heads, width].into()));
     let queries = ScaledRows::new(&rows, DELTA_CHUNK * heads, plane);
     let exponents = exponents::launch(past, plan.heads.held);
@@ -141,7 +141,7 @@ fn flash_attention_cooperative<O: Float, C: Float, N: Size>(
 
     let mut mixed = Sequence::<Matrix<f32>>::new();
     #[unroll]
-    for _ in 0..comptime!(plan.result_squares().div_ceil(plan.workers)) {
+    for _ in 0..comptime!(plan.result_fragments().div_ceil(plan.workers)) {
         mixed.push(zero_sums(plan.side));
     }
     let mut total = 0.0f32;
@@ -184,16 +184,16 @@ fn flash_attention_cooperative<O: Float, C: Float, N: Size>(
 
     let area = comptime!(plan.side * plan.side);
     #[unroll]
-    for round in 0..comptime!(plan.result_squares().div_ceil(plan.workers)) {
+    for round in 0..comptime!(plan.result_fragments().div_ceil(plan.workers)) {
         if (PLANE_POS as usize) < plan.workers {
             store(scores.as_mut_slice(), PLANE_POS as usize * area, &mixed[round], plan.side);
         }
         sync_cube();
         for index in range_stepped(UNIT_POS as usize, comptime!(plan.workers * area), THREADS) {
-            let square = comptime!(round * plan.workers) + index / area;
-            let query = square / comptime!(plan.result_columns()) * plan.side + index % area / plan.side;
-            let column = square % comptime!(plan.result_columns()) * plan.side + index % plan.side;
-            if square < comptime!(plan.result_squares()) && query % DELTA_CHUNK < count {
+            let fragment = comptime!(round * plan.workers) + index / area;
+            let query = fragment / comptime!(plan.result_columns()) * plan.side + index % area / plan.side;
+            let column = fragment % comptime!(plan.result_columns()) * plan.side + index % plan.side;
+            if fragment < comptime!(plan.result_fragments()) && query % DELTA_CHUNK < count {
                 let row = first_row + query % DELTA_CHUNK * heads.queries + query / DELTA_CHUNK;
                 out[(row * splits + split) * comptime!(heads.value_chunks * CHUNK) + column] =
                     O::cast_from(scores[index] * partial[query * team] * values.inverse);
@@ -276,10 +276,10 @@ fn score<C: Float, N: Size>(
     let (side, chunks) = (comptime!(plan.side), comptime!(plan.heads.key_chunks));
     let columns = comptime!(plan.positions / side);
     if (PLANE_POS as usize) < plan.workers {
-        for square in range_stepped(PLANE_POS as usize, comptime!(plan.queries() / side * columns), plan.workers) {
-            let query = square / columns * side;
-            let position = square % columns * side;
-            // The rows of a square are one head's, a token apart.
+        for fragment in range_stepped(PLANE_POS as usize, comptime!(plan.queries() / side * columns), plan.workers) {
+            let query = fragment / columns * side;
+            let position = fragment % columns * side;
+            // The rows of a fragment are one head's, a token apart.
             let queries = (first_row + query % DELTA_CHUNK * plan.heads.queries + query / DELTA_CHUNK) * chunks;
             let sums = zero_sums(side);
             for step in 0..comptime!(chunks * CHUNK / side) {
@@ -296,7 +296,7 @@ fn score<C: Float, N: Size>(
     sync_cube();
 }
 
-/// Adds the staged values, each times its weight, to this worker's squares of the result.
+/// Adds the staged values, each times its weight, to this worker's fragments of the result.
 #[cube]
 fn mix(
     weights: &Shared<[f16]>,
@@ -308,12 +308,12 @@ fn mix(
     if (PLANE_POS as usize) < plan.workers {
         for step in 0..comptime!(plan.positions / side) {
             #[unroll]
-            for round in 0..comptime!(plan.result_squares().div_ceil(plan.workers)) {
-                // A worker with no square left repeats the last, which is not stored twice.
-                let square =
-                    min(comptime!(round * plan.workers) + PLANE_POS as usize, comptime!(plan.result_squares() - 1));
-                let query = square / comptime!(plan.result_columns()) * side;
-                let chunk = square % comptime!(plan.result_columns()) * comptime!(side / CHUNK);
+            for round in 0..comptime!(plan.result_fragments().div_ceil(plan.workers)) {
+                // A worker with no fragment left repeats the last, which is not stored twice.
+                let fragment =
+                    min(comptime!(round * plan.workers) + PLANE_POS as usize, comptime!(plan.result_fragments() - 1));
+                let query = fragment / comptime!(plan.result_columns()) * side;
+                let chunk = fragment % comptime!(plan.result_columns()) * comptime!(side / CHUNK);
                 let pitch = comptime!(plan.weight_pitch());
                 let own = left(weights.as_slice(), query * pitch + step * side, pitch, side);
                 let at = step * comptime!(side * plan.stage_pitch()) + chunk;

@@ -7,7 +7,7 @@ use crate::gpu::cores::SIDE;
 use crate::gpu::hardware::SHARED_BYTES;
 use crate::gpu::launch::{CHUNK, THREADS};
 
-/// The mean number of tokens in a chunk from which its square, which has a row for each of 16, is full enough.
+/// The mean number of tokens in a chunk from which its fragment, which has a row for each of 16, is full enough.
 const FEWEST_TOKENS: usize = 4;
 /// The sums of the result that a thread may hold in registers.
 const MOST_SUMS: usize = 64;
@@ -24,7 +24,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `None` if the pass is mostly decoding, or heads are no whole number of squares.
+    /// `None` if the pass is mostly decoding, or heads are no whole number of fragments.
     pub fn new(heads: Heads, pass: PassShape, matrices: Matrices) -> Option<Self> {
         let whole = (heads.key_chunks | heads.value_chunks).is_multiple_of(SIDE / CHUNK);
         if !whole || pass.tokens < FEWEST_TOKENS * pass.chunks {
@@ -70,18 +70,18 @@ impl Plan {
         self.positions + 8
     }
 
-    /// The length of the scores' array. At the end, the result passes through it, a square for each worker at a time.
+    /// The length of the scores' array. At the end, the result passes through it, a fragment for each worker at a time.
     pub fn scores(&self) -> usize {
         (self.queries() * self.score_pitch()).max(self.workers * self.side * self.side)
     }
 
-    /// Squares across the result.
+    /// Fragments across the result.
     pub fn result_columns(&self) -> usize {
         self.heads.value_chunks * CHUNK / self.side
     }
 
-    /// Squares in the result. Workers take them in turn.
-    pub fn result_squares(&self) -> usize {
+    /// Fragments in the result. Workers take them in turn.
+    pub fn result_fragments(&self) -> usize {
         self.queries() / self.side * self.result_columns()
     }
 

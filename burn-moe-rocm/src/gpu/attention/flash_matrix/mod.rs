@@ -96,22 +96,22 @@ fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
 
     let mut softmax = Softmax::new(plan);
     let mut rows = Array::<usize>::new(comptime!(cores.rows()));
-    let mut queries = Array::<u32>::new(comptime!(plan.key_squares() * cores.words()));
+    let mut queries = Array::<u32>::new(comptime!(plan.key_fragments() * cores.words()));
     #[unroll]
     for row in 0..comptime!(cores.rows()) {
         let query = min(first_query + fragment::row(row, cores), count * sharing - 1);
         let token = first_token + query / sharing;
         softmax.seen[row] = visible(places, token, pool);
         rows[row] = token * heads.queries + key_head * sharing + query % sharing;
-        let own = rows[row] * comptime!(heads.key_chunks * CHUNK) + share * comptime!(plan.key_squares() * SIDE);
+        let own = rows[row] * comptime!(heads.key_chunks * CHUNK) + share * comptime!(plan.key_fragments() * SIDE);
         #[unroll]
-        for i in 0..comptime!(plan.key_squares() * cores.run()) {
-            let (square, word) = (comptime!(i / cores.run()), comptime!(i % cores.run()));
-            queries[comptime!(square * cores.words() + row * cores.run() + word)] =
-                u32::reinterpret(q[(own + fragment::column(word, cores)) / 2 + comptime!(square * SIDE / 2)]);
+        for i in 0..comptime!(plan.key_fragments() * cores.run()) {
+            let (nth_fragment, word) = (comptime!(i / cores.run()), comptime!(i % cores.run()));
+            queries[comptime!(nth_fragment * cores.words() + row * cores.run() + word)] =
+                u32::reinterpret(q[(own + fragment::column(word, cores)) / 2 + comptime!(nth_fragment * SIDE / 2)]);
         }
     }
-    let mut mixed = zeros(comptime!(plan.value_squares() * cores.sums()));
+    let mut mixed = zeros(comptime!(plan.value_fragments() * cores.sums()));
 
     let mut current = 0usize;
     for first in range_stepped(begin, past.length, stride) {
@@ -132,12 +132,12 @@ fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
             stage::<F, C, N>(cache, places, &past, first, &mut shared, 0usize, plan);
             sync_cube();
         }
-        let mut scores = score::<F>(&queries, &shared, current + share * comptime!(2 * plan.key_squares()), plan);
+        let mut scores = score::<F>(&queries, &shared, current + share * comptime!(2 * plan.key_fragments()), plan);
         if comptime!(plan.shares > 1) {
             add_shares(&mut scores, &mut exchange, plan);
         }
         softmax.absorb::<F>(&mut scores, &mut mixed, first, scale);
-        let values = current + comptime!(plan.values()) + share * comptime!(2 * plan.value_squares());
+        let values = current + comptime!(plan.values()) + share * comptime!(2 * plan.value_fragments());
         mix::<F>(&scores, &shared, values, &mut mixed, plan);
         if comptime!(plan.copies) {
             current = comptime!(plan.stage()) - current;
@@ -149,9 +149,9 @@ fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
         let (total, part) = (softmax.total(row), rows[row] * splits + split);
         let factor = normalizer(total);
         if first_query + fragment::row(row, cores) < count * sharing {
-            let own = part * comptime!(heads.value_chunks * CHUNK) + share * comptime!(plan.value_squares() * SIDE);
+            let own = part * comptime!(heads.value_chunks * CHUNK) + share * comptime!(plan.value_fragments() * SIDE);
             #[unroll]
-            for nth in 0..comptime!(plan.value_squares() * cores.sums()) {
+            for nth in 0..comptime!(plan.value_fragments() * cores.sums()) {
                 if comptime!(cores.row_of(nth) == row) {
                     let (_, column) = fragment::position::<F>(comptime!(nth % cores.sums()), cores);
                     out[own + column + comptime!(nth / cores.sums() * SIDE)] = O::cast_from(mixed[nth] * factor);
@@ -249,15 +249,16 @@ fn score<F: Float>(
     let (cores, pitch) = (comptime!(plan.cores), comptime!(plan.pitch()));
     let mut scores = zeros(comptime!(plan.scores()));
     #[unroll]
-    for square in 0..comptime!(plan.key_squares()) {
+    for nth_fragment in 0..comptime!(plan.key_fragments()) {
         #[unroll]
         for i in 0..plan.span {
-            let key = fragment::read::<F>(shared, keys + comptime!(i * SIDE * pitch + 2 * square), pitch, false, cores);
+            let key =
+                fragment::read::<F>(shared, keys + comptime!(i * SIDE * pitch + 2 * nth_fragment), pitch, false, cores);
             fragment::multiply::<F>(
                 queries,
                 &key,
                 &mut scores,
-                comptime!([square * cores.words(), 0, i * cores.sums()]),
+                comptime!([nth_fragment * cores.words(), 0, i * cores.sums()]),
                 cores,
             );
         }
@@ -299,10 +300,15 @@ fn mix<F: Float>(
     for i in 0..plan.span {
         let own = fragment::of_sums::<F>(weights, comptime!(i * cores.sums()), cores);
         #[unroll]
-        for square in 0..comptime!(plan.value_squares()) {
-            let value =
-                fragment::read::<F>(shared, values + comptime!(i * SIDE * pitch + 2 * square), pitch, true, cores);
-            fragment::multiply::<F>(&own, &value, mixed, comptime!([0, 0, square * cores.sums()]), cores);
+        for nth_fragment in 0..comptime!(plan.value_fragments()) {
+            let value = fragment::read::<F>(
+                shared,
+                values + comptime!(i * SIDE * pitch + 2 * nth_fragment),
+                pitch,
+                true,
+                cores,
+            );
+            fragment::multiply::<F>(&own, &value, mixed, comptime!([0, 0, nth_fragment * cores.sums()]), cores);
         }
     }
 }

@@ -13,11 +13,11 @@ pub struct Plan {
     pub heads: Heads,
     /// Workgroups for each chunk of the pass and key head.
     pub blocks: usize,
-    /// Squares of queries in a workgroup.
+    /// Fragments of queries in a workgroup.
     pub groups: usize,
     /// Planes that share each of those, and divide the width.
     pub shares: usize,
-    /// Squares of positions in a stage.
+    /// Fragments of positions in a stage.
     pub span: usize,
     /// Whether there are two stages, filled by asynchronous copies.
     pub copies: bool,
@@ -27,7 +27,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `None` if the device has no matrix cores for it, or heads are no whole number of squares.
+    /// `None` if the device has no matrix cores for it, or heads are no whole number of fragments.
     pub fn new(heads: Heads, pass: PassShape, hardware: &Hardware) -> Option<Self> {
         let Hardware { cores, dialect, plane, .. } = *hardware;
         // An asynchronous copy cannot convert what it moves.
@@ -40,9 +40,9 @@ impl Plan {
         // A step has few queries, so it takes its planes from the width.
         let shares = if decoding { fitting.next_back() } else { fitting.next() }.filter(|_| cores != Cores::Plain)?;
 
-        let squares = (heads.sharing() * if decoding { 1 } else { DELTA_CHUNK }).div_ceil(SIDE);
-        let blocks = squares.div_ceil(THREADS / plane / shares);
-        let groups = squares.div_ceil(blocks);
+        let fragments = (heads.sharing() * if decoding { 1 } else { DELTA_CHUNK }).div_ceil(SIDE);
+        let blocks = fragments.div_ceil(THREADS / plane / shares);
+        let groups = fragments.div_ceil(blocks);
         let plan = |span| Self { heads, blocks, groups, shares, span, copies: roomy, cores, dialect, plane };
         let spans: &[usize] = if roomy && registers <= 100 * shares { &[4, 2, 1] } else { &[2, 1] };
         let room = if roomy { 144 << 10 } else { hardware.shared_bytes / 2 };
@@ -58,12 +58,12 @@ impl Plan {
         self.span * SIDE
     }
 
-    /// Squares of a key's width that a plane takes.
-    pub fn key_squares(&self) -> usize {
+    /// Fragments of a key's width that a plane takes.
+    pub fn key_fragments(&self) -> usize {
         self.heads.key_chunks / 2 / self.shares
     }
 
-    pub fn value_squares(&self) -> usize {
+    pub fn value_fragments(&self) -> usize {
         self.heads.value_chunks / 2 / self.shares
     }
 

@@ -41,7 +41,7 @@ impl Softmax {
             let own = comptime!(move |count: usize| (0..count)
                 .filter(move |nth| cores.row_of(*nth) == row)
                 .collect::<Vec<_>>());
-            let (held, mixing) = (comptime!(own(plan.scores())), comptime!(own(plan.value_squares() * sums)));
+            let (held, mixing) = (comptime!(own(plan.scores())), comptime!(own(plan.value_fragments() * sums)));
             let mut peak = self.peaks[row];
             #[unroll]
             for i in 0..comptime!(held.len()) {
