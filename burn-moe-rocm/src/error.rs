@@ -17,11 +17,11 @@ pub enum Error {
     )]
     #[non_exhaustive]
     MissingKernel {
-        /// The op.
+        /// The op that did not run.
         op: Op,
-        /// The encoding of its weight, if it has one.
+        /// The encoding of the op's weight, if it has one.
         encoding: Option<Box<Encoding>>,
-        /// The dtype of its activations.
+        /// The dtype of the op's activations.
         dtype: DType,
         /// The device, in words.
         device: String,
@@ -32,7 +32,7 @@ pub enum Error {
     #[error("{op}: {problem}")]
     #[non_exhaustive]
     Argument {
-        /// The op.
+        /// The op that did not run.
         op: Op,
         /// What was expected and what was found.
         problem: String,

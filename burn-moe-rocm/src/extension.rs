@@ -42,7 +42,7 @@ impl Rows {
 #[derive(ExtensionType)]
 #[extension_type(fusion: cfg(feature = "gpu"))]
 pub enum Operand<B: Backend> {
-    /// Of rank 2 or 3, in its stored dtype.
+    /// An unquantised weight of rank 2 or 3, in its stored dtype.
     Plain(FloatTensor<B>, Rows),
     Packed(IntTensor<B>, Rows, Packing),
     /// GGML's blocks as bytes, and the packing that they would take.
@@ -71,7 +71,7 @@ pub enum Shared<B: Backend> {
 }
 
 impl<B: Backend> Shared<B> {
-    /// The expert and its gate.
+    /// The shared expert's weights and its gate's, each if the layer has it.
     pub fn into_parts(self) -> (Option<Block<B>>, Option<Operand<B>>) {
         match self {
             Self::Absent => (None, None),
@@ -89,22 +89,22 @@ pub enum HeadNorms<B: Backend> {
     Both(FloatTensor<B>, FloatTensor<B>, f32),
 }
 
-/// The results of multiplying `x` by weights of these widths.
+/// For Fusion, the shapes and dtypes of the results of multiplying `x` by weights of these widths.
 #[cfg(feature = "gpu")]
 fn products<const N: usize>(x: &TensorSpec, outs: &[usize; N]) -> [TensorSpec; N] {
     outs.map(|out| TensorSpec::new(Shape::new([x.shape[0], out]), x.dtype))
 }
 
-/// Ids and route weights.
+/// For Fusion, the shapes and dtypes of expert ids (I32) and route weights (F32), each `[tokens, top_k]`.
 #[cfg(feature = "gpu")]
 fn routes(tokens: usize, router: &Router) -> [TensorSpec; 2] {
     [DType::I32, DType::F32].map(|dtype| TensorSpec::new(Shape::new([tokens, router.top_k]), dtype))
 }
 
-/// Tokens that the delta rule and attention take together in a prompt.
+/// Tokens that the delta rule and attention take together in prefill.
 pub const DELTA_CHUNK: usize = 16;
 
-/// The settings of either kind of attention.
+/// The settings of grouped-query or latent attention.
 #[derive(Clone, Copy, Debug)]
 pub struct Attend {
     pub cache: CacheLayout,
@@ -126,7 +126,8 @@ pub struct Delta {
     pub schedule: Option<Schedule>,
 }
 
-/// `count` pieces of `length` elements, and on each side the first one's start and the step to the next.
+/// What a strided copy moves: `count` pieces of `length` elements, and on each side the first one's start and the step
+/// to the next.
 #[derive(Clone, Copy, Debug)]
 pub struct Region {
     pub count: usize,
@@ -194,7 +195,7 @@ pub trait MoeOps: Backend {
         ops: Ops,
     ) -> FloatTensor<Self>;
 
-    /// Route weights are F32.
+    /// The weighted sum of each token's routed experts, `[tokens, out]`. Route weights are F32.
     #[fusion(dtype = x, shape = Shape::new([x[0], *out]))]
     fn experts(
         x: FloatTensor<Self>,
@@ -206,7 +207,7 @@ pub trait MoeOps: Backend {
         ops: Ops,
     ) -> FloatTensor<Self>;
 
-    /// Returns the result, ids and route weights.
+    /// A whole MoE block. Returns the `[tokens, out]` result, and `[tokens, top_k]` expert ids and route weights.
     #[fusion(meta = |x, _, _, _, router, out, _| {
         let ([result], [ids, weights]) = (products(x, &[*out]), routes(x.shape[0], router));
         (result, ids, weights)
@@ -224,11 +225,12 @@ pub trait MoeOps: Backend {
     #[fusion(dtype = DType::I32, shape = Shape::new([logits[0]]))]
     fn argmax(logits: FloatTensor<Self>) -> IntTensor<Self>;
 
-    /// Returns the ids, and the [table of draws](crate::sampling::table) with them written into its own buffer.
+    /// Samples a token from each row of `logits`. Returns the I32 ids, and the [table of draws](crate::sampling::table)
+    /// with them written into its own buffer.
     #[fusion(meta = |logits, table, _| (TensorSpec::new(Shape::new([logits.shape[0]]), DType::I32), table.clone()))]
     fn sample(logits: FloatTensor<Self>, table: IntTensor<Self>, step: usize) -> (IntTensor<Self>, IntTensor<Self>);
 
-    /// `ids` are I32 or I64.
+    /// The rows of `table` at `ids`, which are I32 or I64, as `[tokens, out]` in `value_dtype`.
     #[fusion(dtype = *value_dtype, shape = Shape::new([ids[0], *out]))]
     fn embedding(
         ids: IntTensor<Self>,
@@ -237,11 +239,11 @@ pub trait MoeOps: Backend {
         value_dtype: burn::tensor::DType,
     ) -> FloatTensor<Self>;
 
-    /// Returns ids and route weights.
+    /// Top-k routing. Returns I32 expert ids and F32 route weights, each `[tokens, top_k]`.
     #[fusion(meta = |logits, router| <(_, _)>::from(routes(logits.shape[0], router)))]
     fn route(logits: FloatTensor<Self>, router: Router) -> (IntTensor<Self>, FloatTensor<Self>);
 
-    /// `gain` is F32.
+    /// The RMS norm of each row of `x`. `gain` is F32.
     #[fusion(dtype = x, shape = x)]
     fn rms_norm(x: FloatTensor<Self>, gain: FloatTensor<Self>, epsilon: f32) -> FloatTensor<Self>;
 
@@ -253,7 +255,7 @@ pub trait MoeOps: Backend {
         epsilon: f32,
     ) -> FloatTensor<Self>;
 
-    /// Returns the sum and its norm.
+    /// Returns `x + branch_scale · branch`, and the RMS norm of that sum.
     #[fusion(meta = |x, _, _, _, _| (x.clone(), x.clone()))]
     fn add_rms_norm(
         x: FloatTensor<Self>,
@@ -295,7 +297,7 @@ pub trait MoeOps: Backend {
         call: Attend,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
 
-    /// `taps` are F32 and flat.
+    /// A causal convolution of each channel, then SiLU. `taps` are F32 `[n, channels]`, flattened.
     #[fusion(meta = |x, _, state, _, _, _| (x.clone(), state.clone()))]
     fn causal_conv(
         x: FloatTensor<Self>,
@@ -306,7 +308,7 @@ pub trait MoeOps: Backend {
         pass: PassShape,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
 
-    /// `rate` and `bias` are F32.
+    /// The gated delta rule. `rate` and `bias` are F32 `[heads]`.
     #[fusion(meta = |qkv, _, _, _, _, state, _, call| {
         (TensorSpec::new(Shape::new([qkv.shape[0], call.state[1] * call.state[2]]), qkv.dtype), state.clone())
     })]

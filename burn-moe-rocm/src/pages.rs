@@ -2,8 +2,8 @@
 
 use bytemuck::Zeroable;
 
-/// Zeros, in huge pages where the system has them. Far fewer are then faulted in while the buffer is written, which
-/// threads cannot do side by side, and looked up while it is read.
+/// Allocates `count` zeros, in huge pages where the system has them. Far fewer are then faulted in while the buffer is
+/// written, which threads cannot do side by side, and looked up while it is read.
 pub fn zeroed<T: Zeroable>(count: usize) -> Vec<T> {
     let values = bytemuck::zeroed_vec::<T>(count);
     #[cfg(target_os = "linux")]
@@ -19,7 +19,7 @@ pub fn zeroed<T: Zeroable>(count: usize) -> Vec<T> {
     values
 }
 
-/// Asks for `count` values from `start` on, which may be past the end.
+/// Prefetches `count` values from `start` on, which may be past the end. It does nothing except on x86-64.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn prefetch<T>(values: &[T], start: usize, count: usize) {

@@ -22,12 +22,12 @@ pub struct Ops {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Policy {
-    /// Use it where it exists. Elsewhere fall back, and say so once through `tracing`.
+    /// Use native code where it exists. Elsewhere fall back, and say so once through `tracing`.
     #[default]
     Auto,
-    /// Require it: a missing kernel is an [`Error::MissingKernel`].
+    /// Require native code: a missing kernel is an [`Error::MissingKernel`].
     Native,
-    /// Never use it for an op. Copies into a buffer in place have no composable form, and ignore the policy.
+    /// Never use native code for an op. Copies into a buffer in place have no composable form, and ignore the policy.
     Composable,
 }
 
@@ -35,9 +35,9 @@ pub enum Policy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Schedule {
-    /// For few tokens: no sort and no padding, split along the depth when the grid is small.
+    /// For few tokens, as in decode: no sort and no padding, split along the depth when the grid is small.
     Direct,
-    /// For many tokens: a counting sort on the device, then tiles on the matrix cores.
+    /// For many tokens, as in prefill: a counting sort on the device, then tiles on the matrix cores.
     Tiled,
 }
 
@@ -123,8 +123,8 @@ impl Ops {
     /// Lets kernels take any faster way through packed weights that costs no more accuracy than BF16 does.
     /// Their values are then not always rounded to the value dtype before they are multiplied.
     ///
-    /// On Vulkan, tiled products and attention over prompts may also round their F32 operands to F16, to reach matrix
-    /// cores. Activations are scaled to fit, but weights must be within F16's range.
+    /// On Vulkan, tiled GEMMs and prefill attention may also round their F32 operands to F16, to reach matrix cores.
+    /// Activations are scaled to fit, but weights must be within F16's range.
     #[must_use]
     pub fn relaxed(self) -> Self {
         Self { relaxed: true, ..self }

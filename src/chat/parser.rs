@@ -11,7 +11,7 @@ pub enum Piece {
     Reasoning(String),
     /// More of the answer.
     Answer(String),
-    /// A whole call.
+    /// A whole tool call.
     ToolCall(ToolCall),
 }
 
@@ -52,13 +52,13 @@ impl ReplyParser {
         }
     }
 
-    /// The pieces that `text` completes.
+    /// Takes the reply's next `text`, and returns the pieces that it completes.
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
         self.held.push_str(text);
         self.pieces(false)
     }
 
-    /// Whatever is still held back, which may include the last calls.
+    /// Ends the reply, and returns the pieces that were still held back, which may include the last calls.
     pub fn finish(mut self) -> Vec<Piece> {
         let mut pieces = self.pieces(true);
         match self.part {

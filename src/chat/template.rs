@@ -10,9 +10,9 @@ use super::{Json, Message};
 use crate::contain::contain;
 use crate::{Error, Result, Tokenizer};
 
-/// Published templates are under 20 KiB.
+/// The most bytes in a template's source. Published templates are under 20 KiB.
 const MAX_SOURCE: usize = 1 << 20;
-/// Far more than any context holds.
+/// The most bytes in a rendered prompt: far more than any context holds.
 const MAX_BYTES: usize = 16 << 20;
 
 /// What a template is told, besides the messages.
@@ -56,14 +56,14 @@ pub struct ChatTemplate {
     default: Variant,
     /// The template for conversations with tools, or why it does not compile, which matters only to those.
     tool_use: Option<std::result::Result<Variant, String>>,
-    /// `bos_token` and the like.
+    /// The name and text of each token variable, such as `bos_token`.
     named_tokens: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug)]
 struct Variant {
     program: Program,
-    /// What errors call it.
+    /// The template's name in error messages.
     title: String,
 }
 

@@ -77,9 +77,9 @@ impl ConvertOptions {
 pub struct Progress<'a> {
     /// The tensor that is being written.
     pub tensor: &'a str,
-    /// The bytes of all tensors so far.
+    /// The bytes of tensors written so far.
     pub done: u64,
-    /// The bytes of all tensors.
+    /// The bytes of all tensors that are to be written.
     pub total: u64,
 }
 
@@ -89,7 +89,7 @@ pub struct Progress<'a> {
 pub struct Converted {
     /// The number of tensors.
     pub tensors: usize,
-    /// Their size.
+    /// The size of all tensors, in bytes.
     pub bytes: u64,
 }
 

@@ -19,8 +19,7 @@ use crate::{Error, Logits, Model, Result, Session};
 pub struct Accuracy {
     /// The share of items whose answer has the highest log-likelihood. A tie goes to the earlier choice.
     pub accuracy: Estimate,
-    /// The same, with each log-likelihood divided by the number of characters in its choice, without the
-    /// delimiter.
+    /// The accuracy with each log-likelihood divided by the number of characters in its choice, without the delimiter.
     pub normalized_accuracy: Estimate,
     /// For each item, the log-likelihood of each choice, in nats.
     pub log_likelihoods: Vec<Vec<f64>>,
@@ -77,7 +76,7 @@ fn check(model: ModelRef, item: &Item, limit: usize) -> Result<()> {
     check_ids(item.ids(), model.vocab_size())
 }
 
-/// The index of the first largest.
+/// The index of the largest score. A tie goes to the first.
 fn best(scores: impl Iterator<Item = f64>) -> usize {
     scores.enumerate().reduce(|best, next| if next.1 > best.1 { next } else { best }).map_or(0, |best| best.0)
 }
@@ -85,7 +84,7 @@ fn best(scores: impl Iterator<Item = f64>) -> usize {
 /// Items that run together, each in the sequence of its own index.
 struct Batch<'a> {
     items: &'a [Item],
-    /// The index of the first among all the items.
+    /// The index of the batch's first item among all the items.
     first: usize,
     vocabulary: usize,
 }
@@ -131,7 +130,7 @@ impl Batch<'_> {
         Ok(scores)
     }
 
-    /// Feeds the contexts, and scores the first token of every choice.
+    /// Prefills the contexts, and scores the first token of every choice.
     fn first_tokens(&self, session: &mut Session) -> Result<Vec<Vec<f64>>> {
         (0..self.items.len()).try_for_each(|sequence| session.reset(sequence))?;
         let feeds: Vec<_> = self.items.iter().map(Item::context_ids).enumerate().collect();

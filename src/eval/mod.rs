@@ -98,9 +98,9 @@ impl EvalOptions {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress {
-    /// So far.
+    /// The tokens or items scored so far.
     pub done: usize,
-    /// In all.
+    /// The tokens or items that the whole measurement scores.
     pub total: usize,
 }
 

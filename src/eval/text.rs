@@ -13,7 +13,7 @@ use crate::{Error, Model, Result, Tokenizer};
 pub struct Perplexity {
     /// `e` to the mean negative log-likelihood of the scored tokens.
     pub perplexity: Estimate,
-    /// Which tokens those were.
+    /// How the text was divided into windows, and how many tokens were scored.
     pub windows: Windows,
     /// If asked for, the routers' choices at each position that predicts a scored token.
     pub experts: Option<ExpertUse>,
@@ -26,13 +26,13 @@ pub struct Divergence {
     /// The mean over the scored tokens of `KL(reference ‖ model) = Σ p·ln(p / q)`, in nats, where `p` is the
     /// reference's distribution and `q` is the model's.
     pub kl: Estimate,
-    /// The share of them for which both have the same likeliest token.
+    /// The share of scored tokens for which the model and the reference have the same likeliest token.
     pub top1_agreement: Estimate,
-    /// The model's perplexity on them.
+    /// The model's perplexity on the scored tokens.
     pub perplexity: Estimate,
-    /// The reference's.
+    /// The reference's perplexity on the scored tokens.
     pub reference_perplexity: Estimate,
-    /// Which tokens those were.
+    /// How the text was divided into windows, and how many tokens were scored.
     pub windows: Windows,
     /// As in [`Perplexity::experts`], for the model and not the reference.
     pub experts: Option<ExpertUse>,

@@ -19,7 +19,7 @@ use crate::{Error, Logits, Result, Session};
 pub struct Windows {
     /// The tokens in a window. The last may have fewer.
     pub window: usize,
-    /// The tokens from the start of one to the start of the next.
+    /// The tokens from the start of one window to the start of the next.
     pub stride: usize,
     /// The number of windows.
     pub count: usize,

@@ -13,7 +13,7 @@ impl Run {
         x.clone().narrow(0, self.first, self.count).swap_dims(0, 1)
     }
 
-    /// Turns the pairs `(a[i], b[i])` of `[heads, tokens, pairs]`, and rounds them.
+    /// RoPE: rotates the pairs `(a[i], b[i])` of two `[heads, tokens, pairs]` tensors, and rounds them to their dtype.
     fn turn(&self, pairs: [Tensor<3>; 2], rotary: &Rotary) -> [Tensor<3>; 2] {
         let (dtype, [a, b]) = (pairs[0].dtype(), pairs.map(widen));
         let turns = rotary.turns.clone().reshape([1, -1, 2 * rotary.pairs as i32]).narrow(1, self.position, self.count);
@@ -21,7 +21,7 @@ impl Run {
         [a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin].map(|turned| turned.cast(dtype))
     }
 
-    /// As [`heads`](Self::heads), with elements `i` and `i + pairs` turned together.
+    /// This run's tokens as [`heads`](Self::heads) gives them, with RoPE on the pairs of elements `i` and `i + pairs`.
     fn rotate_halves(&self, x: &Tensor<3>, rotary: &Rotary) -> Tensor<3> {
         let (x, pairs) = (self.heads(x), rotary.pairs);
         let turned = self.turn([0, pairs].map(|start| x.clone().narrow(2, start, pairs)), rotary);
@@ -29,15 +29,16 @@ impl Run {
         x.slice_assign([0..heads, 0..tokens, 0..2 * pairs], Tensor::cat(turned.into(), 2))
     }
 
-    /// The latent part joined to the rotated one, whose neighbours are turned together.
+    /// This run's `[heads, tokens, latent + rotated]`: the latent part, then the other after RoPE on neighbouring
+    /// elements.
     fn rotate_neighbours(&self, [latent, rotated]: &[Tensor<3>; 2], rotary: &Rotary) -> Tensor<3> {
         let pairs = self.heads(rotated).reshape([rotated.dims()[1], self.count, rotary.pairs, 2]);
         let turned = self.turn([0, 1].map(|which| pairs.clone().narrow(3, which, 1).squeeze_dim(3)), rotary);
         Tensor::cat(vec![self.heads(latent), Tensor::stack::<4>(turned.into(), 3).flatten(2, 3)], 2)
     }
 
-    /// Writes `rows`, `[cache heads, tokens, width]`, and returns the sequence's rows up to the run's end in their dtype.
-    /// Q8_0 rows are quantised and dequantised on the host.
+    /// Writes `rows`, `[cache heads, tokens, width]`, to the KV cache, and returns the sequence's rows up to the run's
+    /// end in their dtype. Q8_0 rows are quantised and dequantised on the host.
     fn append(&self, cache: &mut Cache, layout: CacheLayout, rows: Tensor<3>) -> Tensor<3> {
         let dtype = rows.dtype();
         let CacheLayout { heads, page_rows, width, quantised, .. } = layout;
@@ -79,7 +80,7 @@ impl Run {
     }
 }
 
-/// Turns the rows of `[heads, tokens, _]` into others of any width, as F32.
+/// Runs `convert` on the host over `[heads, tokens, _]`, as F32. The rows that it returns may have another width.
 fn on_host(rows: Tensor<3>, convert: impl FnOnce(&[f32]) -> Vec<f32>) -> Tensor<3> {
     let [heads, tokens, _] = rows.dims();
     let device = rows.device();

@@ -21,7 +21,8 @@ fn widen<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     if x.dtype() == DType::F64 { x } else { x.cast(DType::F32) }
 }
 
-/// Widened. The clamp changes no result that F32 can show, and keeps infinity out of the gradient.
+/// The sigmoid of `x`, in the dtype that [`widen`] gives. The clamp changes no result that F32 can show, and keeps
+/// infinity out of the gradient.
 fn sigmoid(x: Tensor<2>) -> Tensor<2> {
     ((-widen(x)).clamp_max(88.0).exp() + 1.0).recip()
 }

@@ -6,7 +6,8 @@ use crate::extension::{Delta, Run};
 use crate::{Cache, Places};
 
 impl Run {
-    /// Runs `step` on this run's slot as `[heads, rows, width]`, and keeps what it returns.
+    /// Runs `step` on this run's recurrent state, `[heads, rows, width]` and zeros at position 0, and stores its
+    /// result.
     fn advance(&self, state: &mut Cache, step: impl FnOnce(Tensor<3>) -> Tensor<3>) {
         let [_, heads, rows, width] = state.dims;
         let (size, dtype) = (heads * rows * width, state.values.dtype());

@@ -14,18 +14,18 @@ pub struct Matrix<'a> {
     pub depth: usize,
     pub row_stride: usize,
     pub depth_stride: usize,
-    /// The value dtype.
+    /// The value dtype, to which stored elements are rounded before they are multiplied.
     pub dtype: DType,
 }
 
 impl<'a> Matrix<'a> {
-    /// Whole rows of `depth` values.
+    /// A view of F32 `values` as a row-major matrix, `depth` wide.
     pub fn of_values(values: &'a [f32], depth: usize) -> Self {
         let (bytes, rows, dtype) = (bytemuck::cast_slice(values), values.len() / depth, DType::F32);
         Self { bytes, stored: dtype, start: 0, rows, depth, row_stride: depth, depth_stride: 1, dtype }
     }
 
-    /// `count` rows, from `first` on.
+    /// A view of `count` rows, from `first` on.
     pub fn narrow(self, first: usize, count: usize) -> Self {
         Self { start: self.start + first * self.row_stride, rows: count, ..self }
     }

@@ -1,4 +1,4 @@
-//! The inner kernel: some F32 vectors times one stored matrix, on one thread.
+//! The GEMV kernel for unquantised matrices: a few F32 vectors times one stored matrix, on one thread.
 
 use burn::tensor::DType;
 use pulp::{Simd, WithSimd};
@@ -42,7 +42,7 @@ struct Product<'a, 'b, D: Decoder> {
 // set. Closures are not reliably inlined, hence the plain loops.
 #[expect(clippy::needless_range_loop)]
 impl<D: Decoder> Product<'_, '_, D> {
-    /// Inputs `first..first + T` against every row.
+    /// Multiplies the inputs `first..first + T` by every row.
     #[inline(always)]
     fn inputs<S: Simd, const T: usize>(&mut self, simd: S, first: usize) {
         let mut x: [&[f32]; T] = [&[]; T];
@@ -60,7 +60,7 @@ impl<D: Decoder> Product<'_, '_, D> {
         }
     }
 
-    /// For `[out, in]` storage: lanes run along the depth, and are added up at the end.
+    /// The GEMV for `[out, in]` storage: lanes run along the depth, and are added up at the end.
     #[inline(always)]
     fn along_rows<S: Simd, const T: usize>(&mut self, simd: S, x: [&[f32]; T], first: usize, rows: [usize; BLOCK]) {
         let (Matrix { depth, row_stride, .. }, lanes) = (self.matrix, S::F32_LANES);
@@ -110,7 +110,7 @@ impl<D: Decoder> Product<'_, '_, D> {
         }
     }
 
-    /// For `[in, out]` storage: each lane is one output.
+    /// The GEMV for `[in, out]` storage: each lane is one output.
     #[inline(always)]
     fn across_rows<S: Simd, const T: usize>(&mut self, simd: S, x: [&[f32]; T], first: usize, row: usize) {
         let (Matrix { rows, depth, depth_stride, .. }, lanes) = (self.matrix, S::F32_LANES);

@@ -8,7 +8,7 @@ use crate::Router;
 /// Rows that are worth waking another thread for.
 const ROWS_PER_THREAD: usize = 32;
 
-/// The first of the largest.
+/// The index of the largest rank. A tie goes to the first.
 fn best(ranks: &[f32]) -> usize {
     (1..ranks.len()).fold(0, |best, next| if ranks[next] > ranks[best] { next } else { best })
 }
@@ -23,7 +23,7 @@ pub fn argmax(logits: &[f32], width: usize) -> Vec<i32> {
     logits.par_chunks(width).map(of_row).collect()
 }
 
-/// Returns ids and route weights.
+/// Top-k routing of `[tokens, experts]` logits. Returns expert ids and route weights, each `[tokens, top_k]`.
 pub fn route(logits: &[f32], experts: usize, router: Router) -> (Vec<i32>, Vec<f32>) {
     let routes = logits.len() / experts * router.top_k;
     let (mut ids, mut weights) = (vec![0; routes], vec![0.0; routes]);

@@ -8,17 +8,18 @@ use std::time::{Duration, Instant};
 
 use rayon::Yield;
 
-/// How long a thread stays awake for more. A GPU takes less between two layers' experts.
+/// How long an idle thread spins for more work before it may sleep. A GPU takes less between two layers' experts.
 const PATIENCE: Duration = Duration::from_micros(1500);
-/// A thread may start to linger while another job of its own waits, so it must end even if jobs go on.
+/// The limit on one [`linger`]. A thread may start to linger while another job of its own waits, so it must end even if
+/// jobs go on.
 const LONGEST_LINGER: Duration = Duration::from_millis(50);
 
 thread_local! {
     static LINGERING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The caller and its helpers each take the next task until none is left. The caller has other work between its calls,
-/// in which the pool would fall asleep, so the helpers then [`linger`].
+/// Runs `work` on every task in parallel. The caller and its helpers each take the next task until none is left. The
+/// caller has other work between its calls, in which the pool would fall asleep, so the helpers then [`linger`].
 pub fn share<T: Send>(tasks: Vec<T>, work: impl Fn(T) + Sync) {
     let (caller, helpers) =
         (rayon::current_thread_index(), rayon::current_num_threads().min(tasks.len()).saturating_sub(1));
@@ -53,7 +54,7 @@ fn linger(caller: Option<usize>) {
     LINGERING.set(false);
 }
 
-/// Whether that came about in time. Other threads may have the core meanwhile.
+/// Spins until `holds` is true or [`PATIENCE`] runs out, and says whether it held. It yields the core as it spins.
 fn wait_until(holds: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !holds() {

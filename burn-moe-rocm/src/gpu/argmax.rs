@@ -1,4 +1,4 @@
-//! The place of each row's largest value: a workgroup for each row.
+//! Argmax, the index of each row's largest value: a workgroup for each row.
 
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;
@@ -86,7 +86,7 @@ fn argmax<F: Float, N: Size>(
     }
 }
 
-/// Among a plane's lanes.
+/// The largest `value` among a plane's lanes, and the lowest `place` that has it.
 #[cube]
 fn first_largest(value: f32, place: u32, #[comptime] plane: usize) -> (f32, u32) {
     let largest = team_max::<f32>(value, plane);

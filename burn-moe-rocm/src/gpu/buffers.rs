@@ -10,7 +10,8 @@ use cubecl::server::CopyDescriptor;
 pub struct Buffers(Vec<CubeTensor>);
 
 impl Buffers {
-    /// `None` unless all are on one GPU, and laid out so that they can be read with no kernel.
+    /// The buffers of `floats` and then of `ints`. `None` unless all are on one GPU, and laid out so that they can be
+    /// read with no kernel.
     pub fn of<const D: usize>(floats: &[Tensor<D>], ints: &[Tensor<2, Int>]) -> Option<Self> {
         let floats = floats.iter().map(|tensor| {
             let fused = tensor.clone().try_into_primitive::<Cube>().ok()?;
@@ -30,7 +31,7 @@ impl Buffers {
         all.iter().all(readable).then_some(Self(all))
     }
 
-    /// Into the first, which must be flat and of that size.
+    /// Writes `values` into the first buffer, whose tensor must be flat and of that size.
     pub fn write(&self, values: TensorData) {
         self.0[0].client.write(&self.0[0].handle, values.into_bytes());
     }

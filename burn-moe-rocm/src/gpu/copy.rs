@@ -6,7 +6,8 @@ use cubecl::prelude::*;
 use super::launch::{THREADS, addresses, buffer, client, element, grid, vector_width};
 use crate::extension::Region;
 
-/// Both tensors are flat, and have one dtype. Without a source, the copy is within the target.
+/// Copies `region` into `target`. Both tensors are flat, and have one dtype. Without a source, the copy is within the
+/// target.
 pub fn launch(target: CubeTensor, source: Option<&CubeTensor>, region: Region) -> CubeTensor {
     let Region { count, length, from, to } = region;
     let vector = vector_width(length | from[0] | from[1] | to[0] | to[1]);

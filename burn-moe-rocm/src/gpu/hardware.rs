@@ -12,7 +12,8 @@ use super::launch::{CHUNK, element};
 use super::sample::MAX_VOCABULARY;
 use crate::Op;
 
-/// The sort keeps a counter for each expert in shared memory, and the router a logit in a register.
+/// The most experts in a layer. The sort keeps a counter for each expert in shared memory, and the router a logit in a
+/// register.
 const MAX_EXPERTS: usize = 4096;
 
 /// The shared memory that every device must offer a workgroup. The largest tile in F32 takes nearly all of it.
@@ -62,22 +63,22 @@ pub struct Hardware {
     /// Lanes in a plane: a wavefront or a warp. On Vulkan, a subgroup may be several planes.
     pub plane: usize,
     pub multiprocessors: usize,
-    /// The most that one workgroup may have.
+    /// The most shared memory, and the most threads, that one workgroup may have.
     pub shared_bytes: usize,
     pub max_threads: usize,
     /// The matrix instructions for the tensor's dtype.
     pub cores: Cores,
-    /// Vulkan's way to matrix cores, if the driver has one that the kernels can use.
+    /// Vulkan's cooperative matrices, if the driver has any that the kernels can use.
     matrices: Option<Matrices>,
-    /// Whether it has NVIDIA's asynchronous copies to shared memory.
+    /// Whether the device has NVIDIA's asynchronous copies (`cp.async`) to shared memory.
     pub copies: bool,
-    /// Whether it is a Hopper, which alone has `wgmma`.
+    /// Whether the device is a Hopper, which alone has `wgmma`.
     pub warpgroups: bool,
     pub dialect: Dialect,
 }
 
 impl Hardware {
-    /// Whether it has matrix cores, and shared memory for tiles of several stages.
+    /// Whether the device has matrix cores, and shared memory for tiles of several stages.
     pub fn is_roomy(&self) -> bool {
         self.cores != Cores::Plain && self.shared_bytes >= 160 << 10
     }
@@ -88,7 +89,7 @@ impl Hardware {
         self.matrices.filter(|_| dtype == DType::F16 || relaxed)
     }
 
-    /// The device of `activations`.
+    /// What the device of `activations` offers for their dtype.
     pub fn of(activations: &CubeTensor) -> Self {
         let properties = activations.client.properties();
         let hardware = &properties.hardware;

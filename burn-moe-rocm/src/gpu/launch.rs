@@ -22,7 +22,7 @@ pub fn element(dtype: DType) -> ElemType {
     dtype_to_storage_type(dtype)
 }
 
-/// What launches a kernel on the device of `like`.
+/// The client that launches kernels on the device of `like`: its own, or its stand-in during a dry run.
 pub fn client(like: &CubeTensor) -> Client {
     stand_in(&like.device).unwrap_or_else(|| like.client.clone())
 }
@@ -30,7 +30,7 @@ pub fn client(like: &CubeTensor) -> Client {
 pub fn buffer(tensor: &CubeTensor) -> BufferArg {
     let mut tensor = tensor.clone();
     if let Some(stand_in) = stand_in(&tensor.device) {
-        // A client refuses the buffers of another. This one needs none, and would keep them from being reused.
+        // A client refuses the buffers of another. The stand-in needs none, and would keep them from being reused.
         tensor.handle.memory = ManagedMemoryHandle::new();
         tensor.handle.service = stand_in.service_id();
     }
@@ -47,7 +47,7 @@ pub fn vector_width(length: usize) -> usize {
     1 << length.trailing_zeros().min(CHUNK.ilog2())
 }
 
-/// At least `workgroups` workgroups, within every device's limit for an axis. Kernels number them by
+/// A grid of at least `workgroups` workgroups, within every device's limit for an axis. Kernels number them by
 /// `CUBE_POS` and must skip the few extra.
 pub fn grid(workgroups: usize) -> CubeCount {
     let rows = workgroups.div_ceil(u16::MAX.into());

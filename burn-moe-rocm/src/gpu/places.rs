@@ -4,12 +4,12 @@ use cubecl::prelude::*;
 
 use crate::cache_layout::{CacheLayout, PLACE_COLUMNS};
 
-/// A negative slot or position comes out past the end of every cache.
+/// A token's row of the table. A negative slot or position comes out past the end of every cache.
 #[derive(CubeType)]
 pub struct Place {
     pub slot: usize,
     pub position: usize,
-    /// Tokens of its run before it, and in all.
+    /// The token's index in its run, and the number of tokens in that run.
     pub offset: usize,
     pub length: usize,
 }
@@ -40,7 +40,8 @@ pub struct Pool {
     pub page_shift: usize,
 }
 
-/// A page that holds a whole context need not be a power of two, since every position is below the next one.
+/// The [`Pool`] argument for a KV cache. A page that holds a whole context need not be a power of two, since every
+/// position is below the next one.
 pub fn pool(layout: CacheLayout) -> PoolLaunch {
     let page_shift = layout.page_rows.next_power_of_two().ilog2().min(31) as usize;
     PoolLaunch::new(layout.slots, layout.context, layout.page_rows, page_shift)
@@ -57,7 +58,7 @@ pub fn visible(table: &[i32], token: usize, pool: &Pool) -> usize {
 /// The pages of one sequence.
 #[derive(CubeType)]
 pub struct Pages {
-    /// Where the table lists them.
+    /// The index in the table at which the sequence's page numbers start.
     first: usize,
     /// Rows of a head in a page, which is also the distance from a position of one head to the same of the next.
     pub rows: usize,
@@ -73,7 +74,8 @@ impl Pages {
         Pages { first: entry(table, PLACE_COLUMNS * token + 4), rows: pool.page_rows, shift: pool.page_shift, heads }
     }
 
-    /// [`CacheLayout::row`], for a position that is [`visible`] to one of the sequence's tokens.
+    /// The KV cache's row for a head and a position, as in [`CacheLayout::row`]. The position must be [`visible`] to
+    /// one of the sequence's tokens.
     pub fn row(&self, table: &[i32], head: usize, position: usize) -> usize {
         let page = position >> self.shift;
         (entry(table, self.first + page) * comptime!(self.heads) + head) * self.rows + position - (page << self.shift)

@@ -20,7 +20,7 @@ pub fn widen<F: Float, N: Size>(rounded: Vector<F, N>) -> Vector<f32, N> {
     }
 }
 
-/// The contract's `r`: to `F` and back.
+/// Rounds `x` to `F` and widens it to F32 again: the `r` in the ops' formulas.
 #[cube]
 pub fn round<F: Float>(x: f32) -> f32 {
     widen::<F, Const<1>>(Vector::cast_from(x)).extract(0usize)

@@ -45,25 +45,25 @@ pub fn copy_alone<E: Float, N: Size>(
     gpu_asm!("cp.async.cg.shared.global [{}], [{}], 16;", in(_) target, in(_) first);
 }
 
-/// Makes one group of the copies that this thread has started.
+/// `cp.async.commit_group`: makes one group of the copies that this thread has started.
 #[cube]
 pub fn commit() {
     gpu_asm!("cp.async.commit_group;");
 }
 
-/// Waits until all but this thread's last `pending` groups have landed. Others' need a barrier after it.
+/// Waits until all but this thread's last `pending` groups have landed. Other threads' copies need a barrier after it.
 #[cube]
 pub fn wait(#[comptime] pending: usize) {
     gpu_asm!("cp.async.wait_group {pending};");
 }
 
-/// Of `shared[index]`, within NVIDIA's shared memory.
+/// The address of `shared[index]` within NVIDIA's shared memory.
 #[cube]
 #[allow(unused_assignments, reason = "the assembly writes it")]
 pub fn address<E: Float, N: Size>(shared: &Shared<[Vector<E, N>]>, index: usize) -> u64 {
     let generic = shared[index..index + 1].as_ptr();
     let mut address = 0u64;
     gpu_asm!("cvta.to.shared.u64 {}, {};", out(_) address, in(_) generic, options(pure, nomem));
-    // Its 32 bits, as a value: a mutable variable would reach other assembly as its own address.
+    // The address's 32 bits, as a value: a mutable variable would reach other assembly as its own address.
     address % 0x1_0000_0000u64
 }

@@ -29,7 +29,7 @@ pub fn team_sum(value: f32, #[comptime] team: usize) -> f32 {
     sum
 }
 
-/// The same for the largest value.
+/// The largest value in each run of `team` lanes, a power of two, given to all of them.
 #[cube]
 pub fn team_max<N: Numeric>(value: N, #[comptime] team: usize) -> N {
     let mut largest = value;
@@ -40,7 +40,7 @@ pub fn team_max<N: Numeric>(value: N, #[comptime] team: usize) -> N {
     largest
 }
 
-/// The sum over the lanes before this one in its run, and over the whole run.
+/// An exclusive scan: the sum over the lanes before this one in its run, and over the whole run.
 #[cube]
 pub fn team_scan(value: u32, #[comptime] team: usize) -> (u32, u32) {
     let mut before = 0u32;
@@ -54,7 +54,7 @@ pub fn team_scan(value: u32, #[comptime] team: usize) -> (u32, u32) {
     (before, sum)
 }
 
-/// CubeCL's own cannot be cut down to the four elements that SPIR-V's vectors have.
+/// The sum of a vector's elements. CubeCL's own cannot be cut down to the four elements that SPIR-V's vectors have.
 #[cube]
 pub fn element_sum<N: Size>(values: Vector<f32, N>) -> f32 {
     let mut sum = values.extract(0usize);

@@ -6,7 +6,7 @@ use crate::error::require;
 use crate::extension::{Attend, HeadNorms, MoeOps};
 use crate::{Cache, Op, Ops, Places, Result, composable};
 
-/// Rotary position embedding: pair `i` of a head's elements turns by `position · frequencies[i]`.
+/// Rotary position embedding (RoPE): pair `i` of a head's elements turns by `position · frequencies[i]`.
 #[derive(Clone, Debug)]
 pub struct Rotary {
     /// F32 `[context, 2, pairs]`, cosines then sines. A table made on the host is the same on every
@@ -32,14 +32,14 @@ impl Rotary {
 }
 
 impl Ops {
-    /// Causal grouped-query attention over a cache of shape `[slots, 2·kv_heads, context, width]`, or
-    /// `[pages, 2·kv_heads, page_size, width]` if the places are paged. It may be of any [`CacheType`](crate::CacheType).
+    /// Causal grouped-query attention over a KV cache of shape `[slots, 2·kv_heads, context, width]`, or
+    /// `[pages, 2·kv_heads, page_size, width]` if the places are paged. It may be of any
+    /// [`CacheType`](crate::CacheType).
     ///
-    /// `q` is `[tokens, heads, width]`; `k` and `v` are `[tokens, kv_heads, width]`. Queries and keys
-    /// are rotated and rounded: with `n` frequencies, pair `i` is elements `i` and `i + n`, and elements
-    /// from `2n` on stay as they are. Keys and values are written to their places. Then each token
-    /// attends to its slot up to its own position, with scores multiplied by `scale`. The result has the
-    /// shape of `q`.
+    /// `q` is `[tokens, heads, width]`; `k` and `v` are `[tokens, kv_heads, width]`. Queries and keys are rotated
+    /// (RoPE) and rounded: with `n` frequencies, pair `i` is elements `i` and `i + n`, and elements from `2n` on stay
+    /// as they are. Keys and values are written to their places. Then each token attends to its slot up to its own
+    /// position, with scores multiplied by `scale`. The result has the shape of `q`.
     pub fn attention(
         &self,
         qkv: [Tensor<3>; 3],
@@ -112,12 +112,12 @@ impl Ops {
         })
     }
 
-    /// Causal latent attention over a cache of shape `[slots, 1, context, latent + rotated]`.
+    /// Causal multi-head latent attention (MLA) over a KV cache of shape `[slots, 1, context, latent + rotated]`.
     ///
     /// `q` is the queries in two parts: `[tokens, heads, latent]`, already taken into the latent space, and
-    /// `[tokens, heads, rotated]`. `key` is `[tokens, 1, latent]` and `[tokens, 1, rotated]`, which all heads
-    /// share. The second parts are rotated in pairs of neighbours. A score is the dot product of both
-    /// parts, times `scale`, and the values are the keys' first parts. The result is `[tokens, heads, latent]`.
+    /// `[tokens, heads, rotated]`. `key` is `[tokens, 1, latent]` and `[tokens, 1, rotated]`, which all heads share.
+    /// The second parts are rotated (RoPE) in pairs of neighbours. A score is the dot product of both parts, times
+    /// `scale`, and the values are the keys' first parts. The result is `[tokens, heads, latent]`.
     pub fn latent_attention(
         &self,
         q: [Tensor<3>; 2],

@@ -10,7 +10,7 @@ use crate::{Error, Op, Result, device_name};
 /// Activations that can be replaced in their own buffer, as [`Ids`](crate::Ids) can.
 #[derive(Debug)]
 pub struct GraphInput {
-    /// Flat, so that no backend pads it.
+    /// The activations, flat so that no backend pads their rows.
     values: Tensor<1>,
     shape: [usize; 2],
     #[cfg(feature = "gpu")]
@@ -18,7 +18,7 @@ pub struct GraphInput {
 }
 
 impl GraphInput {
-    /// Zeros.
+    /// A graph input of this shape and dtype on `device`, filled with zeros.
     pub fn new(shape: [usize; 2], dtype: DType, device: &Device) -> Self {
         let values = Tensor::zeros([shape[0] * shape[1]], (device, dtype));
         Self {
@@ -29,8 +29,8 @@ impl GraphInput {
         }
     }
 
-    /// The values. On a GPU, this tensor also sees every later [`overwrite`](Self::overwrite), as may an op on it
-    /// that has not been waited for.
+    /// The activations as a tensor. On a GPU, this tensor also sees every later [`overwrite`](Self::overwrite), as may
+    /// an op on it that has not been waited for.
     pub fn tensor(&self) -> Tensor<2> {
         self.values.clone().reshape(self.shape)
     }
@@ -61,7 +61,7 @@ pub struct GraphOutput {
 }
 
 impl GraphOutput {
-    /// Finds their buffers, which is the slow part of a read.
+    /// A graph output of these tensors. It finds their buffers now, which is the slow part of a read.
     pub fn new(floats: Vec<Tensor<2>>, ints: Vec<Tensor<2, Int>>) -> Self {
         Self {
             #[cfg(feature = "gpu")]
@@ -71,7 +71,7 @@ impl GraphOutput {
         }
     }
 
-    /// The floats and then the integers, with one wait for the device.
+    /// Reads the float tensors and then the integers, with one wait for the device.
     pub fn read(&self) -> Result<Vec<TensorData>> {
         let mut devices = self.floats.iter().map(Tensor::device).chain(self.ints.iter().map(Tensor::device));
         let Some(device) = devices.next() else { return Ok(Vec::new()) };

@@ -12,12 +12,12 @@ use crate::{Op, Ops, Result};
 pub struct Ids(Tensor<1, Int>);
 
 impl Ids {
-    /// Uploads `values`.
+    /// Uploads `values` to `device`.
     pub fn new(values: &[i32], device: &Device) -> Self {
         Self(Tensor::from_data(values, (device, DType::I32)))
     }
 
-    /// The values. On a GPU, this tensor also sees every later [`overwrite`](Self::overwrite).
+    /// The ids as an I32 tensor. On a GPU, this tensor also sees every later [`overwrite`](Self::overwrite).
     pub fn tensor(&self) -> Tensor<1, Int> {
         self.0.clone()
     }

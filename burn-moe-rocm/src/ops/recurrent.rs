@@ -1,5 +1,5 @@
-//! The ops of a Gated DeltaNet layer. A sequence's state starts afresh at position 0. At any other
-//! position it must hold exactly the tokens before, since it cannot be cut back as a cache of keys can.
+//! The ops of a Gated DeltaNet layer. A sequence's state starts afresh at position 0. At any other position it must
+//! hold exactly the tokens before, since it cannot be cut back as a KV cache can.
 
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Tensor};

@@ -17,12 +17,12 @@ pub struct SparseBlock<'a> {
 }
 
 impl<'a> SparseBlock<'a> {
-    /// `scorer` is `[experts, in]`, and gives the logits that `router` chooses by.
+    /// A block with no shared expert. `scorer` is `[experts, in]`, and gives the logits that `router` chooses by.
     pub fn new(scorer: &'a Weight, router: Router, experts: &'a Experts) -> Self {
         Self { scorer, router, experts, shared: None }
     }
 
-    /// With a dense block that every token goes to, and its gate of one output if it has one.
+    /// Adds a shared expert: a dense block that every token goes to, and its gate of one output if it has one.
     #[must_use]
     pub fn with_shared(self, expert: &'a Experts, gate: Option<&'a Weight>) -> Self {
         Self { shared: Some((expert, gate)), ..self }

@@ -53,7 +53,7 @@ struct Text {
 }
 
 impl Text {
-    /// Its options, and the most tokens that a window of `ids` can have.
+    /// The measurement's options, and the most tokens that a window of `ids` can have.
     fn options(&self, ids: &[u32], output: &Output, model: &ModelOptions) -> (EvalOptions, usize) {
         let mut options = output.options(model);
         (options.window, options.stride) = (self.window, self.stride);

@@ -11,7 +11,8 @@ use burn_moe_rocm::{
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
-/// More calls than a device without graphs makes while a case is timed.
+/// The steps in the sampling case's table of draws: more calls than a device without graphs makes while a case is
+/// timed.
 const SAMPLING_STEPS: usize = 1024;
 
 pub type Call = Box<dyn FnMut(Ops) -> Result<Tensor<2>>>;
@@ -66,7 +67,7 @@ pub struct Inputs {
     dtype: DType,
     large: bool,
     rng: Xoshiro256PlusPlus,
-    /// The size of what a call must read.
+    /// The bytes that a call must read, from which its bandwidth is computed.
     pub bytes: usize,
 }
 
@@ -101,7 +102,7 @@ impl Inputs {
         self.floats(shape, 1.0, self.dtype)
     }
 
-    /// Kept as F16 when values are checked, so that the rounding in registers is checked too.
+    /// Random weights. They are F16 when values are checked, so that the rounding in registers is checked too.
     fn weights<const D: usize>(&mut self, shape: [usize; D]) -> Param<Tensor<D>> {
         Param::from_tensor(self.floats(shape, 3.0 / (shape[D - 1] as f64).sqrt(), self.size(DType::F16, self.dtype)))
     }
@@ -115,7 +116,8 @@ impl Inputs {
         Cache::of_type(dims, held_as, &self.device)
     }
 
-    /// A short prompt when values are checked, and these positions of every slot when timing; and their number.
+    /// The number of tokens and their places: a short prefill when values are checked, and `positions` of every slot
+    /// when timing.
     fn places(&self, slots: usize, positions: Range<usize>) -> (usize, Places) {
         let (slots, positions) = self.size((1..2, 0..20), (0..slots, positions));
         let places: Vec<_> =
@@ -123,7 +125,7 @@ impl Inputs {
         (places.len(), Places::new(&places, &self.device).expect("each slot's tokens are in order"))
     }
 
-    /// `0..count`, over and over.
+    /// I32 ids that cycle through `0..count`.
     fn ids<const D: usize>(&self, shape: [usize; D], count: usize) -> Tensor<D, Int> {
         let ids = (0..count as i32).cycle().take(shape.iter().product()).collect();
         Tensor::from_data(TensorData::new(ids, shape), (&self.device, DType::I32))
@@ -149,7 +151,8 @@ fn experts(inputs: &mut Inputs, routes_per_expert: usize) -> Call {
     Box::new(move |ops| ops.experts(x.clone(), &layer, &routes))
 }
 
-/// Between them, these three have codes of two parts, a table, and both kinds of scale.
+/// An MLP in Q4_K, IQ4_XS and Q6_K. Between them, these three have codes of two parts, a table, and both kinds of
+/// scale.
 fn packed(inputs: &mut Inputs, tokens: usize) -> Call {
     let [width, hidden] = inputs.size([256, 256], [32_768, 4096]);
     let mut weight = |encoding: Encoding, [size, factors]: [usize; 2], shape: [usize; 3]| {
@@ -193,7 +196,7 @@ fn argmax(inputs: &mut Inputs) -> Call {
     Box::new(move |ops| Ok(ops.argmax(logits.clone())?.float().unsqueeze()))
 }
 
-/// As Qwen3.5's model card recommends.
+/// Sampling with the settings that Qwen3.5's model card recommends.
 fn sampling(inputs: &mut Inputs) -> Call {
     let [rows, vocabulary] = inputs.size([3, 1000], [256, 131_072]);
     let logits = inputs.activations([rows, vocabulary]);

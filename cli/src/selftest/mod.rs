@@ -93,7 +93,7 @@ fn native(case: &Case) -> Ops {
     case.schedule.into_iter().fold(Ops::new(Policy::Native), Ops::with_schedule)
 }
 
-/// The length of the difference over the length of the definition's result.
+/// The L2 norm of the native result's difference from the definition's, over the norm of the definition's.
 fn relative_error(case: &Case, device: &Device, dtype: DType) -> Result<f64> {
     let result = |ops, device| -> Result<Vec<f64>> {
         let mut call = (case.prepare)(&mut Inputs::small(device, dtype));

@@ -6,11 +6,11 @@ use burn_moe_rocm::{Ops, Places, Weight};
 
 use crate::config::Latent;
 
-/// Multi-head latent attention, in its absorbed form.
+/// Multi-head latent attention (MLA), in its absorbed form.
 ///
-/// A head's keys and values are `K·c` and `V·c` for one latent `c` that all heads share. They are never
-/// formed: the query is taken into the latent space by `Kᵀ`, and the weighted sum of latents is taken out of
-/// it by `V`. So the cache holds only `c` and one small rotated key for each token.
+/// A head's keys and values are `K·c` and `V·c` for one latent `c` that all heads share. They are never formed: the
+/// query is taken into the latent space by `Kᵀ`, and the weighted sum of latents is taken out of it by `V`. So the KV
+/// cache holds only `c` and one small RoPE key for each token.
 #[derive(Module, Debug)]
 pub struct LatentAttention {
     /// The first half of the query's projection, where it is compressed.

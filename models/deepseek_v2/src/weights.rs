@@ -11,7 +11,7 @@ use crate::config::{Blocks, Config, Latent};
 use crate::gguf;
 use crate::model::{DeepSeekV2, Layer};
 
-/// The norms inside attention do not follow `rms_norm_eps`.
+/// The epsilon of the norms inside attention, which do not follow `rms_norm_eps`.
 const LATENT_EPSILON: f32 = 1e-6;
 
 impl Architecture for DeepSeekV2 {

@@ -30,7 +30,8 @@ pub(crate) struct Layer {
     pub block_sparse_moe: Moe,
 }
 
-/// In F32, since Burn would round the factor itself to a half-precision tensor's dtype.
+/// `x · factor`, in F32 if `x` is narrower, since Burn would round the factor itself to a half-precision tensor's
+/// dtype.
 fn scaled(x: Tensor<2>, factor: f32) -> Tensor<2> {
     match x.dtype() {
         dtype @ (DType::BF16 | DType::F16) => (x.cast(DType::F32) * factor).cast(dtype),

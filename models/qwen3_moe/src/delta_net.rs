@@ -13,9 +13,9 @@ pub struct DeltaNet {
     pub in_proj_z: Linear,
     pub in_proj_a: Linear,
     pub in_proj_b: Linear,
-    /// `[taps, channels]`, flat.
+    /// The causal convolution's weights: F32 `[taps, channels]`, flattened.
     pub conv: Param<Tensor<1>>,
-    /// `−exp(A_log)`.
+    /// Each value head's decay rate, `−exp(A_log)`, as F32.
     pub rate: Param<Tensor<1>>,
     pub dt_bias: Param<Tensor<1>>,
     pub norm: RmsNorm,
@@ -28,7 +28,7 @@ pub struct DeltaNet {
 }
 
 impl DeltaNet {
-    /// The convolution's last inputs, and the memory.
+    /// The layer's two caches: the convolution's last inputs, and the delta rule's recurrent state.
     pub fn caches(&self) -> Vec<CacheSpec> {
         let sizes = &self.config;
         vec![

@@ -22,10 +22,10 @@ pub struct Qwen3 {
 }
 
 impl Qwen3 {
-    /// The values of `model_type` that it loads.
+    /// The values of `model_type` that [`Qwen3`] loads.
     pub const MODEL_TYPES: &[&str] =
         &["qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"];
-    /// The values of a GGUF file's `general.architecture` that it loads.
+    /// The values of a GGUF file's `general.architecture` that [`Qwen3`] loads.
     pub const GGUF_ARCHITECTURES: &[&str] = &["qwen3", "qwen3moe", "qwen35", "qwen35moe"];
 }
 
@@ -41,7 +41,8 @@ pub(crate) struct Layer {
 pub(crate) enum Mixer {
     Attention(Attention),
     DeltaNet(DeltaNet),
-    /// With its heads in a GGUF file's order. The variant is in a record's paths, so neither loads as the other.
+    /// Gated DeltaNet with its heads in a GGUF file's order. The variant is in a record's paths, so neither loads as
+    /// the other.
     CycledDeltaNet(DeltaNet),
 }
 
@@ -60,7 +61,7 @@ impl LanguageModel for Qwen3 {
             Mixer::DeltaNet(delta_net) | Mixer::CycledDeltaNet(delta_net) => delta_net.caches(),
         };
         let layers = self.layers.iter().map(|layer| (layer.input_layernorm.device(), caches(layer)));
-        // Qwen3.5 deals its frequencies out among three position axes, which for text are all equal.
+        // Qwen3.5 deals its RoPE frequencies out among three position axes, which for text are all equal.
         StateLayout::new(layers, self.config.attention.frequencies())
     }
 

@@ -32,7 +32,7 @@ impl Architecture for Qwen3 {
 }
 
 fn norm(loader: &mut Loader, name: &str, width: usize, config: &Config) -> Result<RmsNorm> {
-    // A GGUF file has added the 1 already.
+    // Qwen3.5 stores its gains as their difference from 1, but a GGUF file has added the 1 already.
     let load =
         if config.delta_net.is_some() && loader.gguf().is_none() { RmsNorm::load_zero_centred } else { RmsNorm::load };
     load(loader, name, width, config.decoder.rms_norm_eps)

@@ -1,4 +1,4 @@
-//! Attention, with the cache read a page at a time as a matrix of keys and one of values for each key head.
+//! Attention, with the KV cache read a page at a time as a matrix of keys and one of values for each key head.
 
 mod past;
 mod tiled;
@@ -14,12 +14,12 @@ use crate::extension::{Attend, Run};
 use crate::q8_0;
 use past::Past;
 
-/// A sequence with fewer tokens in the pass would leave most of a tile's lanes empty.
+/// The fewest tokens of a sequence in a pass that take the tiled kernel. Fewer would leave most of its lanes empty.
 const TILED_FROM: usize = 8;
-/// The most positions that a lone token multiplies at once. Dequantised, they stay in the processor's cache.
+/// The most positions that [`attend_one_token`] multiplies at once. Dequantised, they stay in the processor's cache.
 const DECODE_POSITIONS: usize = 256;
 
-/// One head of one token.
+/// One query head of one token, and the row of the result that it fills.
 struct Query<'a> {
     x: &'a [f32],
     position: usize,
@@ -67,7 +67,7 @@ impl<'a> Pass<'a> {
         store(self.attend(&join(&q), cache, [1, 0, width]), q[0].shape(), q[0].dtype())
     }
 
-    /// Rotates and rounds `[tokens, heads, width]`, where `elements` says which two make up a pair.
+    /// Applies RoPE to `[tokens, heads, width]` and rounds it. `elements` gives the two columns of each pair.
     fn rotate(&self, x: &FlexTensor, elements: impl Fn(usize) -> (usize, usize) + Sync) -> Vec<f32> {
         let ([_, heads, width], pairs, mut out) = (x.shape().dims(), self.call.pairs, floats(x).into_owned());
         out.par_chunks_mut(heads * width).zip(&self.places).with_min_len(32).for_each(|(token, place)| {
@@ -94,6 +94,7 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// Causal attention of `q`, `[tokens, heads, width]`, over the KV cache. Returns `[tokens, heads, value_width]`.
     /// The values of key head `h` are the first `value_width` columns of the cache's head `to_values + h`.
     fn attend(&self, q: &[f32], cache: &FlexTensor, [key_heads, to_values, value_width]: [usize; 3]) -> Vec<f32> {
         let layout = self.call.cache;
@@ -127,7 +128,7 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// Some heads of one token, which share each load of their keys and values.
+/// Decode attention for some query heads of one token, which share each load of their keys and values.
 fn attend_one_token(queries: &mut [Query], keys: Past, values: Past, scale: f32) {
     let mut scores = vec![0.0; queries.len() * keys.length];
     let mut dequantised = Vec::new();

@@ -1,4 +1,4 @@
-//! A sequence's keys or values in the pages of a cache.
+//! A sequence's keys or values in the pages of a KV cache.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::q8_0;
 /// The first `depth` columns of the first `length` positions of one head.
 #[derive(Clone, Copy)]
 pub struct Past<'a> {
-    /// The cache's tensor, and its dtype.
+    /// The bytes of the KV cache's tensor, and its dtype.
     pub bytes: &'a [u8],
     pub dtype: DType,
     pub layout: CacheLayout,

@@ -1,4 +1,4 @@
-//! Attention for a prompt: several tokens' queries share each load of a key or a value, under a running softmax.
+//! Flash attention for prefill: several tokens' queries share each load of a key or a value, under an online softmax.
 //!
 //! Each lane is one query, so nothing is ever summed across lanes.
 
@@ -15,14 +15,16 @@ use crate::cpu::simd::exp;
 pub const QUERIES: usize = 64;
 /// The positions whose scores are held at once.
 const POSITIONS: usize = 96;
-/// `ROWS × VECTORS` sums and their operands take 15 of AVX2's 16 registers. With all 16, the compiler spills one.
+/// The rows of a register tile. `ROWS × VECTORS` sums and their operands take 15 of AVX2's 16 registers. With all 16,
+/// the compiler spills one.
 const ROWS: usize = 6;
 const VECTORS: usize = 2;
 
 /// One number for each query of a panel.
 type Lanes<S> = [<S as Simd>::f32s; VECTORS];
 
-/// `queries` are in the order of their positions. The keys and values have each position up to the last query's.
+/// Writes each query's attention result to its `out`. `queries` are in the order of their positions. The keys and
+/// values have each position up to the last query's.
 pub fn attend(queries: &mut [Query], keys: Past, values: Past, scale: f32) {
     pulp::Arch::new().dispatch(Task { queries, keys, values, scale });
 }
@@ -63,7 +65,7 @@ impl WithSimd for Task<'_, '_> {
     }
 }
 
-/// As many queries as [`Lanes`] holds, with their running softmax.
+/// As many queries as [`Lanes`] holds, with their online softmax.
 struct Panel<'a, 'b, S: Simd> {
     queries: &'a mut [Query<'b>],
     /// The queries' elements.
@@ -190,14 +192,14 @@ mod tests {
     use super::*;
     use crate::extension::CacheLayout;
 
-    /// Emulated vectors, since a processor picks only one width.
+    /// The vectors are emulated, since a processor picks only one width.
     #[test]
     fn the_vector_widths_of_neon_and_avx512_match_plain_loops() {
         check(pulp::Scalar128b);
         check(pulp::Scalar512b);
     }
 
-    /// Three heads of each token, at positions on both sides of a tile's end.
+    /// Compares the kernel with F64 loops, for three heads of each token at positions on both sides of a tile's end.
     fn check(simd: impl Simd) {
         const WIDTH: usize = 11;
         let (first, count, mut rng) = (POSITIONS - 7, QUERIES - 5, StdRng::seed_from_u64(1));

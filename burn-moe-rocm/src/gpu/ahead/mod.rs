@@ -28,13 +28,13 @@ fn dry_runs() -> MutexGuard<'static, DryRuns> {
     ALL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What takes the launches for `device`, if the current stream is in a dry run.
+/// The client that takes the launches for `device`, if the current stream is in a dry run.
 pub fn stand_in(device: &CubeDevice) -> Option<Client> {
     let all = dry_runs();
     all.running.contains(&(StreamId::current(), device.to_id())).then(|| all.stand_ins.get(&device.to_id())?.clone())?
 }
 
-/// See [`compile_ahead`](crate::compile_ahead).
+/// Runs `work` with its kernels compiled but not launched. See [`compile_ahead`](crate::compile_ahead).
 pub fn dry_run(devices: &[Device], work: impl FnOnce()) {
     let Some(stand_ins) = devices.iter().map(start).collect::<Option<Vec<_>>>() else { return };
     let dry_run = DryRun::begin(devices);
@@ -69,7 +69,8 @@ fn start(device: &Device) -> Option<Client> {
     })
 }
 
-/// Fusion launches ops some time after they are called, so both ends wait for it.
+/// A guard that keeps a stream in a dry run until it is dropped. Fusion launches ops some time after they are called,
+/// so both ends wait for it.
 struct DryRun<'a> {
     devices: &'a [Device],
     stream: StreamId,
@@ -87,7 +88,7 @@ impl<'a> DryRun<'a> {
         self.devices.iter().filter_map(cube_device).map(|device| (self.stream, device.to_id())).collect()
     }
 
-    /// A failure shows at the next read.
+    /// Waits for every device. A failure shows at the next read.
     fn wait(&self) {
         self.devices.iter().for_each(|device| drop(device.sync()));
     }

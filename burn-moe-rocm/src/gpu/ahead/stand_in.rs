@@ -23,7 +23,7 @@ use cubecl_runtime::runtime::Runtime;
 use cubecl_runtime::storage::{ComputeStorage, ManagedResource};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-/// A compiler takes over 100 MB, and a pass has about this many large kernels.
+/// The most threads that compile at once. A compiler takes over 100 MB, and a pass has about this many large kernels.
 const MOST_THREADS: usize = 16;
 
 thread_local! {
@@ -49,7 +49,7 @@ pub fn start<R: Runtime>(real: &Client) -> Option<Client> {
         pending: Vec::new(),
         real: PhantomData,
     };
-    // Under another id, it has a thread of its own.
+    // Under another device id, the stand-in has a thread of its own.
     Client::try_init(DeviceId { type_id: !device.type_id, ..device }, server).ok()
 }
 
@@ -58,7 +58,7 @@ struct StandIn<S> {
     utilities: Arc<ServerUtilities>,
     pool: ThreadPool,
     known: HashSet<KernelId>,
-    /// Each hangs up when its kernel is done.
+    /// A channel for each kernel that was sent to the pool, which hangs up when that kernel is compiled.
     pending: Vec<mpsc::Receiver<()>>,
     real: PhantomData<fn() -> S>,
 }

@@ -1,4 +1,4 @@
-//! The sum over the cache, with a running softmax and no score matrix.
+//! Flash attention over the KV cache: the choice of a kernel, each with no score matrix.
 //!
 //! With few tokens, several workgroups split the positions between them, and a second kernel merges their results.
 
@@ -18,16 +18,16 @@ use crate::gpu::sums::team_max;
 const SPLIT_POSITIONS: usize = 128;
 const MAX_SPLITS: usize = 128;
 
-/// Where the cache holds the values.
+/// Where the KV cache holds the values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Values {
-    /// In the second half of its heads.
+    /// In the second half of the cache's heads, as in grouped-query attention.
     Apart,
-    /// As this many leading elements of each key.
+    /// As this many leading elements of each key, as in latent attention.
     InKeys(usize),
 }
 
-/// The sizes that a kernel is compiled for.
+/// The head counts and widths that an attention kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Heads {
     pub queries: usize,
@@ -54,7 +54,8 @@ pub struct Parts {
     pub stats: Option<CubeTensor>,
 }
 
-/// `q` is contiguous and already rotated.
+/// Attends with `q`, `[tokens, heads, width]`, which is contiguous and has had RoPE. Returns
+/// `[tokens, heads, value_width]` in the dtype of `q`.
 pub fn launch(q: CubeTensor, past: &Past, values: Values) -> CubeTensor {
     let [tokens, queries, width] = q.shape().dims();
     let CacheLayout { heads: cached, context, .. } = past.call.cache;
@@ -66,7 +67,8 @@ pub fn launch(q: CubeTensor, past: &Past, values: Values) -> CubeTensor {
     };
     let heads = Heads { queries, cached, keys, key_chunks: width / CHUNK, value_chunks: value_width / CHUNK, held };
     let out = empty(&q, [tokens, queries, value_width], q.dtype);
-    // From the cache's size, not the sequences' lengths, so that a captured launch suits every step.
+    // The number of splits comes from the cache's size, not the sequences' lengths, so that a captured launch suits
+    // every step.
     let parts = |workgroups: usize| {
         let splits = (2 * hardware.multiprocessors / workgroups).min(context / SPLIT_POSITIONS).clamp(1, MAX_SPLITS);
         let scratch = |width| (splits > 1).then(|| empty(&q, [tokens, queries, splits, width], DType::F32));
@@ -109,7 +111,8 @@ pub fn normalizer(total: f32) -> f32 {
     select(total == 0.0, 0.0f32, 1.0 / total)
 }
 
-/// A workgroup for each head. Its threads form teams that span a value, and each team takes some of the splits.
+/// Merges the splits' results, each weighted by its share of the softmax. There is a workgroup for each head. Its
+/// threads form teams that span a value, and each team takes some of the splits.
 #[cube(launch_unchecked)]
 fn merge<F: Float>(
     parts: &[Chunk<f32>],

@@ -31,14 +31,14 @@ pub struct Plan {
 impl Plan {
     pub fn new(heads: Heads, hardware: &Hardware) -> Self {
         let team = heads.value_chunks.next_power_of_two().min(hardware.plane);
-        // Both cost registers for every chunk that a lane holds.
+        // Query heads served together and positions in a batch both cost registers for every chunk that a lane holds.
         let most = if heads.key_chunks > team { 2 } else { 4 };
         let together = (1..=most).rfind(|&count| heads.sharing().is_multiple_of(count)).unwrap_or(1);
         Self { heads, team, together, batch: most, plane: hardware.plane }
     }
 }
 
-/// `parts` takes the number of workgroups for each split.
+/// Launches flash attention on plain lanes. `parts` allocates the outputs, given the workgroups in one split.
 pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> Parts) -> Parts {
     let tokens = past.call.pass.tokens;
     let work = tokens * plan.heads.queries / plan.together;
@@ -91,7 +91,7 @@ fn flash_attention_lanes<F: Float, O: Float, C: Float, N: Size>(
     #[comptime] plan: Plan,
     #[define(F, O, C)] _dtypes: [ElemType; 3],
 ) {
-    // Tokens vary fastest, so the planes of a prompt's workgroup share their keys in the cache.
+    // Tokens vary fastest, so the planes of a prefill workgroup share their keys in the cache.
     let work = CUBE_POS * PLANES + UNIT_POS_Y as usize;
     let (token, split) = (work % tokens, work / tokens % splits);
     let first_head = work / tokens / splits * plan.together;
@@ -184,7 +184,8 @@ fn flash_attention_lanes<F: Float, O: Float, C: Float, N: Size>(
     }
 }
 
-/// Takes a batch of keys and values into a head's running sums. Only the plane's first `left` positions are real.
+/// One step of the online softmax: takes a batch of keys and values into a head's running sums. Only the plane's first
+/// `left` positions are real.
 #[cube]
 fn absorb<F: Float>(
     head: &mut Head,

@@ -1,4 +1,5 @@
-//! Joins the latent and the rotated part of each query, and of the key as it goes into the cache.
+//! RoPE for latent attention. Joins the latent and the rotated part of each query, and of the key as it goes into the
+//! KV cache.
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
@@ -10,7 +11,7 @@ use crate::gpu::places::{Pages, Pool, pool, visible};
 
 type Pair<F> = Vector<F, Const<2>>;
 
-/// Returns the joined queries.
+/// Writes the joined key to the KV cache, and returns the joined queries, `[tokens, heads, latent + rotated]`.
 pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], past: &Past) -> CubeTensor {
     let [tokens, heads, latent] = q.shape().dims();
     let width = past.call.cache.width;

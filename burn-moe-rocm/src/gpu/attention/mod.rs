@@ -1,4 +1,4 @@
-//! Attention in two steps: rotation with the cache write, then the sum over the cache.
+//! Attention in two steps: RoPE with the write to the KV cache, then flash attention over the cache.
 
 mod attend;
 mod flash_cooperative;
@@ -18,7 +18,7 @@ use crate::gpu::launch::empty;
 use attend::Values;
 use rows::Held;
 
-/// A cache, and what every kernel needs to find its way there.
+/// A KV cache, with what every attention kernel needs beside it: the table of places, the RoPE table and the settings.
 pub struct Past {
     pub cache: CubeTensor,
     pub places: CubeTensor,
@@ -39,13 +39,13 @@ impl Past {
         rows::store(&rows, self, held);
     }
 
-    /// Returns the result and the cache.
+    /// Grouped-query attention. Returns the result and the KV cache.
     pub fn grouped(self, qkv: [CubeTensor; 3], norms: HeadNorms<CubeBackend>) -> (CubeTensor, CubeTensor) {
         let q = rotary::launch(qkv.map(into_contiguous), norms, &self);
         (attend::launch(q, &self, Values::Apart), self.cache)
     }
 
-    /// Returns the result and the cache.
+    /// Latent attention. Returns the result and the KV cache.
     pub fn latent(self, q: [CubeTensor; 2], key: [CubeTensor; 2]) -> (CubeTensor, CubeTensor) {
         let values = Values::InKeys(q[0].shape()[2]);
         let q = latent::launch(q.map(into_contiguous), key.map(into_contiguous), &self);

@@ -1,4 +1,4 @@
-//! Normalises and rotates queries and keys, and writes keys and values to the cache.
+//! Applies any RMS norm and then RoPE to query and key heads, and writes keys and values to the KV cache.
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::CubeBackend;
@@ -13,7 +13,7 @@ use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::gpu::rounding::widen;
 use crate::gpu::sums::element_sum;
 
-/// `width` and `pairs` count vectors.
+/// The numbers of query and key heads, and a head's width and RoPE pairs. `width` and `pairs` count vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Heads {
     queries: usize,
@@ -22,7 +22,7 @@ struct Heads {
     pairs: usize,
 }
 
-/// Returns the rotated queries.
+/// Writes keys and values to the KV cache, and returns the queries after RoPE, `[tokens, heads, width]`.
 pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &Past) -> CubeTensor {
     let [tokens, queries, width] = q.shape().dims();
     let vector = vector_width(past.call.pairs);

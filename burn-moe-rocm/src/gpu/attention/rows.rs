@@ -36,7 +36,7 @@ impl Held {
         if self == Self::Q8_0 { 2 } else { CHUNK }
     }
 
-    /// Such vectors in a row of this many chunks.
+    /// The number of [`vector`](Self::vector)s in a cache row of this many chunks.
     fn row_vectors(self, chunks: usize) -> usize {
         if self == Self::Q8_0 { chunks + chunks.div_ceil(GROUP_CHUNKS) } else { chunks }
     }
@@ -47,7 +47,7 @@ impl Held {
     }
 }
 
-/// One of the `chunks` chunks of a row of the cache, in the activations' dtype.
+/// Loads one of the `chunks` chunks of a row of the KV cache as `F`, dequantising it if the cache is Q8_0.
 #[cube]
 pub fn load<F: Float, C: Float, N: Size>(
     cache: &[Vector<C, N>],
@@ -80,7 +80,8 @@ pub fn load<F: Float, C: Float, N: Size>(
     }
 }
 
-/// Writes `rows`, `[tokens, cache heads, width]`, to their tokens' places in the cache.
+/// Writes `rows`, `[tokens, cache heads, width]`, to their tokens' places in the KV cache, cast or quantised as `held`
+/// says.
 pub fn store(rows: &CubeTensor, past: &Past, held: Held) {
     let layout = past.call.cache;
     let chunks = layout.width / CHUNK;

@@ -43,9 +43,9 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// `config` is a `config.json` that transformers loads. `aliases` say where a GGUF file keeps the tensors that the
-    /// shared layers do not name; the first for each is written. `fused_experts` are the hub's names within a layer
-    /// for its two stacks of experts, unless it stores them apart.
+    /// A model's mapping. `config` is a `config.json` that transformers loads. `aliases` say where a GGUF file keeps
+    /// the tensors that the shared layers do not name; the first for each is written. `fused_experts` are the hub's
+    /// names within a layer for its two stacks of experts, unless it stores them apart.
     pub fn new(config: Value, aliases: Vec<Alias>, fused_experts: Option<[&'static str; 2]>) -> Self {
         Self { config, aliases, fused_experts }
     }
@@ -53,7 +53,8 @@ impl Mapping {
 
 /// An architecture that can be written in either format.
 pub trait Convertible: Architecture {
-    /// From a [`Checkpoint::config`] of either format, and the loader that has built the model from it.
+    /// The model's [`Mapping`], from a [`Checkpoint::config`] of either format, and the loader that has built the model
+    /// from it.
     fn mapping(config: &Value, loader: &mut Loader) -> Result<Mapping>;
 
     /// A [`Mapping`]'s config as GGUF metadata. A setting that would be lost is refused by name.
@@ -76,7 +77,7 @@ pub struct Contents {
     pub metadata: Vec<(String, Setting)>,
     /// The tensors under the format's names, layer by layer.
     pub tensors: Vec<(String, Values)>,
-    /// What the user should know.
+    /// Warnings for the user, such as that some tensors are left out.
     pub notes: Vec<String>,
     /// The settings in `metadata` that llama.cpp would ignore without complaint.
     pub misread: Vec<String>,

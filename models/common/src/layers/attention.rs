@@ -6,7 +6,7 @@ use super::{Linear, RmsNorm};
 use crate::config::AttentionConfig;
 use crate::{CacheSpec, Loader, Result, State};
 
-/// Causal grouped-query attention with rotary positions.
+/// Causal grouped-query attention with rotary position embedding (RoPE).
 #[derive(Module, Debug)]
 pub struct Attention {
     q_proj: Linear,
@@ -15,7 +15,7 @@ pub struct Attention {
     o_proj: Linear,
     q_norm: Option<RmsNorm>,
     k_norm: Option<RmsNorm>,
-    /// Whether those norms span all heads, and not each one.
+    /// Whether `q_norm` and `k_norm` span all heads, and not each one.
     #[module(skip)]
     norms_span_heads: bool,
     layer: usize,
@@ -28,8 +28,8 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// From `{name}.q_proj` and its siblings, for the cache of `layer`. With `has_gate`, each head of
-    /// `q_proj` is a query and then a gate, whose sigmoid multiplies that head's result.
+    /// Loads `{name}.q_proj` and its siblings, for the KV cache of `layer`. With `has_gate`, each head of `q_proj` is a
+    /// query and then a gate, whose sigmoid multiplies that head's result.
     pub fn load(
         loader: &mut Loader,
         name: &str,
@@ -70,24 +70,25 @@ impl Attention {
         Self { scale, ..self }
     }
 
-    /// Normalises each query and key head before it is rotated. Both take the epsilon of `q_norm`.
+    /// Normalises each query and key head before RoPE. Both take the epsilon of `q_norm`.
     #[must_use]
     pub fn with_head_norms(self, q_norm: RmsNorm, k_norm: RmsNorm) -> Self {
         Self { q_norm: Some(q_norm), k_norm: Some(k_norm), norms_span_heads: false, ..self }
     }
 
-    /// Normalises each token's queries, and its keys, over all heads together before they are rotated, as OLMoE does.
+    /// Normalises each token's queries, and its keys, over all heads together before RoPE, as OLMoE does.
     #[must_use]
     pub fn with_projection_norms(self, q_norm: RmsNorm, k_norm: RmsNorm) -> Self {
         Self { norms_span_heads: true, ..self.with_head_norms(q_norm, k_norm) }
     }
 
-    /// The KV cache that it needs.
+    /// The layer's KV cache: `[2 · kv_heads, head_dim]` for each token.
     pub fn caches(&self) -> Vec<CacheSpec> {
         vec![CacheSpec::PerToken([2 * self.kv_heads, self.head_dim])]
     }
 
-    /// Writes the tokens to their places in the cache, and attends.
+    /// Writes the keys and values of `x`, `[tokens, hidden_size]`, to the KV cache, and attends. The result has the
+    /// shape of `x`.
     pub fn forward(&self, x: Tensor<2>, places: &Places, state: &mut State) -> Result<Tensor<2>> {
         let heads = |x: Tensor<2>| {
             let [tokens, width] = x.dims();

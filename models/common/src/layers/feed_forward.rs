@@ -6,7 +6,7 @@ use super::{Branch, Linear};
 use crate::stage::{Block, sparse_block};
 use crate::{Loader, Result, Role, State};
 
-/// A dense block: `down(silu(gate(x)) · up(x))`.
+/// A dense SwiGLU block: `down(silu(gate(x)) · up(x))`.
 #[derive(Module, Debug)]
 pub struct Mlp {
     weights: Experts,
@@ -15,14 +15,14 @@ pub struct Mlp {
 }
 
 impl Mlp {
-    /// From `{name}.gate_proj` and its siblings.
+    /// Loads `{name}.gate_proj`, `{name}.up_proj` and `{name}.down_proj`.
     pub fn load(loader: &mut Loader, name: &str, hidden: usize, width: usize) -> Result<Self> {
         let mut matrix = |which, shape| loader.matrix(&format!("{name}.{which}.weight"), shape, Role::Dense);
         let (gate, up) = (matrix("gate_proj", [width, hidden])?, matrix("up_proj", [width, hidden])?);
         Ok(Self { weights: Experts::new(gate, up, matrix("down_proj", [hidden, width])?), ops: loader.ops() })
     }
 
-    /// Runs the block on each token.
+    /// Runs the block on each token of `[tokens, hidden]`.
     pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
         Ok(self.ops.mlp(x, &self.weights)?)
     }
@@ -91,8 +91,8 @@ pub struct Moe {
 }
 
 impl Moe {
-    /// From the router's `{gate}.weight`, of shape `[experts, hidden]`, and what `experts` loads. The plan may
-    /// leave that on the CPU.
+    /// Loads the router's `{gate}.weight`, of shape `[experts, hidden]`, and the routed experts through `experts`. The
+    /// plan may leave those on the CPU.
     pub fn load(
         loader: &mut Loader,
         gate: &str,
@@ -131,14 +131,14 @@ impl Moe {
 #[expect(clippy::large_enum_variant, reason = "Burn has no module for a box, and a model has few layers")]
 #[non_exhaustive]
 pub enum FeedForward {
-    /// One block for all tokens.
+    /// One MLP for all tokens.
     Dense(Mlp),
-    /// Experts.
+    /// A mixture of experts.
     Sparse(Moe),
 }
 
 impl FeedForward {
-    /// Runs whichever it is.
+    /// Runs the dense or the sparse block on `[tokens, hidden]`.
     pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Branch> {
         match self {
             Self::Dense(mlp) => mlp.forward(x).map(Branch::from),

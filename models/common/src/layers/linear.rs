@@ -13,7 +13,7 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// From `{name}.weight`, of shape `[out, in]`.
+    /// Loads `{name}.weight`, of shape `[out, in]`.
     pub fn load(loader: &mut Loader, name: &str, shape: [usize; 2]) -> Result<Self> {
         Ok(Self { weight: loader.matrix(&format!("{name}.weight"), shape, Role::Dense)?, ops: loader.ops() })
     }
@@ -28,7 +28,7 @@ impl Linear {
         Ok(ops.linears(x, layers.map(Self::weight))?)
     }
 
-    /// `x·Wᵀ`.
+    /// `x·Wᵀ`, from `[tokens, in]` to `[tokens, out]`.
     pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
         Ok(self.ops.linear(x, &self.weight)?)
     }

@@ -4,7 +4,7 @@ use burn_moe_rocm::Ops;
 
 use crate::{Loader, Result};
 
-/// `x / sqrt(mean(x²) + epsilon) · weight`.
+/// RMS norm: `x / sqrt(mean(x²) + epsilon) · weight`.
 #[derive(Module, Debug)]
 pub struct RmsNorm {
     weight: Param<Tensor<1>>,
@@ -14,12 +14,12 @@ pub struct RmsNorm {
 }
 
 impl RmsNorm {
-    /// From `{name}.weight`.
+    /// Loads `{name}.weight`, of shape `[width]`, as F32.
     pub fn load(loader: &mut Loader, name: &str, width: usize, epsilon: f32) -> Result<Self> {
         Ok(Self { weight: loader.small(&format!("{name}.weight"), &[width], |_| ())?, epsilon, ops: loader.ops() })
     }
 
-    /// From a `{name}.weight` that is stored as its difference from 1.
+    /// Loads a `{name}.weight` that is stored as its difference from 1.
     pub fn load_zero_centred(loader: &mut Loader, name: &str, width: usize, epsilon: f32) -> Result<Self> {
         let weight = loader
             .small(&format!("{name}.weight"), &[width], |gains| gains.iter_mut().for_each(|gain| *gain += 1.0))?;
@@ -39,12 +39,12 @@ impl RmsNorm {
         Ok(self.ops.gated_rms_norm(x, gate, gain, self.epsilon)?.reshape(shape))
     }
 
-    /// Its gain and another's, and its epsilon.
+    /// The gains of this norm and of `other`, and this norm's epsilon, as `Ops::normed_attention` takes them.
     pub(super) fn paired(&self, other: &Self) -> ([Tensor<1>; 2], f32) {
         ([self.weight.val(), other.weight.val()], self.epsilon)
     }
 
-    /// The device of its gain, which is that of its layer.
+    /// The device of the norm's gain, which is that of its layer.
     pub fn device(&self) -> Device {
         self.weight.lazy_device()
     }

@@ -19,7 +19,7 @@ impl Residual {
         Self { stream: x, waiting: None }
     }
 
-    /// `x += scale · branch(norm(x))`.
+    /// Adds a pre-norm branch to the stream: `x += scale · branch(norm(x))`.
     pub fn add<B: Into<Branch>>(
         self,
         norm: &RmsNorm,
@@ -30,7 +30,7 @@ impl Residual {
         Ok(Self { stream, waiting: Some((branch(normed)?.into(), scale)) })
     }
 
-    /// `norm(x)`.
+    /// `norm(x)`, where `x` is the stream with every branch added.
     pub fn normed(self, norm: &RmsNorm) -> Result<Tensor<2>> {
         Ok(self.settle(norm)?.1)
     }
@@ -48,7 +48,7 @@ impl Residual {
         (&self.stream, self.waiting.as_ref())
     }
 
-    /// The rows of these tokens.
+    /// Keeps only the rows at `tokens`, of the stream and of any waiting branch.
     pub(crate) fn select(self, tokens: Tensor<1, Int>) -> Result<Self> {
         let waiting = match self.waiting {
             Some((branch, scale)) => Some((branch.into_tensor()?.select(0, tokens.clone()).into(), scale)),

@@ -16,7 +16,7 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// From `{prefix}.embed_tokens.weight` and, unless they are tied, `lm_head.weight`.
+    /// Loads `{prefix}.embed_tokens.weight` and, unless they are tied, `lm_head.weight`.
     pub fn load(loader: &mut Loader, prefix: &str, config: &DecoderConfig) -> Result<Self> {
         let shape = [config.vocab_size, config.hidden_size];
         let embed_tokens = loader.matrix(&format!("{prefix}.embed_tokens.weight"), shape, Role::Embedding)?;
@@ -40,12 +40,12 @@ impl Vocabulary {
         self.embed_tokens.device()
     }
 
-    /// From `[tokens]` to `[tokens, hidden_size]`.
+    /// Looks up `[tokens]` ids in the embedding table, giving `[tokens, hidden_size]`.
     pub fn embed(&self, ids: Tensor<1, Int>) -> Result<Tensor<2>> {
         Ok(self.ops.embedding(ids, &self.embed_tokens)?)
     }
 
-    /// From `[tokens, hidden_size]` to `[tokens, vocab_size]`.
+    /// The output layer: from `[tokens, hidden_size]` hidden states to `[tokens, vocab_size]` logits.
     pub fn project(&self, x: Tensor<2>) -> Result<Tensor<2>> {
         Ok(self.ops.linear(x, self.lm_head.as_ref().unwrap_or(&self.embed_tokens))?)
     }

@@ -25,7 +25,7 @@ pub struct Loader<'a> {
     asked: Vec<(String, Vec<usize>)>,
     options: LoadOptions,
     plan: Plan,
-    /// Of the tensors that are being asked for.
+    /// Where in the model the tensors that are now being asked for belong, which decides their device.
     site: Site,
     /// The size of the weights that cannot stay as they are stored, by the name of that encoding.
     expanded: BTreeMap<String, u64>,
@@ -37,7 +37,7 @@ impl<'a> Loader<'a> {
         Ok(Self { tensors: Some(Tensors::new(checkpoint)?), ..Self::empty(options)? })
     }
 
-    /// A loader of zeros.
+    /// A loader with no checkpoint, whose every tensor is zeros.
     pub fn empty(options: &LoadOptions) -> Result<Self> {
         let placement = Placement::unsplit(options)?;
         let lacking = |dtype: DType| placement.devices.iter().find(|it| !dtype.is_float() || !it.supports_dtype(dtype));
@@ -122,7 +122,7 @@ impl<'a> Loader<'a> {
         self.is_quantised(name) || self.tensors.as_ref().is_some_and(|tensors| tensors.has(&self.resolve(name).0))
     }
 
-    /// Whether it is quantised in safetensors.
+    /// Whether the tensor `name` is stored quantised in safetensors.
     pub(crate) fn is_quantised(&self, name: &str) -> bool {
         self.tensors.as_ref().is_some_and(|tensors| tensors.quantised_module(name).is_some())
     }
@@ -153,19 +153,20 @@ impl<'a> Loader<'a> {
         self.plan.widest_step = self.plan.widest_step.max(count);
     }
 
-    /// A matrix of shape `[out, in]`.
+    /// Loads a matrix of shape `[out, in]`.
     pub fn matrix(&mut self, name: &str, shape @ [out, depth]: [usize; 2], role: Role) -> Result<Weight> {
         let source = self.source(name, &shape, [1, out, depth])?;
         self.weight(source, role)
     }
 
-    /// A stack of shape `[experts, out, in]`, stored as one tensor.
+    /// Loads a stack of shape `[experts, out, in]`, stored as one tensor.
     pub fn stack(&mut self, name: &str, shape: [usize; 3]) -> Result<Weight> {
         let source = self.source(name, &shape, shape)?;
         self.weight(source, Role::Experts)
     }
 
-    /// A stack of shape `[experts, out, in]`, stored as `N` tensors for each expert, each an equal share of its rows.
+    /// Loads a stack of shape `[experts, out, in]`, stored as `N` tensors for each expert, each an equal share of its
+    /// rows.
     pub(crate) fn stack_of<const N: usize>(
         &mut self,
         names: impl Fn(usize) -> [String; N],
@@ -180,7 +181,7 @@ impl<'a> Loader<'a> {
         self.weight(stack, Role::Experts)
     }
 
-    /// A stack of shape `[experts, out, in]` from a matrix that has `period` rows for each expert. Those from
+    /// Loads a stack of shape `[experts, out, in]` from a matrix that has `period` rows for each expert. Those from
     /// `first` on hold its weight, in `layout`.
     pub fn stack_within(
         &mut self,
@@ -199,7 +200,7 @@ impl<'a> Loader<'a> {
         self.weight(Source { rows: Some(rows), transposed, ..source }, Role::Experts)
     }
 
-    /// A small tensor as a flat F32 one, after `edit` has turned what is stored into what is used.
+    /// Loads a small tensor as a flat F32 one, after `edit` has turned what is stored into what is used.
     pub fn small(
         &mut self,
         name: &str,

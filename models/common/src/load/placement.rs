@@ -13,15 +13,16 @@ use crate::{Error, LanguageModel, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CpuExperts {
-    /// The fewest that let the model fit. That is none on an integrated GPU that can use all of the host's memory.
+    /// The fewest layers that let the model fit. That is none on an integrated GPU that can use all of the host's
+    /// memory.
     #[default]
     AsNeeded,
-    /// This many, or all if there are fewer. With none, a model that does not fit is refused.
+    /// This many layers, or all if there are fewer. With none, a model that does not fit is refused.
     Layers(usize),
 }
 
 impl CpuExperts {
-    /// Every layer.
+    /// Keeps the routed experts of every layer on the CPU.
     pub const ALL: Self = Self::Layers(usize::MAX);
 }
 
@@ -29,15 +30,16 @@ impl CpuExperts {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Site {
     pub layer: Option<usize>,
-    /// Whether it is one of the layer's routed experts.
+    /// Whether the tensor is one of the layer's routed experts.
     pub routed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
-    /// The first also has what is in no layer, so ids and logits are on one device.
+    /// The devices that the layers are divided among. The first also has what is in no layer, so ids and logits are on
+    /// one device.
     pub devices: Vec<Device>,
-    /// The first layer of each of the others.
+    /// The first layer of each device after the first.
     starts: Vec<usize>,
     /// Layers below this keep their routed experts on the CPU.
     hosted: usize,
@@ -59,7 +61,7 @@ impl Placement {
         Self { devices: vec![device], starts: Vec::new(), hosted: 0 }
     }
 
-    /// An index into `devices`.
+    /// The index in `devices` of a layer's device. What is in no layer is on the first.
     pub fn stage(&self, layer: Option<usize>) -> usize {
         layer.map_or(0, |layer| self.starts.partition_point(|&start| start <= layer))
     }
@@ -96,7 +98,7 @@ impl Placement {
         })
     }
 
-    /// With the layers cut into runs that leave the fullest device as empty as it can be.
+    /// This placement, with the layers cut into runs that leave the fullest device as empty as it can be.
     fn split(self, needs: &Needs) -> Self {
         let sizes = needs.layer_sizes(&self);
         let rooms: Vec<_> = (0..self.devices.len()).map(|stage| needs.room(&self, stage)).collect();

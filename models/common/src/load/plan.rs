@@ -35,31 +35,32 @@ pub enum Residency {
 pub struct PlannedTensor {
     /// The names and shapes of the checkpoint's tensors that it is made from: one, unless experts are stored apart.
     pub stored: Vec<(String, Vec<usize>)>,
-    /// The name of their encoding, which may be one that no weight can have, such as `FP8_E4M3`.
+    /// The name of the encoding in the checkpoint, which may be one that no weight can have, such as `FP8_E4M3`.
     pub stored_as: String,
-    /// What it is for.
+    /// What the model uses the tensor for.
     pub role: Role,
-    /// Its shape.
+    /// The tensor's shape: `[out, in]` for a matrix, `[experts, out, in]` for a stack, and flat for a small tensor.
     pub shape: Vec<usize>,
-    /// How the device holds it.
+    /// The encoding that the device holds the tensor in.
     pub encoding: Encoding,
-    /// Whether that is as it is stored.
+    /// Whether the tensor keeps its stored encoding or is converted at load.
     pub residency: Residency,
-    /// Where it goes.
+    /// The device that the tensor goes to.
     pub device: Device,
-    /// The code that will read it.
+    /// The code that will read the tensor.
     pub implementation: Implementation,
-    /// Its size on the device.
+    /// The tensor's size on the device.
     pub bytes: u64,
-    /// Whether the CPU reads it from the mapped file, so that it takes no memory of its own.
+    /// Whether the CPU reads the tensor from the mapped file, so that it takes no memory of its own.
     pub mapped: bool,
     pub(super) site: Site,
-    /// Whether it is whole, aligned and kept, so that it could be.
+    /// Whether the tensor is whole, aligned and kept in its stored encoding, so that it could be mapped.
     pub(super) in_place: bool,
 }
 
 impl PlannedTensor {
-    /// Blocks are faster to read once repacked, so they stay mapped only where memory is short.
+    /// Whether the tensor stays mapped under `placement`. Quantised blocks are faster to read once repacked, so they
+    /// stay mapped only where memory is short.
     pub(super) fn is_mapped_in(&self, placement: &Placement) -> bool {
         let plain_on_cpu = self.encoding.dtype().is_some() && DeviceInfo::of(&placement.device(self.site)).is_host;
         self.in_place && (plain_on_cpu || placement.is_hosted(self.site))
@@ -72,7 +73,7 @@ impl PlannedTensor {
 pub struct Plan {
     /// The dtype of activations.
     pub dtype: DType,
-    /// How keys and values are held. `None` is the dtype of activations.
+    /// The type of the KV cache. `None` is the dtype of activations.
     pub cache_type: Option<CacheType>,
     /// The tensors, in the order that they are used.
     pub tensors: Vec<PlannedTensor>,
@@ -80,7 +81,7 @@ pub struct Plan {
     pub ops: Vec<Op>,
     /// What the user should know, such as weights that no kernel reads as they are stored.
     pub notes: Vec<String>,
-    /// What it needs for the sequences or the pool that the options name.
+    /// The memory that the model needs for the sequences or the pool that the options name.
     pub memory: Memory,
     pub(super) placement: Placement,
     /// The parameters of mapped weights, which stay empty.

@@ -10,7 +10,8 @@ use crate::{Error, Result};
 /// A stream that leaves its device. One from a hardware graph serves every replay.
 #[derive(Debug)]
 pub struct Crossing {
-    /// The stream. With experts, then their input, route weights, any shared result, and ids.
+    /// What is read back: the residual stream and, if experts are still to run, their input, route weights, any shared
+    /// result, and ids.
     output: GraphOutput,
     /// The experts that are still to run, and the scale of their result.
     experts: Option<(Experts, Ops, f32)>,
@@ -25,7 +26,8 @@ impl Crossing {
         Self { output: GraphOutput::new(floats, vec![routes.ids()]), experts: Some((experts, ops, scale)) }
     }
 
-    /// The whole stream. It waits for the device once, and then runs any experts.
+    /// Reads the `[tokens, hidden_size]` stream to the host with one wait for the device, then runs any experts on the
+    /// CPU and adds their result.
     pub fn fetch(&self) -> Result<TensorData> {
         let mut read = self.output.read().map_err(|error| Error::Device(one_line(&error)))?;
         let stream = read.remove(0);

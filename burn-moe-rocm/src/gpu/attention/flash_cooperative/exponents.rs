@@ -15,7 +15,8 @@ use crate::gpu::places::{Pages, Pool, entry, place, pool, visible};
 /// Workgroups that share a head of the cache, each with a result of its own.
 const PARTS: usize = 32;
 
-/// Returns `[tokens, heads, PARTS]`. Only the first token of each run is written.
+/// Returns the largest exponent in each part of each cache head, as U32 `[tokens, heads, PARTS]`. Only the first token
+/// of each run is written.
 pub fn launch(past: &Past, held: Held) -> CubeTensor {
     let CacheLayout { heads, width, .. } = past.call.cache;
     let exponents = empty(&past.cache, [past.call.pass.tokens, heads, PARTS], DType::U32);

@@ -1,4 +1,4 @@
-//! Attention for prompts on Vulkan's cooperative matrices.
+//! Prefill attention on Vulkan's cooperative matrices.
 //!
 //! A workgroup serves one chunk of the pass and a few query heads that share a key head. Flash attention would rescale
 //! each query's sums whenever its largest score grows, but the rows of a cooperative matrix cannot be told apart. So
@@ -28,7 +28,7 @@ pub use plan::Plan;
 /// Exponentials are at most 1. They are multiplied by this before they are rounded, so that F16 keeps small ones.
 const WEIGHT_SCALE: f32 = 16384.0;
 
-/// `parts` takes the number of workgroups for each split.
+/// Launches attention on cooperative matrices. `parts` allocates the outputs, given the workgroups in one split.
 pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, plane: usize, parts: impl Fn(usize) -> Parts) -> Parts {
     let [tokens, heads, width] = q.shape().dims();
     let pass = past.call.pass;
@@ -207,10 +207,10 @@ fn flash_attention_cooperative<O: Float, C: Float, N: Size>(
 #[derive(CubeType)]
 struct Head {
     pages: Pages,
-    /// The head of the cache, and the number of positions.
+    /// The index of the KV cache's head, and the number of positions.
     head: usize,
     length: usize,
-    /// What they are multiplied by as they are staged, and its inverse.
+    /// The scale that fits the keys or values to F16 as they are staged, and its inverse.
     factor: f32,
     inverse: f32,
 }

@@ -24,7 +24,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `None` if the pass is mostly decoding, or heads are no whole number of fragments.
+    /// `None` if the pass is mostly decode, or heads are no whole number of fragments.
     pub fn new(heads: Heads, pass: PassShape, matrices: Matrices) -> Option<Self> {
         let whole = (heads.key_chunks | heads.value_chunks).is_multiple_of(SIDE / CHUNK);
         if !whole || pass.tokens < FEWEST_TOKENS * pass.chunks {
@@ -65,7 +65,7 @@ impl Plan {
         self.positions + 4
     }
 
-    /// The same for the F16 exponentials.
+    /// Values from one query's F16 exponentials to the next's. These rows also start at multiples of 16 bytes.
     pub fn weight_pitch(&self) -> usize {
         self.positions + 8
     }

@@ -21,7 +21,7 @@ use crate::gpu::staging::{commit, copy_async, wait};
 pub use plan::Plan;
 use softmax::Softmax;
 
-/// `parts` takes the number of workgroups for each split.
+/// Launches flash attention on matrix cores. `parts` allocates the outputs, given the workgroups in one split.
 pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> Parts) -> Parts {
     let pass = past.call.pass;
     let workgroups = pass.chunks * plan.heads.keys * plan.blocks;
@@ -167,7 +167,7 @@ fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
     }
 }
 
-/// A head's positions in the cache.
+/// A head's positions in the KV cache.
 #[derive(CubeType)]
 struct Keys {
     pages: Pages,

@@ -1,4 +1,4 @@
-//! How attention on matrix cores is divided.
+//! How flash attention on matrix cores is divided.
 
 use crate::extension::{DELTA_CHUNK, PassShape};
 use crate::gpu::attention::attend::Heads;
@@ -15,7 +15,7 @@ pub struct Plan {
     pub blocks: usize,
     /// Fragments of queries in a workgroup.
     pub groups: usize,
-    /// Planes that share each of those, and divide the width.
+    /// Planes that share each fragment of queries, and divide the head's width between them.
     pub shares: usize,
     /// Fragments of positions in a stage.
     pub span: usize,
@@ -37,7 +37,7 @@ impl Plan {
         let most = if cores == Cores::Mma { 200 } else { 136 };
         let divides = |&shares: &usize| (heads.key_chunks | heads.value_chunks).is_multiple_of(2 * shares);
         let mut fitting = [1, 2, 4].into_iter().filter(divides).filter(|shares| registers <= most * shares);
-        // A step has few queries, so it takes its planes from the width.
+        // A decode step has few queries, so it takes its planes from the width.
         let shares = if decoding { fitting.next_back() } else { fitting.next() }.filter(|_| cores != Cores::Plain)?;
 
         let fragments = (heads.sharing() * if decoding { 1 } else { DELTA_CHUNK }).div_ceil(SIDE);

@@ -1,4 +1,4 @@
-//! A running softmax over the sums that a lane holds.
+//! Flash attention's online softmax, over the sums that a lane holds.
 
 use cubecl::prelude::*;
 
@@ -6,10 +6,10 @@ use super::Plan;
 use crate::gpu::cores::{SIDE, fragment};
 use crate::gpu::intrinsics::quick_exp;
 
-/// For each of a lane's queries.
+/// The state of the online softmax, with one entry for each of a lane's queries.
 #[derive(CubeType)]
 pub struct Softmax {
-    /// The positions that it sees.
+    /// The number of positions that the query may attend to: its causal mask.
     pub seen: Array<usize>,
     /// The largest score so far, and this lane's part of the sum of the exponentials below it.
     pub peaks: Array<f32>,
@@ -20,7 +20,7 @@ pub struct Softmax {
 
 #[cube]
 impl Softmax {
-    /// The caller sets [`seen`](Self::seen).
+    /// The state before any position. The caller sets [`seen`](Self::seen).
     pub fn new(#[comptime] plan: Plan) -> Softmax {
         let rows = comptime!(plan.cores.rows());
         let mut softmax = Softmax { seen: Array::new(rows), peaks: Array::new(rows), totals: Array::new(rows), plan };
@@ -32,7 +32,8 @@ impl Softmax {
         softmax
     }
 
-    /// Turns the scores of the stage at position `first` into exponentials, and fades `mixed` to match them.
+    /// Turns the scores of the stage at position `first` into exponentials, and rescales `mixed` to the new largest
+    /// score.
     pub fn absorb<F: Float>(&mut self, scores: &mut Array<f32>, mixed: &mut Array<f32>, first: usize, scale: f32) {
         let plan = comptime!(self.plan);
         let (cores, sums) = (comptime!(plan.cores), comptime!(plan.cores.sums()));
