@@ -9,7 +9,8 @@ pub fn zeroed<T: Zeroable>(count: usize) -> Vec<T> {
     #[cfg(target_os = "linux")]
     {
         const HUGE: usize = 2 << 20;
-        let (start, length) = (values.as_ptr().cast::<u8>(), size_of_val(values.as_slice()));
+        let start = values.as_ptr().cast::<u8>();
+        let length = size_of_val(values.as_slice());
         let skipped = start.align_offset(HUGE);
         if let whole @ 1.. = length.saturating_sub(skipped) / HUGE * HUGE {
             // SAFETY: the range is within the buffer, and this advice changes no contents. It may be ignored.

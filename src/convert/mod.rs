@@ -169,7 +169,9 @@ fn write_tensor(
     writer: &mut TensorWriter,
     mut written: impl FnMut(u64) -> ControlFlow<()>,
 ) -> Result<()> {
-    let (reader, rows, batch) = (values.open(), values.rows(), BATCH.div_ceil(values.depth()));
+    let reader = values.open();
+    let rows = values.rows();
+    let batch = BATCH.div_ceil(values.depth());
     let encoded = |row: usize| match reader.row(row, *encoding) {
         Row::Encoded(bytes) => Ok(bytes),
         Row::Floats(floats) => encode::row(&floats, *encoding)

@@ -37,7 +37,9 @@ pub fn choice<A: Architecture>(
     options: &EvalOptions,
     mut progress: impl FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<Accuracy> {
-    let (sequences, most, limit) = (options.sequences, Pass::MAX_OUTPUTS, options.limit(&[model.erased()]));
+    let sequences = options.sequences;
+    let most = Pass::MAX_OUTPUTS;
+    let limit = options.limit(&[model.erased()]);
     if !(1..=most).contains(&sequences) {
         return Err(Error::Input(format!("the number of sequences is {sequences}, but must be from 1 to {most}")));
     }

@@ -69,12 +69,14 @@ pub(super) fn slide<const N: usize>(
     score: impl Fn(&[Row], u32) -> [f64; N] + Sync,
 ) -> Result<([Estimate; N], Windows, Option<ExpertUse>)> {
     let windows = divide(ids.len(), options.limit(models), options)?;
-    let (vocabulary, chunk) = (models[0].vocab_size(), Pass::MAX_OUTPUTS / models.len());
+    let vocabulary = models[0].vocab_size();
+    let chunk = Pass::MAX_OUTPUTS / models.len();
     // A session checks the ids that it is fed, but the last of a window is only looked up in a row of logits.
     check_ids(ids, vocabulary)?;
     let sessions = models.iter().map(|&model| Session::of(model, 1, windows.window.min(ids.len())));
     let mut sessions = sessions.collect::<Result<Vec<_>>>()?;
-    let (mut means, mut so_far) = ([Mean::default(); N], Progress { done: 0, total: windows.tokens });
+    let mut means = [Mean::default(); N];
+    let mut so_far = Progress { done: 0, total: windows.tokens };
     so_far.report(&mut progress)?;
 
     for Span { start, scored } in spans(ids.len(), windows.window, windows.stride) {

@@ -15,7 +15,8 @@ impl Run {
 
     /// RoPE: rotates the pairs `(a[i], b[i])` of two `[heads, tokens, pairs]` tensors, and rounds them to their dtype.
     fn turn(&self, pairs: [Tensor<3>; 2], rotary: &Rotary) -> [Tensor<3>; 2] {
-        let (dtype, [a, b]) = (pairs[0].dtype(), pairs.map(widen));
+        let dtype = pairs[0].dtype();
+        let [a, b] = pairs.map(widen);
         let turns = rotary.turns.clone().reshape([1, -1, 2 * rotary.pairs as i32]).narrow(1, self.position, self.count);
         let [cos, sin] = [0, rotary.pairs].map(|start| turns.clone().narrow(2, start, rotary.pairs).cast(a.dtype()));
         [a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin].map(|turned| turned.cast(dtype))
@@ -23,7 +24,8 @@ impl Run {
 
     /// This run's tokens as [`heads`](Self::heads) gives them, with RoPE on the pairs of elements `i` and `i + pairs`.
     fn rotate_halves(&self, x: &Tensor<3>, rotary: &Rotary) -> Tensor<3> {
-        let (x, pairs) = (self.heads(x), rotary.pairs);
+        let x = self.heads(x);
+        let pairs = rotary.pairs;
         let turned = self.turn([0, pairs].map(|start| x.clone().narrow(2, start, pairs)), rotary);
         let [heads, tokens, _] = x.dims();
         x.slice_assign([0..heads, 0..tokens, 0..2 * pairs], Tensor::cat(turned.into(), 2))
@@ -69,7 +71,9 @@ impl Run {
 
     /// Writes this run's rows of `out`. `q` is `[heads, tokens, _]`; keys and values are `[kv_heads, seen, _]`.
     fn attend(&self, out: Tensor<3>, [q, keys, values]: [Tensor<3>; 3], scale: f32) -> Tensor<3> {
-        let ([heads, tokens, depth], [kv_heads, seen, width], dtype) = (q.dims(), values.dims(), q.dtype());
+        let [heads, tokens, depth] = q.dims();
+        let [kv_heads, seen, width] = values.dims();
+        let dtype = q.dtype();
         let future = Tensor::<2, Bool>::tril_mask([tokens, seen], self.position as i64, &q.device());
         let queries = widen(q).reshape([kv_heads, heads / kv_heads, tokens, depth]);
         let scores = queries.matmul(widen(keys).swap_dims(1, 2).unsqueeze_dim(1)) * scale;

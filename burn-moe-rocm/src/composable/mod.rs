@@ -34,7 +34,8 @@ pub fn gated(x: Tensor<2>, gate: Tensor<2>) -> Tensor<2> {
 }
 
 pub fn argmax(logits: Tensor<2>) -> Tensor<1, Int> {
-    let (logits, [_, width]) = (widen(logits.clone()), logits.dims());
+    let [_, width] = logits.dims();
+    let logits = widen(logits);
     let logits = logits.clone().mask_fill(logits.is_nan(), f32::INFINITY);
     let largest = logits.clone().max_dim(1);
     let places = Tensor::<1, Int>::arange(0..width as i64, (&logits.device(), DType::I32)).unsqueeze::<2>();

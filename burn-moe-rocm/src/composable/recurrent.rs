@@ -10,7 +10,8 @@ impl Run {
     /// result.
     fn advance(&self, state: &mut Cache, step: impl FnOnce(Tensor<3>) -> Tensor<3>) {
         let [_, heads, rows, width] = state.dims;
-        let (size, dtype) = (heads * rows * width, state.values.dtype());
+        let size = heads * rows * width;
+        let dtype = state.values.dtype();
         let before = state.values.clone().narrow(0, self.slot * size, size).reshape([heads, rows, width]);
         let after = step(widen(if self.position == 0 { before.zeros_like() } else { before })).cast(dtype);
         state.values.inplace(|all| all.slice_assign(self.slot * size..(self.slot + 1) * size, after.flatten(0, 2)));
@@ -18,8 +19,11 @@ impl Run {
 }
 
 pub fn causal_conv(x: Tensor<2>, taps: Tensor<2>, state: &mut Cache, places: &Places) -> Tensor<2> {
-    let ([count, channels], dtype, x) = (taps.dims(), x.dtype(), widen(x));
-    let (taps, mut out) = (taps.cast(x.dtype()), x.zeros_like());
+    let [count, channels] = taps.dims();
+    let dtype = x.dtype();
+    let x = widen(x);
+    let taps = taps.cast(x.dtype());
+    let mut out = x.zeros_like();
     for run in runs(places, state.dims[0], usize::MAX) {
         run.advance(state, |before| {
             let inputs = Tensor::cat(vec![before.squeeze_dim(0), x.clone().narrow(0, run.first, run.count)], 0);
@@ -40,10 +44,13 @@ pub fn delta_rule(
     places: &Places,
     Delta { key_heads, sharing, .. }: Delta,
 ) -> Tensor<2> {
-    let ([tokens, _], [slots, heads, width, key_width], dtype) = (qkv.dims(), state.dims, qkv.dtype());
+    let [tokens, _] = qkv.dims();
+    let [slots, heads, width, key_width] = state.dims;
+    let dtype = qkv.dtype();
     // The state is F32 even in an F64 model.
     let [qkv, a, b] = [qkv, a, b].map(|x| x.cast(state.values.dtype()));
-    let (keys, run) = (key_heads * key_width, sharing.run(heads, key_heads));
+    let keys = key_heads * key_width;
+    let run = sharing.run(heads, key_heads);
     // `[tokens, heads, 1, key_width]`, each key head repeated for the heads that read it.
     let l2_normalised = |start| {
         let x = qkv.clone().narrow(1, start, keys).reshape([tokens, key_heads, 1, key_width]);

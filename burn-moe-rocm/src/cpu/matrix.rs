@@ -21,7 +21,9 @@ pub struct Matrix<'a> {
 impl<'a> Matrix<'a> {
     /// A view of F32 `values` as a row-major matrix, `depth` wide.
     pub fn of_values(values: &'a [f32], depth: usize) -> Self {
-        let (bytes, rows, dtype) = (bytemuck::cast_slice(values), values.len() / depth, DType::F32);
+        let bytes = bytemuck::cast_slice(values);
+        let rows = values.len() / depth;
+        let dtype = DType::F32;
         Self { bytes, stored: dtype, start: 0, rows, depth, row_stride: depth, depth_stride: 1, dtype }
     }
 
@@ -60,7 +62,8 @@ impl<'a> Matrix<'a> {
         fn widen<E: Copy + Into<f32>>(stored: &[E], stride: usize, out: &mut [f32]) {
             out.iter_mut().zip(stored.iter().step_by(stride)).for_each(|(out, &value)| *out = value.into());
         }
-        let (start, stride) = (self.start + row * self.row_stride, self.depth_stride);
+        let start = self.start + row * self.row_stride;
+        let stride = self.depth_stride;
         match self.stored {
             DType::F16 => widen(&bytemuck::cast_slice::<_, f16>(self.bytes)[start..], stride, out),
             DType::BF16 => widen(&bytemuck::cast_slice::<_, bf16>(self.bytes)[start..], stride, out),

@@ -32,7 +32,9 @@ use stack::Stack;
 use tensor::{floats, integers, store, store_at};
 
 fn linears<const N: usize>(x: &FlexTensor, weights: [Operand<Flex>; N], ops: Ops) -> [FlexTensor; N] {
-    let (tokens, dtype, values) = (x.shape()[0], x.dtype(), floats(x));
+    let tokens = x.shape()[0];
+    let dtype = x.dtype();
+    let values = floats(x);
     weights.map(|weight| {
         let weight = Stack::new(weight, dtype);
         store(gemm::project(&values, &weight, &Routing::dense(tokens, ops), None), [tokens, weight.rows.count], dtype)
@@ -79,7 +81,8 @@ impl MoeOps for Flex {
     }
 
     fn mlp(x: FlexTensor, Block { gate, up, down }: Block<Self>, out: usize, ops: Ops) -> FlexTensor {
-        let (tokens, dtype) = (x.shape()[0], x.dtype());
+        let tokens = x.shape()[0];
+        let dtype = x.dtype();
         let [gate, up, down] = [gate, up, down].map(|weight| Stack::new(weight, dtype));
         let routing = Routing::dense(tokens, ops);
         let inner = gemm::swiglu(&floats(&x), &gate, &up, &routing, None);
@@ -87,7 +90,8 @@ impl MoeOps for Flex {
     }
 
     fn grouped_gemm(x: FlexTensor, weight: Operand<Self>, ids: FlexTensor, out: usize, ops: Ops) -> FlexTensor {
-        let ([tokens, top_k], dtype) = (ids.shape().dims(), x.dtype());
+        let [tokens, top_k] = ids.shape().dims();
+        let dtype = x.dtype();
         let weight = Stack::new(weight, dtype);
         let values = gemm::project(&floats(&x), &weight, &Routing::sorted(&integers(ids), weight.experts, ops), None);
         store(values, [tokens, top_k, out], dtype)
@@ -102,9 +106,11 @@ impl MoeOps for Flex {
         on_input: bool,
         ops: Ops,
     ) -> FlexTensor {
-        let ([tokens, top_k], dtype) = (ids.shape().dims(), x.dtype());
+        let [tokens, top_k] = ids.shape().dims();
+        let dtype = x.dtype();
         let [gate, up, down] = [gate, up, down].map(|weight| Stack::new(weight, dtype));
-        let (routing, weights) = (Routing::sorted(&integers(ids), down.experts, ops), floats(&route_weights));
+        let routing = Routing::sorted(&integers(ids), down.experts, ops);
+        let weights = floats(&route_weights);
         let inner = gemm::swiglu(&floats(&x), &gate, &up, &routing, on_input.then_some(&weights));
         let results = gemm::project(&inner, &down, &routing, (!on_input).then_some(&weights));
         store(gemm::combine(&results, top_k, out), [tokens, out], dtype)
@@ -145,7 +151,8 @@ impl MoeOps for Flex {
     }
 
     fn embedding(ids: FlexTensor, table: Operand<Self>, out: usize, value_dtype: DType) -> FlexTensor {
-        let (table, ids) = (Stack::new(table, value_dtype), integers::<i64>(ids));
+        let table = Stack::new(table, value_dtype);
+        let ids = integers::<i64>(ids);
         let mut values = vec![0.0; ids.len() * out];
         values.par_chunks_mut(out).zip(&ids).with_min_len(16).for_each(|(row, &id)| {
             if (0..table.rows.count as i64).contains(&id) {
@@ -187,7 +194,8 @@ impl MoeOps for Flex {
     }
 
     fn split_heads(x: FlexTensor, widths: [usize; 2]) -> (FlexTensor, FlexTensor) {
-        let ([tokens, width], values) = (x.shape().dims(), floats(&x));
+        let [tokens, width] = x.shape().dims();
+        let values = floats(&x);
         let part = |start: usize, length: usize| {
             let heads: Vec<_> = values.chunks(widths[0] + widths[1]).map(|head| &head[start..start + length]).collect();
             store(heads.concat(), [tokens, width / (widths[0] + widths[1]), length], x.dtype())

@@ -63,7 +63,8 @@ impl<D: Decoder> Product<'_, '_, D> {
     /// The GEMV for `[out, in]` storage: lanes run along the depth, and are added up at the end.
     #[inline(always)]
     fn along_rows<S: Simd, const T: usize>(&mut self, simd: S, x: [&[f32]; T], first: usize, rows: [usize; BLOCK]) {
-        let (Matrix { depth, row_stride, .. }, lanes) = (self.matrix, S::F32_LANES);
+        let Matrix { depth, row_stride, .. } = self.matrix;
+        let lanes = S::F32_LANES;
         let mut stored: [&[D::Word]; BLOCK] = [&[]; BLOCK];
         for r in 0..BLOCK {
             stored[r] = &self.words[rows[r] * row_stride..][..depth];
@@ -113,7 +114,8 @@ impl<D: Decoder> Product<'_, '_, D> {
     /// The GEMV for `[in, out]` storage: each lane is one output.
     #[inline(always)]
     fn across_rows<S: Simd, const T: usize>(&mut self, simd: S, x: [&[f32]; T], first: usize, row: usize) {
-        let (Matrix { rows, depth, depth_stride, .. }, lanes) = (self.matrix, S::F32_LANES);
+        let Matrix { rows, depth, depth_stride, .. } = self.matrix;
+        let lanes = S::F32_LANES;
         let count = (rows - row).min(BLOCK * lanes);
         let mut sums = [[simd.splat_f32s(0.0); BLOCK]; T];
         let mut weights = [simd.splat_f32s(0.0); BLOCK];

@@ -36,7 +36,8 @@ pub fn route(logits: &[f32], experts: usize, router: Router) -> (Vec<i32>, Vec<f
         let [groups, kept] = router.groups;
         if groups > 1 {
             // The best group left is the group of the best expert left.
-            let (size, mut left) = (experts / groups, ranks.clone());
+            let size = experts / groups;
+            let mut left = ranks.clone();
             for _ in 0..kept {
                 let first = best(&left) / size * size;
                 left[first..first + size].fill(f32::NEG_INFINITY);

@@ -21,9 +21,10 @@ thread_local! {
 /// Runs `work` on every task in parallel. The caller and its helpers each take the next task until none is left. The
 /// caller has other work between its calls, in which the pool would fall asleep, so the helpers then [`linger`].
 pub fn share<T: Send>(tasks: Vec<T>, work: impl Fn(T) + Sync) {
-    let (caller, helpers) =
-        (rayon::current_thread_index(), rayon::current_num_threads().min(tasks.len()).saturating_sub(1));
-    let (tasks, busy) = (Mutex::new(tasks.into_iter()), AtomicUsize::new(helpers));
+    let caller = rayon::current_thread_index();
+    let helpers = rayon::current_num_threads().min(tasks.len()).saturating_sub(1);
+    let tasks = Mutex::new(tasks.into_iter());
+    let busy = AtomicUsize::new(helpers);
     let drain = || std::iter::from_fn(|| tasks.lock().ok()?.next()).for_each(&work);
     rayon::in_place_scope(|scope| {
         for _ in 0..helpers {

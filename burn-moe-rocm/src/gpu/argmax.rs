@@ -15,7 +15,8 @@ const BATCH: usize = 4;
 
 pub fn launch(logits: CubeTensor) -> CubeTensor {
     let logits = into_contiguous(logits);
-    let ([rows, width], hardware) = (logits.shape().dims(), Hardware::of(&logits));
+    let [rows, width] = logits.shape().dims();
+    let hardware = Hardware::of(&logits);
     // Two larger workgroups would not fit one of AMD's compute units.
     let count = (if hardware.is_roomy() { 1024 } else { 512 }).min(hardware.max_threads) / hardware.plane;
     // One plane compares the results of all.

@@ -74,7 +74,9 @@ impl Ops {
         rotary: &Rotary,
         scale: f32,
     ) -> Result<Tensor<3>> {
-        let ([tokens, heads, width], kv_heads, pairs) = (q.dims(), k.dims()[1], rotary.pairs);
+        let [tokens, heads, width] = q.dims();
+        let kv_heads = k.dims()[1];
+        let pairs = rotary.pairs;
         let op = Op::Attention(width);
         require!(
             op,
@@ -93,8 +95,10 @@ impl Ops {
         Ok(if tokens == 0 {
             q
         } else if native {
-            let ([q, k, v], past) = ([q, k, v].map(Tensor::into_dispatch), cache.take(&rotary.turns));
-            let (places, turns) = (places.table.tensor().into_dispatch(), rotary.turns.clone().into_dispatch());
+            let [q, k, v] = [q, k, v].map(Tensor::into_dispatch);
+            let past = cache.take(&rotary.turns);
+            let places = places.table.tensor().into_dispatch();
+            let turns = rotary.turns.clone().into_dispatch();
             let norms = norms.map_or(HeadNorms::Neither, |(gains, epsilon)| {
                 let [query, key] = gains.map(|gain| gain.cast(DType::F32).into_dispatch());
                 HeadNorms::Both(query, key, epsilon)
@@ -127,7 +131,8 @@ impl Ops {
         rotary: &Rotary,
         scale: f32,
     ) -> Result<Tensor<3>> {
-        let ([tokens, heads, latent], rotated) = (q[0].dims(), 2 * rotary.pairs);
+        let [tokens, heads, latent] = q[0].dims();
+        let rotated = 2 * rotary.pairs;
         let op = Op::LatentAttention(latent, rotated);
         require!(op, heads * latent * rotated > 0, "there are {heads} heads, {latent} wide with {rotated} rotated");
         let inputs = [
@@ -143,7 +148,8 @@ impl Ops {
             q[0].clone()
         } else if native {
             let [[q, q_rotated], [k, k_rotated]] = [q, key].map(|parts| parts.map(Tensor::into_dispatch));
-            let (places, turns) = (places.table.tensor().into_dispatch(), rotary.turns.clone().into_dispatch());
+            let places = places.table.tensor().into_dispatch();
+            let turns = rotary.turns.clone().into_dispatch();
             let past = cache.take(&rotary.turns);
             cache.keep(Dispatch::latent_attention(q, q_rotated, k, k_rotated, past, places, turns, call))
         } else {

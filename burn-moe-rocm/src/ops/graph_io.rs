@@ -44,7 +44,8 @@ impl GraphInput {
             buffer.write(source);
             return Ok(());
         }
-        let (dtype, length) = (source.dtype(), self.values.dims());
+        let dtype = source.dtype();
+        let length = self.values.dims();
         let flat = TensorData::from_bytes(source.into_bytes(), length, dtype);
         self.values = Tensor::from_data(flat, (&self.values.device(), dtype));
         Ok(())

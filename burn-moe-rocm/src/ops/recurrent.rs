@@ -31,7 +31,9 @@ impl Ops {
     /// `x` is `[tokens, channels]` and `taps` is `[n, channels]`. `state` is `[slots, 1, n − 1, channels]`,
     /// and holds each sequence's last inputs.
     pub fn causal_conv(&self, x: Tensor<2>, taps: Tensor<2>, state: &mut Cache, places: &Places) -> Result<Tensor<2>> {
-        let (op, [tokens, channels], [count, tapped]) = (Op::CausalConv, x.dims(), taps.dims());
+        let op = Op::CausalConv;
+        let [tokens, channels] = x.dims();
+        let [count, tapped] = taps.dims();
         require!(
             op,
             (2..=16).contains(&count) && channels == tapped,
@@ -54,7 +56,8 @@ impl Ops {
             x
         } else if native {
             let taps = taps.cast(DType::F32).flatten(0, 1);
-            let (past, table) = (state.take(&taps), places.table.tensor().into_dispatch());
+            let past = state.take(&taps);
+            let table = places.table.tensor().into_dispatch();
             state.keep(Dispatch::causal_conv(
                 x.into_dispatch(),
                 taps.into_dispatch(),
@@ -92,7 +95,9 @@ impl Ops {
         state: &mut Cache,
         places: &Places,
     ) -> Result<Tensor<2>> {
-        let ([tokens, channels], dims @ [_, heads, width, key_width], dtype) = (qkv.dims(), state.dims, qkv.dtype());
+        let [tokens, channels] = qkv.dims();
+        let dims @ [_, heads, width, key_width] = state.dims;
+        let dtype = qkv.dtype();
         let op = Op::DeltaRule(key_width, width);
         require!(
             op,
@@ -127,9 +132,10 @@ impl Ops {
         Ok(if tokens == 0 {
             Tensor::zeros([0, heads * width], (&devices[0], dtype))
         } else if native {
-            let (past, table) = (state.take(&rate), places.table.tensor().into_dispatch());
-            let ([qkv, a, b], [rate, bias]) =
-                ([qkv, a, b].map(Tensor::into_dispatch), [rate, bias].map(Tensor::into_dispatch));
+            let past = state.take(&rate);
+            let table = places.table.tensor().into_dispatch();
+            let [qkv, a, b] = [qkv, a, b].map(Tensor::into_dispatch);
+            let [rate, bias] = [rate, bias].map(Tensor::into_dispatch);
             state.keep(Dispatch::delta_rule(qkv, a, b, rate, bias, past, table, call))
         } else {
             composable::delta_rule(qkv, [a, b], [rate, bias], state, places, call)

@@ -35,9 +35,11 @@ impl Ops {
     /// a GPU takes four launches for it, shared expert or not. Returns the result and the routes.
     pub fn sparse_block(&self, x: Tensor<2>, weights: SparseBlock) -> Result<(Tensor<2>, Routes)> {
         let SparseBlock { scorer, router, experts, shared } = weights;
-        let (count, (mlp, gate)) = (experts.count(), shared.map_or((None, None), |(mlp, gate)| (Some(mlp), gate)));
+        let count = experts.count();
+        let (mlp, gate) = shared.map_or((None, None), |(mlp, gate)| (Some(mlp), gate));
         let op = Op::GroupedGemm(count);
-        let (routed, dense) = (experts.parts(op)?, mlp.map(|mlp| mlp.parts(op)).transpose()?);
+        let routed = experts.parts(op)?;
+        let dense = mlp.map(|mlp| mlp.parts(op)).transpose()?;
         let out = routed[2].rows.count;
         let mut native = self.multiplies_natively(op, &x, &routed, &[])? && !is_empty(&x, &routed);
         let others = [
@@ -59,7 +61,8 @@ impl Ops {
                 (Some(parts), None) => Shared::Plain(block(parts)),
                 _ => Shared::Absent,
             };
-            let (x, scorer) = (x.into_dispatch(), scorer.whole().operand());
+            let x = x.into_dispatch();
+            let scorer = scorer.whole().operand();
             let (result, ids, weights) = Dispatch::sparse_block(x, scorer, block(routed), shared, router, out, *self);
             return Ok((
                 Tensor::from_dispatch(result),

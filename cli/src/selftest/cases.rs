@@ -135,7 +135,8 @@ impl Inputs {
 fn linear(inputs: &mut Inputs, tokens: usize, layout: Layout) -> Call {
     let [out, depth] = inputs.size([136, 512], [65_536, 4096]);
     let shape = if layout == Layout::OutIn { [out, depth] } else { [depth, out] };
-    let (x, weight) = (inputs.activations([tokens, depth]), Weight::dense(inputs.weights(shape), layout, inputs.dtype));
+    let x = inputs.activations([tokens, depth]);
+    let weight = Weight::dense(inputs.weights(shape), layout, inputs.dtype);
     Box::new(move |ops| ops.linear(x.clone(), &weight))
 }
 
@@ -143,11 +144,10 @@ fn experts(inputs: &mut Inputs, routes_per_expert: usize) -> Call {
     let [count, width, hidden] = inputs.size([8, 64, 128], [64, 768, 2048]);
     let [gate_up, down] = [[count, 2 * width, hidden], [count, hidden, width]]
         .map(|shape| Weight::stack(inputs.weights(shape), inputs.dtype));
-    let (layer, tokens) = (Experts::fused(gate_up, down), routes_per_expert * count / 4);
-    let (x, routes) = (
-        inputs.activations([tokens, hidden]),
-        Routes::new(inputs.ids([tokens, 4], count), inputs.floats([tokens, 4], 1.0, DType::F32)),
-    );
+    let layer = Experts::fused(gate_up, down);
+    let tokens = routes_per_expert * count / 4;
+    let x = inputs.activations([tokens, hidden]);
+    let routes = Routes::new(inputs.ids([tokens, 4], count), inputs.floats([tokens, 4], 1.0, DType::F32));
     Box::new(move |ops| ops.experts(x.clone(), &layer, &routes))
 }
 
@@ -168,22 +168,22 @@ fn packed(inputs: &mut Inputs, tokens: usize) -> Call {
         (weight(Encoding::Q4K, [144, 0], [1, width, hidden]), weight(Encoding::Iq4Xs, [136, 0], [1, width, hidden]));
     let block = Experts::new(gate, up, weight(Encoding::Q6K, [210, 208], [1, hidden, width]));
     // It is timed as `--dtype auto` runs it. The definition rounds where that does not, so it is checked without.
-    let (x, relaxed) = (inputs.activations([tokens, hidden]), inputs.large);
+    let x = inputs.activations([tokens, hidden]);
+    let relaxed = inputs.large;
     Box::new(move |ops| if relaxed { ops.relaxed() } else { ops }.mlp(x.clone(), &block))
 }
 
 fn embedding(inputs: &mut Inputs) -> Call {
     let [rows, width] = inputs.size([50, 128], [32_768, 4096]);
-    let (table, mut ids) = (
-        Weight::dense(inputs.weights([rows, width]), Layout::OutIn, inputs.dtype),
-        Ids::new(&vec![0; rows], &inputs.device),
-    );
+    let table = Weight::dense(inputs.weights([rows, width]), Layout::OutIn, inputs.dtype);
+    let mut ids = Ids::new(&vec![0; rows], &inputs.device);
     let refreshed = ids.overwrite(&(0..rows as i32).rev().collect::<Vec<_>>());
     Box::new(move |ops| refreshed.clone().and_then(|()| ops.embedding(ids.tensor(), &table)))
 }
 
 fn router(inputs: &mut Inputs) -> Call {
-    let (logits, checked) = (inputs.activations([inputs.size(9, 1 << 19), 256]), !inputs.large);
+    let logits = inputs.activations([inputs.size(9, 1 << 19), 256]);
+    let checked = !inputs.large;
     Box::new(move |ops| {
         let routes = ops.route(logits.clone(), Router::top(8).grouped(8, 3).renormalized(true))?;
         // A wrong id and a wrong weight must both show.
@@ -211,8 +211,9 @@ fn sampling(inputs: &mut Inputs) -> Call {
 
 fn norm(inputs: &mut Inputs) -> Call {
     let shape = [inputs.size(5, 32_768), 2048];
-    let (x, branch, gain) =
-        (inputs.activations(shape), inputs.activations(shape), inputs.floats([2048], 2.0, DType::F32));
+    let x = inputs.activations(shape);
+    let branch = inputs.activations(shape);
+    let gain = inputs.floats([2048], 2.0, DType::F32);
     Box::new(move |ops| Ok(ops.add_rms_norm(x.clone(), branch.clone(), 0.5, gain.clone(), 1e-6)?.1))
 }
 
@@ -220,10 +221,8 @@ fn attention(inputs: &mut Inputs, held_as: CacheType) -> Call {
     let [slots, kv_heads, context] = inputs.size([2, 1, 512], [8, 8, 16_384]);
     let (tokens, places) = inputs.places(slots, context - 1..context);
     let qkv = [4 * kv_heads, kv_heads, kv_heads].map(|heads| inputs.activations([tokens, heads, 128]));
-    let (mut cache, rotary) = (
-        inputs.cache_of([slots, 2 * kv_heads, context, 128], held_as),
-        Rotary::new(&[0.3; 64], 1.0, context, &inputs.device),
-    );
+    let mut cache = inputs.cache_of([slots, 2 * kv_heads, context, 128], held_as);
+    let rotary = Rotary::new(&[0.3; 64], 1.0, context, &inputs.device);
     Box::new(move |ops| Ok(ops.attention(qkv.clone(), &mut cache, &places, &rotary, 0.3)?.flatten(1, 2)))
 }
 
@@ -231,8 +230,8 @@ fn latent_attention(inputs: &mut Inputs) -> Call {
     let [slots, heads, context] = inputs.size([2, 2, 512], [16, 16, 16_384]);
     let (tokens, places) = inputs.places(slots, context - 1..context);
     let [q, key] = [heads, 1].map(|heads| inputs.activations([tokens, heads * 576]));
-    let (mut cache, rotary) =
-        (inputs.cache([slots, 1, context, 576], inputs.dtype), Rotary::new(&[0.3; 32], 1.0, context, &inputs.device));
+    let mut cache = inputs.cache([slots, 1, context, 576], inputs.dtype);
+    let rotary = Rotary::new(&[0.3; 32], 1.0, context, &inputs.device);
     Box::new(move |ops| {
         let (q, key) = (ops.split_heads(q.clone(), [512, 64])?, ops.split_heads(key.clone(), [512, 64])?);
         Ok(ops.latent_attention(q, key, &mut cache, &places, &rotary, 0.1)?.flatten(1, 2))
@@ -240,8 +239,10 @@ fn latent_attention(inputs: &mut Inputs) -> Call {
 }
 
 fn convolution(inputs: &mut Inputs) -> Call {
-    let ((tokens, places), channels) = (inputs.places(4, 0..4096), inputs.size(64, 8192));
-    let (x, taps) = (inputs.activations([tokens, channels]), inputs.floats([4, channels], 1.0, DType::F32));
+    let (tokens, places) = inputs.places(4, 0..4096);
+    let channels = inputs.size(64, 8192);
+    let x = inputs.activations([tokens, channels]);
+    let taps = inputs.floats([4, channels], 1.0, DType::F32);
     let mut state = inputs.cache([4, 1, 3, channels], inputs.dtype);
     Box::new(move |ops| ops.causal_conv(x.clone(), taps.clone(), &mut state, &places))
 }
@@ -249,8 +250,8 @@ fn convolution(inputs: &mut Inputs) -> Call {
 fn delta_rule(inputs: &mut Inputs, tokens_each: usize) -> Call {
     let [slots, heads] = inputs.size([2, 2], [128, 32]);
     let (tokens, places) = inputs.places(slots, 1..1 + tokens_each);
-    let (qkv, gates) =
-        (inputs.activations([tokens, 2 * heads * 128]), [(); 2].map(|()| inputs.activations([tokens, heads])));
+    let qkv = inputs.activations([tokens, 2 * heads * 128]);
+    let gates = [(); 2].map(|()| inputs.activations([tokens, heads]));
     let rates = [-inputs.floats([heads], 1.0, DType::F32).abs(), inputs.floats([heads], 1.0, DType::F32)];
     let mut state = inputs.cache([slots, heads, 128, 128], DType::F32);
     Box::new(move |ops| {

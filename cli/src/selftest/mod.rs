@@ -25,7 +25,8 @@ pub struct Selftest {
 
 impl Selftest {
     pub fn run(self) -> Result<()> {
-        let (device, mut out) = (self.device.open()?, std::io::stdout());
+        let device = self.device.open()?;
+        let mut out = std::io::stdout();
         crate::devices::announce(std::slice::from_ref(&device));
         let name = describe(&device);
         writeln!(
@@ -47,7 +48,8 @@ impl Selftest {
             if timed { format!("GB/s in {}", Inputs::timed_dtype(&device).name()) } else { String::new() }
         )?;
 
-        let (mut mismatches, mut unmeasured) = (0, Vec::new());
+        let mut mismatches = 0;
+        let mut unmeasured = Vec::new();
         for case in CASES {
             write!(out, "{:<24}", case.name)?;
             let before = mismatches;
@@ -113,7 +115,8 @@ fn bytes_per_second(case: &Case, device: &Device) -> Result<f64> {
     let mut graph = capture(device, || call(native(case)));
     graph.output().clone()?;
 
-    let (start, mut calls) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut calls = 0;
     while start.elapsed() < Duration::from_millis(200) {
         for _ in 0..4 {
             // SAFETY: `call` owns every tensor that it touches and outlives the graph, and one thread uses them.

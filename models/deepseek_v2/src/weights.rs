@@ -29,8 +29,9 @@ impl Architecture for DeepSeekV2 {
 }
 
 fn layer(loader: &mut Loader, config: &Config, index: usize) -> Result<Layer> {
-    let (hidden, epsilon, at) =
-        (config.decoder.hidden_size, config.decoder.rms_norm_eps, |name| format!("model.layers.{index}.{name}"));
+    let hidden = config.decoder.hidden_size;
+    let epsilon = config.decoder.rms_norm_eps;
+    let at = |name| format!("model.layers.{index}.{name}");
     Ok(Layer {
         input_layernorm: RmsNorm::load(loader, &at("input_layernorm"), hidden, epsilon)?,
         self_attn: attention(loader, &at("self_attn"), config, index)?,
@@ -44,7 +45,8 @@ fn layer(loader: &mut Loader, config: &Config, index: usize) -> Result<Layer> {
 }
 
 fn attention(loader: &mut Loader, name: &str, config: &Config, layer: usize) -> Result<LatentAttention> {
-    let (hidden, at) = (config.decoder.hidden_size, |part| format!("{name}.{part}"));
+    let hidden = config.decoder.hidden_size;
+    let at = |part| format!("{name}.{part}");
     let Latent {
         num_attention_heads: heads,
         kv_lora_rank: rank,
@@ -58,7 +60,9 @@ fn attention(loader: &mut Loader, name: &str, config: &Config, layer: usize) -> 
     // Each head's queries, their latent form and its result.
     loader.activations(heads * (key + 2 * rotated + 2 * rank));
 
-    let (keys, values, kv_b) = ([heads, rank, key], [heads, value, rank], at("kv_b_proj.weight"));
+    let keys = [heads, rank, key];
+    let values = [heads, value, rank];
+    let kv_b = at("kv_b_proj.weight");
     let (k_b_proj, v_b_proj) = if loader.has(&at("k_b_proj.weight")) {
         // Some GGUF files hold both forms.
         loader.skip(&format!("blk.{layer}.attn_kv_b."));

@@ -13,7 +13,8 @@ use crate::model::{GraniteMoe, Layer};
 impl Architecture for GraniteMoe {
     fn build(config: &Value, loader: &mut Loader) -> Result<Self> {
         let config = &loader.hub_config(config, gguf::adapt)?;
-        let (decoder, attention) = (DecoderConfig::from_json(config)?, AttentionConfig::from_json(config, None)?);
+        let decoder = DecoderConfig::from_json(config)?;
+        let attention = AttentionConfig::from_json(config, None)?;
         let config = Config::from_json(config)?;
         let vocabulary = Vocabulary::load(loader, "model", &decoder)?;
         let layers =
@@ -31,7 +32,8 @@ fn layer(
     index: usize,
 ) -> Result<Layer> {
     let at = |name| format!("model.layers.{index}.{name}");
-    let (hidden, epsilon) = (decoder.hidden_size, decoder.rms_norm_eps);
+    let hidden = decoder.hidden_size;
+    let epsilon = decoder.rms_norm_eps;
     let (count, width) = (config.num_local_experts, config.intermediate_size);
     let experts = |loader: &mut Loader| {
         if loader.gguf().is_some() {

@@ -42,7 +42,8 @@ impl DeltaNet {
     }
 
     pub fn forward(&self, x: Tensor<2>, sharing: KeySharing, places: &Places, state: &mut State) -> Result<Tensor<2>> {
-        let (sizes, ([window, memory], _)) = (&self.config, state.layer(self.layer)?);
+        let sizes = &self.config;
+        let ([window, memory], _) = state.layer(self.layer)?;
         let [qkv, z, a, b] =
             Linear::forward_all([&self.in_proj_qkv, &self.in_proj_z, &self.in_proj_a, &self.in_proj_b], x)?;
 

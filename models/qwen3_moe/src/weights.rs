@@ -39,7 +39,8 @@ fn norm(loader: &mut Loader, name: &str, width: usize, config: &Config) -> Resul
 }
 
 fn layer(loader: &mut Loader, prefix: &str, config: &Config, index: usize) -> Result<Layer> {
-    let (hidden, at) = (config.decoder.hidden_size, |name| format!("{prefix}.layers.{index}.{name}"));
+    let hidden = config.decoder.hidden_size;
+    let at = |name| format!("{prefix}.layers.{index}.{name}");
     Ok(Layer {
         input_layernorm: norm(loader, &at("input_layernorm"), hidden, config)?,
         mixer: match config.delta_net_at(index) {
@@ -71,8 +72,11 @@ fn delta_net(
     sizes: DeltaNetConfig,
     layer: usize,
 ) -> Result<DeltaNet> {
-    let (hidden, at) = (config.decoder.hidden_size, |part| format!("{name}.{part}"));
-    let (heads, channels, taps) = (sizes.linear_num_value_heads, sizes.channels(), sizes.linear_conv_kernel_dim);
+    let hidden = config.decoder.hidden_size;
+    let at = |part| format!("{name}.{part}");
+    let heads = sizes.linear_num_value_heads;
+    let channels = sizes.channels();
+    let taps = sizes.linear_conv_kernel_dim;
     // A GGUF file holds the rates themselves.
     let as_logs = loader.gguf().is_none();
     loader.require(Op::CausalConv)?;
@@ -101,7 +105,9 @@ fn delta_net(
 }
 
 fn moe(loader: &mut Loader, name: &str, config: &Config, sparse: &Sparse) -> Result<Moe> {
-    let (hidden, count, at) = (config.decoder.hidden_size, sparse.num_experts, |part| format!("{name}.{part}"));
+    let hidden = config.decoder.hidden_size;
+    let count = sparse.num_experts;
+    let at = |part| format!("{name}.{part}");
     let usual = if config.delta_net.is_some() { ExpertLayout::Fused } else { ExpertLayout::Apart };
     let experts =
         |loader: &mut Loader| usual.load(loader, &at("experts"), [count, sparse.moe_intermediate_size, hidden]);

@@ -45,7 +45,9 @@ impl<'a> Pass<'a> {
     }
 
     pub fn grouped(&self, [q, k, v]: [FlexTensor; 3], cache: &mut FlexTensor) -> FlexTensor {
-        let (kv_heads, width, pairs) = (k.shape()[1], k.shape()[2], self.call.pairs);
+        let kv_heads = k.shape()[1];
+        let width = k.shape()[2];
+        let pairs = self.call.pairs;
         let rotate = |x| self.rotate(x, |pair| (pair, pair + pairs));
         self.write(cache, 0, kv_heads, &rotate(&k));
         self.write(cache, kv_heads, kv_heads, &floats(&v));
@@ -55,7 +57,8 @@ impl<'a> Pass<'a> {
     pub fn latent(&self, q: [FlexTensor; 2], key: [FlexTensor; 2], cache: &mut FlexTensor) -> FlexTensor {
         let width = q[0].shape()[2];
         let join = |[latent, rotated]: &[FlexTensor; 2]| {
-            let (latent, rotated) = (floats(latent), self.rotate(rotated, |pair| (2 * pair, 2 * pair + 1)));
+            let latent = floats(latent);
+            let rotated = self.rotate(rotated, |pair| (2 * pair, 2 * pair + 1));
             latent
                 .chunks(width)
                 .zip(rotated.chunks(2 * self.call.pairs))
@@ -69,7 +72,9 @@ impl<'a> Pass<'a> {
 
     /// Applies RoPE to `[tokens, heads, width]` and rounds it. `elements` gives the two columns of each pair.
     fn rotate(&self, x: &FlexTensor, elements: impl Fn(usize) -> (usize, usize) + Sync) -> Vec<f32> {
-        let ([_, heads, width], pairs, mut out) = (x.shape().dims(), self.call.pairs, floats(x).into_owned());
+        let [_, heads, width] = x.shape().dims();
+        let pairs = self.call.pairs;
+        let mut out = floats(x).into_owned();
         out.par_chunks_mut(heads * width).zip(&self.places).with_min_len(32).for_each(|(token, place)| {
             let Some((_, position)) = place else { return };
             let (cos, sin) = self.turns[position * 2 * pairs..][..2 * pairs].split_at(pairs);
@@ -113,7 +118,8 @@ impl<'a> Pass<'a> {
             }
         }
         lists.par_iter_mut().enumerate().for_each(|(list, queries)| {
-            let (run, head) = (&self.runs[list / key_heads], list % key_heads);
+            let run = &self.runs[list / key_heads];
+            let head = list % key_heads;
             let in_tiles = run.count >= TILED_FROM;
             let together = if in_tiles { tiled::QUERIES } else { heads_together };
             let attend = if in_tiles { tiled::attend } else { attend_one_token };

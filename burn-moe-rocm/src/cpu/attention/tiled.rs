@@ -93,7 +93,8 @@ impl<'a, 'b, S: Simd> Panel<'a, 'b, S> {
     /// weights shrink.
     #[inline(always)]
     fn weigh(&mut self, simd: S, scores: &mut [Lanes<S>], first: usize, scale: f32) -> Lanes<S> {
-        let (mut largest, scale) = (self.largest, simd.splat_f32s(scale));
+        let mut largest = self.largest;
+        let scale = simd.splat_f32s(scale);
         for (position, scores) in (first..).zip(&mut *scores) {
             for v in 0..VECTORS {
                 scores[v] = simd.mul_f32s(scores[v], scale);
@@ -202,7 +203,9 @@ mod tests {
     /// Compares the kernel with F64 loops, for three heads of each token at positions on both sides of a tile's end.
     fn check(simd: impl Simd) {
         const WIDTH: usize = 11;
-        let (first, count, mut rng) = (POSITIONS - 7, QUERIES - 5, StdRng::seed_from_u64(1));
+        let first = POSITIONS - 7;
+        let count = QUERIES - 5;
+        let mut rng = StdRng::seed_from_u64(1);
         let mut random = |rows| (0..rows * WIDTH).map(|_| rng.random_range(-2.0..2.0)).collect::<Vec<f32>>();
         let rows = first + count.div_ceil(3);
         let (x, k, v, mut out) = (random(count), random(rows), random(rows), random(count));

@@ -79,7 +79,8 @@ impl<S: ServerStorage> Server for StandIn<S> {
         if !self.known.insert(kernel.id()) {
             return;
         }
-        let (device, (working, done)) = (self.device, mpsc::channel());
+        let device = self.device;
+        let (working, done) = mpsc::channel();
         self.pending.push(done);
         self.pool.spawn_fifo(move || {
             COMPILER.with_borrow_mut(|server| {

@@ -107,7 +107,8 @@ impl Attention {
             (heads(q), None)
         };
 
-        let (qkv, ([cache], rotary)) = ([q, heads(k), heads(v)], state.layer(self.layer)?);
+        let qkv = [q, heads(k), heads(v)];
+        let ([cache], rotary) = state.layer(self.layer)?;
         let mixed = match norms {
             Some((query, key)) => {
                 self.ops.normed_attention(qkv, query.paired(key), cache, places, rotary, self.scale)?

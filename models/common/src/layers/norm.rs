@@ -34,7 +34,8 @@ impl RmsNorm {
 
     /// Normalises each head of `[tokens, heads · width]`, and multiplies by the SiLU of `gate`.
     pub fn forward_gated(&self, x: Tensor<2>, gate: Tensor<2>) -> Result<Tensor<2>> {
-        let (gain, shape @ [tokens, all]) = (self.weight.val(), x.dims());
+        let gain = self.weight.val();
+        let shape @ [tokens, all] = x.dims();
         let [x, gate] = [x, gate].map(|values| values.reshape([tokens * all / gain.dims()[0], gain.dims()[0]]));
         Ok(self.ops.gated_rms_norm(x, gate, gain, self.epsilon)?.reshape(shape))
     }

@@ -226,7 +226,8 @@ impl<'a> Loader<'a> {
             }
         }
         for (name, bytes) in std::mem::take(&mut self.expanded) {
-            let (size, dtype) = (ByteSize(bytes), self.plan.dtype.name());
+            let size = ByteSize(bytes);
+            let dtype = self.plan.dtype.name();
             self.plan.notes.push(format!(
                 "no kernel reads some {name} weights as they are stored, so they take {size} as {dtype}"
             ));
@@ -237,8 +238,8 @@ impl<'a> Loader<'a> {
             None => self.plan.memory_for(model, self.options.sequences, context),
         };
         if let (CpuExperts::AsNeeded, layers @ 1..) = (self.options.cpu_experts, self.plan.cpu_expert_layers()) {
-            let (size, all) =
-                (ByteSize(self.plan.memory.devices.last().map_or(0, |it| it.weights)), self.plan.sparse_layers().len());
+            let size = ByteSize(self.plan.memory.devices.last().map_or(0, |it| it.weights));
+            let all = self.plan.sparse_layers().len();
             self.note(format!("to make room, the routed experts of {layers} of {all} layers ({size}) stay on the CPU"));
         }
         Ok(self.plan.clone())
@@ -277,7 +278,8 @@ impl<'a> Loader<'a> {
 
     fn source(&mut self, name: &str, stored: &[usize], shape: [usize; 3]) -> Result<Source> {
         self.asked.push((name.to_owned(), stored.to_vec()));
-        let ((name, rows), mut stored) = (self.resolve(name), stored.to_vec());
+        let (name, rows) = self.resolve(name);
+        let mut stored = stored.to_vec();
         let rows: Option<RowMap> = match rows {
             Rows::All => None,
             Rows::Part { first, total } => {
@@ -293,8 +295,11 @@ impl<'a> Loader<'a> {
     }
 
     fn weight(&mut self, source: Source, role: Role) -> Result<Weight> {
-        let (held, shape @ [_, out, depth], dtype) = (self.admit(&source, role)?, source.shape, self.plan.dtype);
-        let (read, device) = (move |source: &Source| source.read(held), &self.device());
+        let held = self.admit(&source, role)?;
+        let shape @ [_, out, depth] = source.shape;
+        let dtype = self.plan.dtype;
+        let read = move |source: &Source| source.read(held);
+        let device = &self.device();
         let mapped = source.in_place().filter(|_| self.plan.tensors.last().is_some_and(|tensor| tensor.mapped));
         Ok(match held.dtype() {
             Some(stored) if role == Role::Experts => Weight::stack(floats(shape, stored, device, source, read), dtype),
@@ -333,7 +338,8 @@ impl<'a> Loader<'a> {
             None => implementation != Implementation::Composable,
         };
         let encoding = stored.filter(|stored| may_keep && worth_keeping(stored)).unwrap_or(used_as);
-        let (kept, bytes) = (stored == Some(encoding), encoding.bytes(source.shape)?);
+        let kept = stored == Some(encoding);
+        let bytes = encoding.bytes(source.shape)?;
         let stored_as = stored.map_or_else(|| source.name(), |stored| stored.to_string());
         if may_keep && !kept && stored.and_then(Encoding::dtype).is_none() {
             *self.expanded.entry(stored_as.clone()).or_default() += bytes;

@@ -51,7 +51,8 @@ impl Crossing {
     /// Fetches the stream, and uploads it to `device`.
     pub(super) fn arrive(&self, device: &Device) -> Result<Tensor<2>> {
         let data = self.fetch()?;
-        let (shape, dtype) = (data.shape().clone(), data.dtype());
+        let shape = data.shape().clone();
+        let dtype = data.dtype();
         // Flat at first, so that no backend pads its rows.
         let flat = TensorData::from_bytes(data.into_bytes(), [shape.num_elements()], dtype);
         Ok(Tensor::<1>::from_data(flat, (device, dtype)).reshape(shape))

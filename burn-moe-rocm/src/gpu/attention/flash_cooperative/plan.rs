@@ -30,7 +30,8 @@ impl Plan {
         if !whole || pass.tokens < FEWEST_TOKENS * pass.chunks {
             return None;
         }
-        let (side, workers) = (matrices.side, matrices.workers(THREADS));
+        let side = matrices.side;
+        let workers = matrices.workers(THREADS);
         let plans = [4, 2, 1]
             .into_iter()
             .filter(|&together| heads.sharing().is_multiple_of(together))
