@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn_moe_common::Architecture;
 
-use crate::engine::{Inline, Sequence};
+use crate::engine::{Inline, Sequence, Usage};
 use crate::{LogitsProcessor, Model, Result, Sampling};
 
 /// How to continue a prompt. Stop strings belong to the text: see [`TextStream::until`](crate::TextStream::until).
@@ -110,6 +110,11 @@ impl Generation<'_> {
     /// Why it ended; `None` while there may be more tokens, and after an error.
     pub fn finish_reason(&self) -> Option<FinishReason> {
         self.0.finish_reason()
+    }
+
+    /// The tokens of the prompt, and those generated so far.
+    pub fn usage(&self) -> Usage {
+        self.0.usage()
     }
 }
 

@@ -9,6 +9,7 @@ use serde_json::json;
 use crate::options::{ModelOptions, text_or_stdin};
 use crate::progress;
 use crate::sampling::{ConversationOptions, SamplingOptions, StopOptions};
+use crate::speed::Stopwatch;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("of_chat").args(["system", "thinking"]).multiple(true).requires("chat")))]
@@ -47,6 +48,7 @@ impl Generate {
         let context = prompt_ids.len().saturating_add(self.max_tokens).min(options.context.unwrap_or(usize::MAX));
         let model = progress::load(&path, &load.with_room_for(1, context))?;
 
+        let mut stopwatch = Stopwatch::start();
         let mut generation = model.generate(&prompt_ids, &options)?;
         let stream = if self.chat { tokenizer.reply_stream(&prompt_ids)? } else { tokenizer.stream() };
         let mut stream = stream.until(self.stop.stop_strings(&tokenizer).as_slice());
@@ -54,6 +56,7 @@ impl Generate {
         while !stream.stopped()
             && let Some(id) = generation.next().transpose()?
         {
+            stopwatch.tick();
             ids.push(id);
             text.push_str(&stream.push(id)?);
             if !self.json {
@@ -63,12 +66,14 @@ impl Generate {
         }
         let stopped = stream.stopped() || generation.finish_reason() == Some(FinishReason::Stop);
         text.push_str(&stream.finish()?);
-        if !self.json {
-            return Ok(writeln!(out, "{text}")?);
+        if self.json {
+            let finish_reason = if stopped { "stop" } else { "length" };
+            text = json!({ "text": text, "prompt_ids": prompt_ids, "ids": ids, "finish_reason": finish_reason })
+                .to_string();
         }
-        let finish_reason = if stopped { "stop" } else { "length" };
-        let reply = json!({ "text": text, "prompt_ids": prompt_ids, "ids": ids, "finish_reason": finish_reason });
-        Ok(writeln!(out, "{reply}")?)
+        writeln!(out, "{text}")?;
+        stopwatch.show(generation.usage());
+        Ok(())
     }
 
     fn encode(&self, prompt: &str, tokenizer: &Tokenizer) -> burn_moe::Result<Vec<u32>> {

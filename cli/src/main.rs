@@ -15,6 +15,7 @@ mod progress;
 mod sampling;
 mod selftest;
 mod serve;
+mod speed;
 mod table;
 mod tokenize;
 

@@ -17,7 +17,7 @@ use crate::progress;
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
     /// A folder, a GGUF file, or a name on the Hugging Face hub
-    #[arg(long, default_value = "ibm-granite/granite-3.1-1b-a400m-instruct")]
+    #[arg(short, long, default_value = "ibm-granite/granite-3.1-1b-a400m-instruct")]
     model: PathBuf,
     /// auto, cpu, rocm:N, cuda:N or vulkan:N. The layers are divided among several GPUs, as in rocm:0,rocm:1
     #[arg(long, value_delimiter = ',', default_value = "auto")]
@@ -41,10 +41,10 @@ pub struct ModelOptions {
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
     /// The most tokens in a sequence [default: the model's own limit, as memory allows for serve; 4096 for inspect, 8192 for chat]
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, value_name = "N")]
     context: Option<NonZeroUsize>,
     /// CPU threads [default: all]
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
 }
 
@@ -94,9 +94,13 @@ impl ModelOptions {
         pool
     }
 
-    /// The model as the user named it.
+    /// The model's hub name, or the last part of its path without `.gguf`.
     pub fn name(&self) -> String {
-        self.model.display().to_string()
+        let Ok(real) = self.model.canonicalize() else { return self.model.display().to_string() };
+        // The link's own name, since the hub's cache names files by their hashes. `.` has none.
+        let last = Path::new(self.model.file_name().or(real.file_name()).unwrap_or_default());
+        let name = if real.is_file() { last.file_stem() } else { last.file_name() };
+        name.unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// The model's folder or file, after any download.

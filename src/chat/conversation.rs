@@ -3,7 +3,7 @@ use std::collections::VecDeque;
 use burn_moe_common::Architecture;
 
 use super::{ChatTemplate, Message, Piece, TemplateOptions};
-use crate::engine::{Inline, ReplyReader, Sequence};
+use crate::engine::{Inline, ReplyReader, Sequence, Usage};
 use crate::{Cancel, FinishReason, GenerateOptions, Model, Result, Sampling, Tokenizer};
 
 /// A conversation with a model, which keeps its state between turns and so reads only what is new.
@@ -102,7 +102,12 @@ impl Reply<'_, '_> {
 
     /// The tokens of the prompt that earlier turns had already computed.
     pub fn reused_tokens(&self) -> usize {
-        self.chat.scheduler.cached_tokens()
+        self.usage().cached_tokens
+    }
+
+    /// The tokens of the prompt, and of the reply so far.
+    pub fn usage(&self) -> Usage {
+        self.chat.scheduler.usage()
     }
 }
 

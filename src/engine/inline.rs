@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::scheduler::Limits;
-use super::{EngineOptions, Scheduler, Sequence, SequenceId, Step};
+use super::{EngineOptions, Scheduler, Sequence, SequenceId, Step, Usage};
 use crate::model::ModelRef;
 use crate::session::Executor;
 use crate::{Cancel, FinishReason, Result};
@@ -14,7 +14,7 @@ pub struct Inline<'m> {
     current: Option<(SequenceId, Option<Cancel>)>,
     /// Steps that were queued ahead, and have not been asked for yet.
     ready: VecDeque<Result<Step>>,
-    cached_tokens: usize,
+    usage: Usage,
     finish: Option<FinishReason>,
 }
 
@@ -28,7 +28,7 @@ impl<'m> Inline<'m> {
         let memory = model.runtime.plan.memory_for(model.network, 1, context);
         memory.check()?;
         let scheduler = Scheduler::with_executor(Executor::new(model, &size, memory.total(), false)?, size, &options)?;
-        Ok(Self { scheduler, current: None, ready: VecDeque::new(), cached_tokens: 0, finish: None })
+        Ok(Self { scheduler, current: None, ready: VecDeque::new(), usage: Usage::default(), finish: None })
     }
 
     pub fn limits(&self) -> Limits {
@@ -39,10 +39,11 @@ impl<'m> Inline<'m> {
     pub fn start(&mut self, sequence: Sequence) {
         self.end(FinishReason::Cancelled);
         self.finish = sequence.early_end().filter(|&reason| reason == FinishReason::Length);
+        self.usage = sequence.usage;
         let cancel = sequence.options.cancel.clone();
         let id = self.scheduler.queue(sequence, None);
         self.scheduler.admit();
-        self.cached_tokens = self.scheduler.cached_tokens(id);
+        self.usage.cached_tokens = self.scheduler.cached_tokens(id);
         self.current = Some((id, cancel));
     }
 
@@ -50,14 +51,18 @@ impl<'m> Inline<'m> {
     pub fn next_step(&mut self) -> Option<Result<Step>> {
         let (_, cancel) = self.current.as_ref()?;
         if !self.ready.is_empty() && cancel.as_ref().is_some_and(Cancel::is_cancelled) {
-            self.ready = [Ok(Step { finish: Some(FinishReason::Cancelled), ..Step::default() })].into();
+            self.ready =
+                [Ok(Step { finish: Some(FinishReason::Cancelled), usage: self.usage, ..Step::default() })].into();
         }
         while self.ready.is_empty() && !self.scheduler.is_idle() {
             self.ready.extend(self.scheduler.step().into_iter().map(|(_, step)| step));
         }
         let step = self.ready.pop_front()?;
         match &step {
-            Ok(step) => step.finish.into_iter().for_each(|reason| self.end(reason)),
+            Ok(step) => {
+                self.usage = step.usage;
+                step.finish.into_iter().for_each(|reason| self.end(reason));
+            }
             Err(_) => self.current = None,
         }
         Some(step)
@@ -74,8 +79,8 @@ impl<'m> Inline<'m> {
         self.finish
     }
 
-    /// The tokens of the last prompt that came from a reused prefix.
-    pub fn cached_tokens(&self) -> usize {
-        self.cached_tokens
+    /// The last sequence's tokens, up to the last step that was given out.
+    pub fn usage(&self) -> Usage {
+        self.usage
     }
 }

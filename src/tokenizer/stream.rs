@@ -2,6 +2,9 @@ use super::Tokenizer;
 use crate::Result;
 use crate::reasoning::{Stage, opens_reasoning};
 
+/// After this many tokens that all end in U+FFFD, only the last character is still held back. Holding all would decode
+/// a long run of them again for every token.
+const HELD_TOKENS: usize = 16;
 /// Far more than `<think>` and the white space that a template puts after it.
 const ENDING_TOKENS: usize = 64;
 
@@ -11,6 +14,8 @@ pub struct TextStream<'t> {
     tokenizer: &'t Tokenizer,
     /// The tokens of the last piece, which a decoder may need to space the next, then those held back.
     ids: Vec<u32>,
+    /// How many of those tokens are the last piece's, and how many of their characters have been given out.
+    context: usize,
     shown: usize,
     stop: Vec<String>,
     /// Stop strings count only in the answer, which is all of a text that is no reply.
@@ -26,6 +31,7 @@ impl Tokenizer {
         TextStream {
             tokenizer: self,
             ids: Vec::new(),
+            context: 0,
             shown: 0,
             stop: Vec::new(),
             stage: Stage::Answer,
@@ -63,12 +69,16 @@ impl TextStream<'_> {
     /// The text that `id` completes, which may be empty.
     pub fn push(&mut self, id: u32) -> Result<String> {
         self.ids.push(id);
-        let text = self.unshown()?;
-        if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
+        let mut text = self.unshown()?;
+        let may_be_partial = text.ends_with(char::REPLACEMENT_CHARACTER);
+        if text.is_empty() || (may_be_partial && self.ids.len() - self.context < HELD_TOKENS) {
             return Ok(String::new());
+        } else if may_be_partial {
+            text.pop();
         }
-        self.ids.drain(..self.shown);
-        self.shown = self.ids.len();
+        self.ids.drain(..self.context);
+        self.context = self.ids.len();
+        self.shown = self.tokenizer.decode(&self.ids)?.chars().count() - usize::from(may_be_partial);
         Ok(self.release(&text))
     }
 
@@ -89,8 +99,7 @@ impl TextStream<'_> {
     }
 
     fn unshown(&self) -> Result<String> {
-        let (shown, all) = (self.tokenizer.decode(&self.ids[..self.shown])?, self.tokenizer.decode(&self.ids)?);
-        Ok(all.chars().skip(shown.chars().count()).collect())
+        Ok(self.tokenizer.decode(&self.ids)?.chars().skip(self.shown).collect())
     }
 
     /// Adds `text` to what is held, and takes out what cannot be part of a stop string.

@@ -148,3 +148,18 @@ fn a_template_is_the_default_of_a_list_or_a_file_without_its_mark() {
     std::fs::write(copy.path().join("chat_template.jinja"), "\u{feff}c").unwrap();
     assert_eq!(Tokenizer::load(copy.path()).unwrap().chat_template(), Some("c"));
 }
+
+#[test]
+fn a_stream_does_not_hold_a_long_run_of_replacement_characters_back() {
+    let tokenizer = Tokenizer::load(fixture("qwen3")).unwrap();
+    let crab = tokenizer.encode("🦀", false).unwrap();
+    for lead in 0..4 {
+        // Real ones, then a first byte that nothing continues, then a whole character.
+        let real = tokenizer.encode(&"\u{fffd}".repeat(100), false).unwrap();
+        let ids = [&crab[..lead], &real, &[crab[0]; 50], &crab].concat();
+        let mut stream = tokenizer.stream();
+        let pieces: Vec<String> = ids.iter().map(|&id| stream.push(id).unwrap()).collect();
+        assert!(pieces.iter().all(|piece| piece.chars().count() <= 17), "{pieces:?}");
+        assert_eq!(pieces.concat() + &stream.finish().unwrap(), tokenizer.decode(&ids).unwrap());
+    }
+}

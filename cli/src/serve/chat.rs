@@ -8,14 +8,20 @@ use burn_moe::{FinishReason, Logprobs, Tokenizer};
 use serde_json::{Value, json};
 
 use super::Server;
+use super::budget::PARSED_BYTE;
 use super::error::{ApiError, Result};
 use super::parameters::Parameters;
-use super::response::{Choice, Kind, Pending, finite};
+use super::response::{Choice, Kind, Task, finite};
 
-const KIND: Kind =
-    Kind { id_prefix: "chatcmpl", object: "chat.completion", chunk: "chat.completion.chunk", prompt: "messages" };
+const KIND: Kind = Kind {
+    id_prefix: "chatcmpl",
+    object: "chat.completion",
+    chunk: "chat.completion.chunk",
+    prompt: "messages",
+    logprob_bytes: 1536,
+};
 
-pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Result<Pending> {
+pub(super) fn task(server: &'static Server, mut parameters: Parameters) -> Result<Task> {
     let messages = parameters.require::<Vec<Message>>("messages")?;
     if messages.is_empty() {
         return Err(ApiError::invalid("messages", "the list is empty"));
@@ -37,7 +43,9 @@ pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Resu
         started: false,
         calls: 0,
     });
-    Pending::start(server, &KIND, &settings, vec![Prompt::Messages(messages, options)], vec![choice])
+    // The reply's parser keeps the tools.
+    let kept = PARSED_BYTE * options.tools.iter().map(|tool| tool.to_string().len()).sum::<usize>();
+    Ok(Task { kind: &KIND, settings, prompts: vec![Prompt::Messages(messages, options)], choices: vec![choice], kept })
 }
 
 fn template_options(parameters: &mut Parameters) -> Result<TemplateOptions> {

@@ -1,18 +1,26 @@
 //! `/v1/completions`.
 
 use burn_moe::engine::{Event, Prompt};
-use burn_moe::{FinishReason, Logprobs, TextStream, Tokenizer};
+use burn_moe::{FinishReason, Logprobs, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::Server;
 use super::error::{ApiError, Result};
 use super::parameters::Parameters;
-use super::response::{Choice, Kind, Pending, finite};
+use super::response::{Choice, Kind, Task, finite};
 
-const KIND: Kind = Kind { id_prefix: "cmpl", object: "text_completion", chunk: "text_completion", prompt: "prompt" };
+const KIND: Kind = Kind {
+    id_prefix: "cmpl",
+    object: "text_completion",
+    chunk: "text_completion",
+    prompt: "prompt",
+    logprob_bytes: 256,
+};
 /// The protocol's default.
 const MAX_TOKENS: usize = 16;
+/// The most tokens that a character spans.
+const CHARACTER_TOKENS: usize = 4;
 const MAX_PROMPTS: usize = 1024;
 
 #[derive(Deserialize)]
@@ -24,7 +32,7 @@ enum Prompts {
     Lists(Vec<Vec<u32>>),
 }
 
-pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Result<Pending> {
+pub(super) fn task(server: &'static Server, mut parameters: Parameters) -> Result<Task> {
     let tokenizer = server.engine.tokenizer();
     let prompts = parameters.require::<Prompts>("prompt")?;
     let echo = parameters.take::<bool>("echo")?.unwrap_or(false);
@@ -44,19 +52,24 @@ pub(super) fn start(server: &'static Server, mut parameters: Parameters) -> Resu
     for text in &texts {
         prompts.push(tokenizer.encode(text, true)?);
     }
+    let mut kept = 0;
     let mut choices: Vec<Box<dyn Choice>> = Vec::new();
     for (index, ids) in prompts.iter().enumerate() {
+        // A prompt that the engine will refuse is not worth decoding.
+        let echo = echo && ids.len() <= server.engine.size().context;
         let echo = echo.then(|| texts.get(index).cloned().map_or_else(|| tokenizer.decode(ids), Ok)).transpose()?;
+        kept += 3 * echo.as_ref().map_or(0, String::len);
         choices.push(Box::new(TextChoice {
             tokenizer,
             echo: echo.unwrap_or_default(),
             unscored: ids.first().copied().filter(|_| settings.score_prompt),
             logprobs: alternatives.is_some(),
-            text: tokenizer.stream(),
-            offset: 0,
+            recent: Vec::new(),
+            length: 0,
         }));
     }
-    Pending::start(server, &KIND, &settings, prompts.into_iter().map(Prompt::Tokens).collect(), choices)
+    let prompts = prompts.into_iter().map(Prompt::Tokens).collect();
+    Ok(Task { kind: &KIND, settings, prompts, choices, kept })
 }
 
 struct TextChoice {
@@ -66,9 +79,9 @@ struct TextChoice {
     /// Likewise its first token, which follows nothing and so has no probability.
     unscored: Option<u32>,
     logprobs: bool,
-    /// Decodes the tokens that have been listed, to count their characters in `offset`.
-    text: TextStream<'static>,
-    offset: usize,
+    /// The last tokens that have been listed, and the characters of all, counting one that is not whole yet.
+    recent: Vec<u32>,
+    length: usize,
 }
 
 impl Choice for TextChoice {
@@ -87,13 +100,25 @@ impl TextChoice {
         let (mut tokens, mut logprobs, mut tops, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let first: Option<(u32, Option<&Logprobs>)> = self.unscored.take().map(|id| (id, None));
         for (id, score) in first.into_iter().chain(event.logprobs.iter().map(|score| (score.id, Some(score)))) {
-            tokens.push(self.tokenizer.decode(&[id])?);
-            offsets.push(self.offset);
-            self.offset += self.text.push(id)?.chars().count();
+            let token = self.tokenizer.decode(&[id])?;
+            offsets.push(self.offset(id, &token)?);
+            tokens.push(token);
             logprobs.push(score.map(|score| finite(score.logprob)));
             tops.push(score.map(|score| self.by_text(&score.top, (id, score.logprob))).transpose()?);
         }
         Ok(json!({ "tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets }))
+    }
+
+    /// The index of the character that the next token starts in. `alone` is what it decodes to by itself.
+    fn offset(&mut self, id: u32, alone: &str) -> burn_moe::Result<usize> {
+        let before = self.tokenizer.decode(&self.recent)?.chars().count();
+        self.recent.push(id);
+        let added = self.tokenizer.decode(&self.recent)?.chars().count().saturating_sub(before);
+        self.recent.drain(..self.recent.len().saturating_sub(CHARACTER_TOKENS));
+        // Bytes that go on with the last character are characters of their own when they stand alone.
+        let offset = self.length.saturating_sub(usize::from(added < alone.chars().count()));
+        self.length += added;
+        Ok(offset)
     }
 
     /// Parts of characters all read U+FFFD, so the likelier of two tokens keeps a name that they share.

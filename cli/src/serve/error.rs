@@ -32,9 +32,14 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
     pub fn json(&self) -> Value {
         let kind = match self.status.as_u16() {
             401 => "authentication_error",
+            403 => "permission_error",
             429 => "rate_limit_error",
             500.. => "server_error",
             _ => "invalid_request_error",

@@ -1,28 +1,38 @@
 //! The OpenAI protocol. The main thread speaks HTTP, and the library's engine runs the model for all requests.
 
+mod access;
+mod budget;
 mod chat;
 mod completions;
+mod connections;
 mod error;
 mod parameters;
+mod report;
 mod response;
 mod routes;
 
 use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use axum::serve::ListenerExt;
-use burn_moe::Tokenizer;
 use burn_moe::engine::{Engine, EngineOptions};
+use burn_moe::{Model, Tokenizer};
 use bytesize::ByteSize;
 use clap::Args;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use crate::options::ModelOptions;
 use crate::progress;
+use access::Access;
+use budget::{Budget, PARSED_BYTE};
+use connections::{Connections, Phase};
+use report::Reporter;
 
 const KEY_VARIABLE: &str = "BURN_MOE_API_KEY";
-/// Threads that parse and tokenize requests, which takes many times a body's size in memory.
-const READERS: usize = 4;
+/// Requests that are parsed, rendered and tokenised at once: those with small bodies, and those with large ones.
+const READERS: [usize; 2] = [3, 1];
+const REQUEST_MEMORY: usize = 1 << 30;
 
 #[derive(Args)]
 pub struct Serve {
@@ -35,6 +45,12 @@ pub struct Serve {
     /// The bearer token that clients must send [default: $BURN_MOE_API_KEY, or none]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+    /// A web page that may call the server, as in http://localhost:3000, or * for all; may be repeated
+    #[arg(long, value_name = "ORIGIN", value_parser = access::origin)]
+    allow_origin: Vec<String>,
+    /// The model's name in replies [default: its hub name, or the last part of its path]
+    #[arg(long, value_name = "NAME")]
+    alias: Option<String>,
     /// The most sequences that run at once; they share one pool of cache pages
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     sequences: u16,
@@ -44,6 +60,15 @@ pub struct Serve {
     /// The largest request body
     #[arg(long, value_name = "SIZE", default_value = "4MiB")]
     max_body: ByteSize,
+    /// The memory that all open requests may hold together [default: 1GiB, or more if --max-body needs it]
+    #[arg(long, value_name = "SIZE")]
+    request_memory: Option<ByteSize>,
+    /// How long a client may take to send a request, stay idle, or leave its answer unread
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+    /// How long open requests may go on after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value_t = 20)]
+    shutdown_timeout: u32,
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -52,10 +77,16 @@ pub struct Serve {
 struct Server {
     name: String,
     started: u64,
-    key: Option<String>,
+    access: Access,
     max_body: usize,
+    patience: Duration,
+    budget: Arc<Budget>,
     /// One permit for each request that may be running or waiting.
     room: Semaphore,
+    small_readers: Semaphore,
+    large_readers: Semaphore,
+    phase: watch::Sender<Phase>,
+    reporter: Reporter,
     engine: Engine,
 }
 
@@ -77,6 +108,8 @@ impl Serve {
         let mut engine = EngineOptions::default();
         engine.pool = self.model.pool(self.sequences.into());
         let model = progress::load(&path, &options.with_pool(&engine.pool))?;
+        let name = self.alias.unwrap_or_else(|| self.model.name());
+        announce(&name, &model);
         let longest = model.max_context();
         let engine = Engine::new(model, tokenizer, &engine)?;
         let context = engine.size().context;
@@ -84,11 +117,22 @@ impl Serve {
             tracing::warn!("memory allows a context of {context} tokens, of the model's {longest}");
         }
 
+        let bytes = |size: ByteSize| usize::try_from(size.0).unwrap_or(usize::MAX);
+        let max_body = bytes(self.max_body);
+        // One request may hold half of it.
+        let memory = self.request_memory.map_or(REQUEST_MEMORY.max(max_body.saturating_mul(2 * PARSED_BYTE)), bytes);
+        let loopback_name = address.ip().is_loopback().then_some(self.host);
         let server: &'static Server = Box::leak(Box::new(Server {
-            name: self.model.name(),
+            name,
             started: response::now(),
-            key,
-            max_body: usize::try_from(self.max_body.0).unwrap_or(usize::MAX),
+            access: Access { key, origins: self.allow_origin, loopback_name },
+            max_body,
+            patience: Duration::from_secs(self.timeout.into()),
+            budget: Budget::new(memory),
+            small_readers: Semaphore::new(READERS[0]),
+            large_readers: Semaphore::new(READERS[1]),
+            phase: watch::Sender::new(Phase::Serving),
+            reporter: Reporter::new()?,
             room: Semaphore::new(usize::from(self.sequences) + usize::from(self.queue)),
             engine,
         }));
@@ -96,14 +140,44 @@ impl Serve {
             tracing::warn!("/v1/chat/completions will refuse every request: {error}");
         }
 
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().max_blocking_threads(READERS).enable_all().build()?;
-        let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-        // A token is a small write, which should not wait for the last one's acknowledgement.
-        let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        eprintln!("listening on http://{address}");
-        runtime.spawn(axum::serve(listener, routes::router(server)).into_future());
-        runtime.block_on(server.engine.stopped());
-        bail!("the engine's thread has stopped")
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let served = runtime.block_on(async {
+            let listener = tokio::net::TcpListener::from_std(listener)?;
+            let terminated = terminated()?;
+            let mut connections = Connections::new(routes::router(server), server.patience, &server.phase);
+            eprintln!("listening on http://{address}");
+            tokio::select! {
+                () = connections.accept(listener) => (),
+                () = terminated => (),
+                () = server.engine.stopped() => bail!("the engine's thread has stopped"),
+            }
+            connections.drain(Duration::from_secs(self.shutdown_timeout.into())).await;
+            Ok(())
+        });
+        // A body that is still being tokenised has no client left.
+        runtime.shutdown_background();
+        served
     }
+}
+
+/// Says on standard error what is about to be served.
+fn announce(name: &str, model: &Model) {
+    let memory = &model.plan().memory;
+    let weights = ByteSize(model.plan().weight_bytes());
+    eprintln!("model: {name} ({} in {})", model.architecture(), model.dtype().name());
+    eprintln!("context: {} tokens; {memory}", memory.context);
+    eprintln!("memory: up to {}, of which {weights} are weights", ByteSize(memory.total()));
+}
+
+/// Starts to listen for SIGTERM. The future completes when that comes.
+#[cfg(unix)]
+fn terminated() -> Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let mut signals = signal(SignalKind::terminate()).context("cannot catch SIGTERM")?;
+    Ok(async move { _ = signals.recv().await })
+}
+
+#[cfg(not(unix))]
+fn terminated() -> Result<impl Future<Output = ()>> {
+    Ok(std::future::pending())
 }

@@ -1,34 +1,71 @@
-use axum::Router;
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
-use axum::http::header::AUTHORIZATION;
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
-use axum::response::Response;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use burn_moe::engine::Load;
 use serde_json::{Value, json};
 use tokio_stream::StreamExt;
 
+use super::budget::{Charge, PARSED_BYTE};
+use super::connections::Link;
 use super::error::{ApiError, Result, json_response};
 use super::parameters::Parameters;
-use super::response::Pending;
+use super::report::Record;
+use super::response::{Pending, Task, Ticket, aside};
 use super::{Server, chat, completions};
 
-/// How much of a body that is too large is read and dropped. A client that is cut off while it still sends sees a
+/// How much of a body that is refused is read and dropped. A client that is cut off while it still sends sees a
 /// broken connection, not the error.
 const MAX_DISCARDED: usize = 256 << 20;
+/// A larger body takes long to parse and tokenise, so it waits only for others like it.
+const SMALL_BODY: usize = 256 << 10;
+
+const HEALTH: &str = "/health";
+const METRICS: &str = "/metrics";
+const MODELS: &str = "/v1/models";
+const CHAT: &str = "/v1/chat/completions";
+const TEXT: &str = "/v1/completions";
 
 pub(super) fn router(server: &'static Server) -> Router {
     Router::new()
-        .route("/health", get(health))
-        .route("/v1/models", get(models))
+        .route(HEALTH, get(health))
+        .route(METRICS, get(metrics))
+        .route(MODELS, get(models))
         .route("/v1/models/{*name}", get(model))
-        .route("/v1/chat/completions", post(complete_chat))
-        .route("/v1/completions", post(complete_text))
+        .route(CHAT, post(complete_chat))
+        .route(TEXT, post(complete_text))
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
+        .layer(server.access.cors())
+        .layer(from_fn_with_state(server, admit))
         .with_state(server)
+}
+
+/// Turns foreign web pages away, and reports every request but those that monitors repeat.
+async fn admit(State(server): State<&'static Server>, mut request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    let is_monitor = [HEALTH, METRICS].contains(&path);
+    let route = [MODELS, CHAT, TEXT].into_iter().find(|&route| path.starts_with(route)).unwrap_or("other");
+    let record = (!is_monitor).then(|| Arc::new(Record::new(&server.reporter, route)));
+    if let Some(record) = &record {
+        request.extensions_mut().insert(record.clone());
+    }
+    let response = match server.access.check_page(request.headers()) {
+        Ok(()) => next.run(request).await,
+        Err(error) => error.into_response(),
+    };
+    // A stream has only begun.
+    if response.headers().get(CONTENT_TYPE).is_none_or(|kind| kind != "text/event-stream") {
+        record.inspect(|record| record.end(response.status()));
+    }
+    response
 }
 
 async fn health(State(server): State<&'static Server>) -> Response {
@@ -36,8 +73,14 @@ async fn health(State(server): State<&'static Server>) -> Response {
     json_response(StatusCode::OK, &json!({ "status": "ok", "running": running, "waiting": waiting }))
 }
 
+async fn metrics(State(server): State<&'static Server>, headers: HeaderMap) -> Result<Response> {
+    server.access.check_key(&headers)?;
+    let text = server.reporter.metrics(server.engine.load(), server.budget.used()).map_err(ApiError::internal)?;
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
+}
+
 async fn models(State(server): State<&'static Server>, headers: HeaderMap) -> Result<Response> {
-    authorize(server, &headers)?;
+    server.access.check_key(&headers)?;
     Ok(json_response(StatusCode::OK, &json!({ "object": "list", "data": [describe(server)] })))
 }
 
@@ -46,7 +89,7 @@ async fn model(
     name: std::result::Result<Path<String>, PathRejection>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    authorize(server, &headers)?;
+    server.access.check_key(&headers)?;
     let Path(name) = name.map_err(|error| ApiError::new(error.status(), error.body_text()))?;
     if name != server.name {
         let message = format!("there is no model {name:?}, only {:?}", server.name);
@@ -62,64 +105,71 @@ fn describe(server: &Server) -> Value {
     })
 }
 
-async fn complete_chat(State(server): State<&'static Server>, request: Request) -> Result<Response> {
-    complete(server, request, chat::start).await
+/// What the connection and [`admit`] have given a request.
+type Context = (Extension<Link>, Extension<Arc<Record>>);
+
+async fn complete_chat(State(server): State<&'static Server>, context: Context, request: Request) -> Result<Response> {
+    complete(server, context, request, chat::task).await
 }
 
-async fn complete_text(State(server): State<&'static Server>, request: Request) -> Result<Response> {
-    complete(server, request, completions::start).await
+async fn complete_text(State(server): State<&'static Server>, context: Context, request: Request) -> Result<Response> {
+    complete(server, context, request, completions::task).await
 }
 
 async fn complete(
     server: &'static Server,
+    (Extension(link), Extension(record)): Context,
     request: Request,
-    start: fn(&'static Server, Parameters) -> Result<Pending>,
+    task: fn(&'static Server, Parameters) -> Result<Task>,
 ) -> Result<Response> {
-    authorize(server, request.headers())?;
-    let body = read(request.into_body(), server.max_body).await?;
+    server.access.check_key(request.headers())?;
+    let account = server.budget.account();
+    let mut charge = account.charge(0)?;
+    let body = tokio::time::timeout(server.patience, read(request.into_body(), server.max_body, &mut charge)).await;
+    let late = format!("the body did not arrive within {} s", server.patience.as_secs());
+    let body = body.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, late).with_code("request_timeout"))??;
+
     let full = "the queue is full; try again later";
-    let permit = server.room.try_acquire();
-    let permit = permit.map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, full).with_code("queue_full"))?;
-    // The permit goes along, so that it still counts this work if the client leaves.
-    let work = move || (Parameters::parse(&body).and_then(|parameters| start(server, parameters)), permit);
-    let (pending, permit) = tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?;
-    let pending = pending?;
-    pending.respond(permit).await
+    let place = server.room.try_acquire();
+    let place = place.map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, full).with_code("queue_full"))?;
+    let ticket = Ticket { account, charge, record, busy: link.busy(), _place: place };
+    let readers = if body.len() <= SMALL_BODY { &server.small_readers } else { &server.large_readers };
+    let reader = readers.acquire().await.map_err(ApiError::internal)?;
+    // The ticket and the reader go along, so that they still count this work if the client leaves.
+    let pending = aside(move || {
+        let _reader = reader;
+        Pending::start(server, task(server, Parameters::parse(&body)?)?, ticket)
+    });
+    pending.await??.respond().await
 }
 
-async fn read(body: Body, limit: usize) -> Result<Vec<u8>> {
-    let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0usize);
+/// The body, for whose parsing `charge` grows as it arrives.
+async fn read(body: Body, limit: usize, charge: &mut Charge) -> Result<Vec<u8>> {
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Ok(Vec::new());
+    let mut length = 0usize;
     while let Some(chunk) = chunks.next().await {
         let unreadable =
             |error: axum::Error| ApiError::new(StatusCode::BAD_REQUEST, format!("unreadable body: {error}"));
         let chunk = chunk.map_err(unreadable)?;
         length += chunk.len();
-        if length <= limit {
+        if length > limit {
+            let message = format!("the body is larger than the limit of {limit} bytes");
+            bytes = Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("request_too_large"));
+        }
+        bytes = bytes.and_then(|mut bytes| {
+            charge.add(chunk.len() * PARSED_BYTE)?;
             bytes.extend_from_slice(&chunk);
-        } else if length - limit > MAX_DISCARDED {
+            Ok(bytes)
+        });
+        if bytes.is_err() {
+            charge.set(0)?;
+        }
+        if length.saturating_sub(limit) > MAX_DISCARDED {
             break;
         }
     }
-    if length > limit {
-        let message = format!("the body is larger than the limit of {limit} bytes");
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("request_too_large"));
-    }
-    Ok(bytes)
-}
-
-fn authorize(server: &Server, headers: &HeaderMap) -> Result<()> {
-    let Some(key) = &server.key else { return Ok(()) };
-    let given = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
-    if given.is_some_and(|(scheme, token)| scheme.eq_ignore_ascii_case(b"bearer ") && is_key(token, key.as_bytes())) {
-        return Ok(());
-    }
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong").with_code("invalid_api_key"))
-}
-
-/// Takes a time that depends on the length of `given`, and not on how much of it is right.
-fn is_key(given: &[u8], key: &[u8]) -> bool {
-    let pairs = given.iter().zip(key.iter().cycle());
-    pairs.fold(given.len() ^ key.len(), |wrong, (a, b)| std::hint::black_box(wrong | usize::from(a ^ b))) == 0
+    bytes
 }
 
 async fn no_route(method: Method, uri: Uri) -> ApiError {

@@ -145,3 +145,22 @@ fn chat_on_a_terminal_survives_stray_bytes_and_interrupts_and_writes_only_answer
     assert!(chat.wait().unwrap().success());
     assert!(!std::fs::read_to_string(answers).unwrap().contains("\x1b[?2004"));
 }
+
+#[test]
+fn chat_keeps_commands_from_the_model_and_takes_several_lines() {
+    let model = chat_model();
+    std::fs::write(model.path().join("chat_template.jinja"), "{{ messages[-1].content }}").unwrap();
+    let input = "/help\n/set temperature 1\n\"\"\"\r\n/exit\r\n  two\r\n\"\"\"\r\n//clear\n/usr/bin\n// a comment\n";
+    let output = start_chat(model.path(), &["--max-tokens", "12"], input).wait_with_output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert!(log.contains("/clear ") && log.contains("\"/set temperature 1\" is no command"), "{log}");
+    let reply = |text| {
+        let output = on(model.path(), &["generate", text, "--chat", "--max-tokens", "12"]).output().unwrap();
+        stdout(output).trim().to_owned()
+    };
+    let words = |text: &str| text.split_whitespace().collect::<String>();
+    assert_eq!(
+        words(&stdout(output)),
+        words(&["/exit\n  two", "/clear", "/usr/bin", "// a comment"].map(reply).concat())
+    );
+}

@@ -13,9 +13,11 @@ use crate::{burn_moe, chat_model};
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Server {
-    process: Child,
+    pub process: Child,
     log: BufReader<ChildStderr>,
     pub address: String,
+    /// The lines before it listened.
+    pub opening: Vec<String>,
     pub model: TempDir,
 }
 
@@ -29,18 +31,31 @@ impl Server {
         command.arg(model.path()).args(arguments).env_remove("BURN_MOE_API_KEY").stderr(Stdio::piped());
         let mut process = command.spawn().unwrap();
         let log = BufReader::new(process.stderr.take().unwrap());
-        let mut server = Self { process, log, address: String::new(), model };
-        let mut line = String::new();
-        server.log.read_line(&mut line).unwrap();
-        assert_eq!(std::mem::take(&mut line), "device: cpu\n");
-        server.log.read_line(&mut line).unwrap();
-        if line.starts_with("warning: memory allows") {
-            line.clear();
-            server.log.read_line(&mut line).unwrap();
+        let mut server = Self { process, log, address: String::new(), opening: Vec::new(), model };
+        loop {
+            let line = server.log_line();
+            if let Some(address) = line.strip_prefix("listening on http://") {
+                server.address = address.to_owned();
+                break;
+            }
+            server.opening.push(line);
         }
-        let Some(address) = line.trim().strip_prefix("listening on http://") else { panic!("{line}") };
-        server.address = address.to_owned();
         server
+    }
+
+    /// The next line of its standard error.
+    pub fn log_line(&mut self) -> String {
+        let mut line = String::new();
+        assert_ne!(self.log.read_line(&mut line).unwrap(), 0, "it ended after {:?}", self.opening);
+        line.trim_end().to_owned()
+    }
+
+    /// The value of the metric whose name and labels are `series`, or 0.
+    pub fn metric(&self, series: &str) -> f64 {
+        let text = self.succeed("GET /metrics", "");
+        let value =
+            text.lines().find_map(|line| line.strip_prefix("burn_moe_")?.strip_prefix(series)?.strip_prefix(' '));
+        value.map_or(0.0, |value| value.parse().unwrap())
     }
 
     /// Sends a request that starts with `line`. HTTP/1.0 makes the answer end with the connection, in no chunks.
@@ -95,8 +110,12 @@ impl Server {
     }
 
     pub fn wait_until_running(&self, sequences: u64) {
+        self.wait_until(|| self.get("/health")["running"] == sequences);
+    }
+
+    pub fn wait_until(&self, holds: impl Fn() -> bool) {
         let start = Instant::now();
-        while self.get("/health")["running"] != sequences {
+        while !holds() {
             assert!(start.elapsed() < PATIENCE, "{}", self.get("/health"));
             std::thread::sleep(Duration::from_millis(10));
         }

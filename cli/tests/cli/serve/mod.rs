@@ -1,4 +1,7 @@
+mod access;
 mod client;
+mod limits;
+mod reports;
 
 use std::fs;
 
@@ -110,6 +113,16 @@ fn echo_scores_a_batch_of_prompts_as_transformers_does() {
             }
         }
     }
+}
+
+#[test]
+fn text_offsets_count_characters_even_in_a_run_of_replacement_characters() {
+    let server = Server::start(&[]);
+    // The fixture's tokenizer has a token for each byte of these.
+    let prompt = ["🦀", &"\u{fffd}".repeat(300), "é"].concat();
+    let reply = server.post(TEXT, &json!({ "prompt": prompt, "echo": true, "logprobs": 0, "max_tokens": 0 }));
+    let expected: Vec<usize> = prompt.chars().enumerate().flat_map(|(at, it)| vec![at; it.len_utf8()]).collect();
+    assert_eq!(reply["choices"][0]["logprobs"]["text_offset"], json!(expected));
 }
 
 #[test]
