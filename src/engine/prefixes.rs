@@ -3,7 +3,7 @@
 /// How much a saved recurrent state is worth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keep {
-    /// At most one sequence is expected to go on from it. That one takes it over, and it is the first to be evicted.
+    /// At most one sequence is expected to go on from it. That one takes it over. Among older states, it goes first.
     Spare,
     /// It follows a user's message, and is spare once a later one's is saved.
     Turn,

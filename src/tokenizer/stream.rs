@@ -71,10 +71,11 @@ impl TextStream<'_> {
         self.ids.push(id);
         let mut text = self.unshown()?;
         let may_be_partial = text.ends_with(char::REPLACEMENT_CHARACTER);
+        if may_be_partial {
+            text.pop();
+        }
         if text.is_empty() || (may_be_partial && self.ids.len() - self.context < HELD_TOKENS) {
             return Ok(String::new());
-        } else if may_be_partial {
-            text.pop();
         }
         self.ids.drain(..self.context);
         self.context = self.ids.len();

@@ -154,9 +154,9 @@ fn a_stream_does_not_hold_a_long_run_of_replacement_characters_back() {
     let tokenizer = Tokenizer::load(fixture("qwen3")).unwrap();
     let crab = tokenizer.encode("🦀", false).unwrap();
     for lead in 0..4 {
-        // Real ones, then a first byte that nothing continues, then a whole character.
+        // Real ones, then a first byte that nothing continues, then rows that are no token, then a character.
         let real = tokenizer.encode(&"\u{fffd}".repeat(100), false).unwrap();
-        let ids = [&crab[..lead], &real, &[crab[0]; 50], &crab].concat();
+        let ids = [&crab[..lead], &real, &[crab[0]; 50], &[322; 40], &crab].concat();
         let mut stream = tokenizer.stream();
         let pieces: Vec<String> = ids.iter().map(|&id| stream.push(id).unwrap()).collect();
         assert!(pieces.iter().all(|piece| piece.chars().count() <= 17), "{pieces:?}");

@@ -1,7 +1,7 @@
 //! The memory that all open requests may hold together.
 //!
-//! A request is charged an estimate before it takes memory. It may never hold more than it leaves free, so large
-//! requests are refused while small ones are still served.
+//! A request is charged an estimate before it takes memory. It is admitted only if it leaves as much free as it holds,
+//! so large requests are refused while small ones are still served.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -12,6 +12,13 @@ use super::error::{ApiError, Result};
 
 /// What a byte of JSON can take once it is parsed and tokenised. A list of empty objects comes nearest.
 pub const PARSED_BYTE: usize = 100;
+/// What a list takes besides, however short its text.
+const PARSED_LIST: usize = 300;
+
+/// What some JSON can take once it is parsed and tokenised.
+pub fn parsed_size(json: &[u8]) -> usize {
+    PARSED_BYTE * json.len() + PARSED_LIST * json.iter().filter(|&&byte| byte == b'[').count()
+}
 
 pub struct Budget {
     limit: usize,
@@ -46,9 +53,9 @@ impl Budget {
 }
 
 impl Account {
-    pub fn charge(&self, bytes: usize) -> Result<Charge> {
-        let mut charge = Charge { account: self.clone(), bytes: 0 };
-        charge.add(bytes).map(|()| charge)
+    /// A charge of nothing yet.
+    pub fn charge(&self) -> Charge {
+        Charge { account: self.clone(), bytes: 0 }
     }
 }
 
@@ -57,12 +64,18 @@ impl Charge {
         self.bytes
     }
 
-    pub fn add(&mut self, bytes: usize) -> Result<()> {
-        self.set(self.bytes.saturating_add(bytes))
+    /// Adds what a running request has produced. Its work would be lost, so it may take all but an eighth of the budget.
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        self.change(self.bytes.saturating_add(bytes), self.account.budget.limit / 8)
     }
 
     /// Lowering it never fails.
     pub fn set(&mut self, bytes: usize) -> Result<()> {
+        self.change(bytes, usize::MAX)
+    }
+
+    /// The account must leave as much free as it holds, or else `enough`.
+    fn change(&mut self, bytes: usize, enough: usize) -> Result<()> {
         let Account { budget, held } = &self.account;
         let mut used = budget.used.lock().unwrap_or_else(PoisonError::into_inner);
         let mut held = held.lock().unwrap_or_else(PoisonError::into_inner);
@@ -75,7 +88,7 @@ impl Charge {
                  send fewer prompts at once, or ask for fewer tokens or log-probabilities"
             );
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("request_too_large"));
-        } else if bytes > self.bytes && others + 2 * own > budget.limit {
+        } else if bytes > self.bytes && others + own + own.min(enough) > budget.limit {
             let message = "other requests hold the memory that this one needs; try again later";
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("memory_full"));
         }
@@ -99,15 +112,23 @@ mod tests {
     #[test]
     fn large_requests_leave_room_for_small_ones_and_give_theirs_back() {
         let budget = Budget::new(1000);
-        let code = |bytes| budget.account().charge(bytes).err().map(|error| error.json()["error"]["code"].clone());
+        let charge = |account: &Account, bytes| {
+            let mut charge = account.charge();
+            charge.set(bytes).map(|()| charge)
+        };
+        let code = |bytes| charge(&budget.account(), bytes).err().map(|error| error.json()["error"]["code"].clone());
         assert_eq!(code(501).unwrap(), "request_too_large");
-        let large: Vec<Charge> = (0..9).filter_map(|_| budget.account().charge(200).ok()).collect();
+        let large: Vec<Charge> = (0..9).filter_map(|_| charge(&budget.account(), 200).ok()).collect();
         assert_eq!((large.len(), code(200).unwrap(), code(100)), (4, "memory_full".into(), None));
         drop(large);
 
         // The charges of one account count together.
         let account = budget.account();
-        let _first = account.charge(300).unwrap();
-        assert!(account.charge(201).is_err() && budget.used() == 300);
+        let mut running = charge(&account, 400).unwrap();
+        assert!(charge(&account, 101).is_err() && budget.used() == 400);
+
+        // A newcomer does not end a request that is running.
+        let _newcomer = charge(&budget.account(), 300).unwrap();
+        assert!(running.grow(100).is_ok() && running.grow(1).is_err());
     }
 }

@@ -8,10 +8,10 @@ use burn_moe::{FinishReason, Logprobs, Tokenizer};
 use serde_json::{Value, json};
 
 use super::Server;
-use super::budget::PARSED_BYTE;
+use super::budget::parsed_size;
 use super::error::{ApiError, Result};
 use super::parameters::Parameters;
-use super::response::{Choice, Kind, Task, finite};
+use super::response::{Choice, Kind, Task, finite, object};
 
 const KIND: Kind = Kind {
     id_prefix: "chatcmpl",
@@ -44,7 +44,7 @@ pub(super) fn task(server: &'static Server, mut parameters: Parameters) -> Resul
         calls: 0,
     });
     // The reply's parser keeps the tools.
-    let kept = PARSED_BYTE * options.tools.iter().map(|tool| tool.to_string().len()).sum::<usize>();
+    let kept = options.tools.iter().map(|tool| parsed_size(tool.to_string().as_bytes())).sum();
     Ok(Task { kind: &KIND, settings, prompts: vec![Prompt::Messages(messages, options)], choices: vec![choice], kept })
 }
 
@@ -84,7 +84,7 @@ impl Choice for ChatChoice {
             _ => "length",
         });
         let logprobs = self.logprobs.then(|| self.scores(&event.logprobs)).transpose()?;
-        let mut entry = json!({ "logprobs": logprobs, "finish_reason": reason });
+        let mut entry = object([("logprobs", logprobs.into()), ("finish_reason", reason.into())]);
         entry[if self.stream { "delta" } else { "message" }] = message;
         Ok(entry)
     }
@@ -131,7 +131,7 @@ impl ChatChoice {
             entry["top_logprobs"] = Value::Array(top?);
             content.push(entry);
         }
-        Ok(json!({ "content": content }))
+        Ok(object([("content", content.into())]))
     }
 
     fn token(&self, id: u32, logprob: f32) -> burn_moe::Result<Value> {

@@ -3,12 +3,12 @@
 use burn_moe::engine::{Event, Prompt};
 use burn_moe::{FinishReason, Logprobs, Tokenizer};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::Server;
 use super::error::{ApiError, Result};
 use super::parameters::Parameters;
-use super::response::{Choice, Kind, Task, finite};
+use super::response::{Choice, Kind, Task, finite, object};
 
 const KIND: Kind = Kind {
     id_prefix: "cmpl",
@@ -90,7 +90,7 @@ impl Choice for TextChoice {
         text.push_str(&event.text());
         let logprobs = if self.logprobs { self.scores(event)? } else { Value::Null };
         let reason = event.finish.map(|finish| if finish == FinishReason::Stop { "stop" } else { "length" });
-        Ok(json!({ "text": text, "logprobs": logprobs, "finish_reason": reason }))
+        Ok(object([("text", text.into()), ("logprobs", logprobs), ("finish_reason", reason.into())]))
     }
 }
 
@@ -106,7 +106,12 @@ impl TextChoice {
             logprobs.push(score.map(|score| finite(score.logprob)));
             tops.push(score.map(|score| self.by_text(&score.top, (id, score.logprob))).transpose()?);
         }
-        Ok(json!({ "tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets }))
+        Ok(object([
+            ("tokens", tokens.into()),
+            ("token_logprobs", logprobs.into()),
+            ("top_logprobs", tops.into()),
+            ("text_offset", offsets.into()),
+        ]))
     }
 
     /// The index of the character that the next token starts in. `alone` is what it decodes to by itself.

@@ -1,7 +1,8 @@
 //! Accepting connections, closing those that do nothing, and stopping.
 
-use std::collections::VecDeque;
 use std::pin::pin;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -9,13 +10,14 @@ use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutWriter;
 
-/// Connections that may be open without a request in the queue. With one more, the oldest of them is closed.
+/// Connections that may be open without a request in the queue. With one more, the one that has been silent longest is closed.
 const MAX_IDLE: usize = 512;
 /// What a connection may buffer, which also bounds a request's head.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -33,15 +35,24 @@ pub enum Phase {
 
 /// A request's connection.
 #[derive(Clone)]
-pub struct Link(Weak<()>);
+pub struct Link(Weak<Activity>);
+
+/// When a connection last sent something, as a count of all such events. It has other owners while it is [`Busy`].
+type Activity = AtomicU64;
 
 /// While this lasts, its connection is not closed to make room for another.
 #[derive(Clone)]
 pub struct Busy {
-    _connection: Option<Arc<()>>,
+    _connection: Option<Arc<Activity>>,
 }
 
 impl Link {
+    /// Notes that the client has just sent something.
+    pub fn touch(&self) {
+        static EVENTS: AtomicU64 = AtomicU64::new(0);
+        self.0.upgrade().inspect(|activity| activity.store(EVENTS.fetch_add(1, Relaxed), Relaxed));
+    }
+
     pub fn busy(&self) -> Busy {
         Busy { _connection: self.0.upgrade() }
     }
@@ -53,13 +64,12 @@ pub struct Connections {
     patience: Duration,
     phase: &'static watch::Sender<Phase>,
     tasks: JoinSet<()>,
-    /// Oldest first. The `Arc` has other owners while the connection is [`Busy`].
-    open: VecDeque<(Arc<()>, AbortHandle)>,
+    open: Vec<(Arc<Activity>, AbortHandle)>,
 }
 
 impl Connections {
     pub fn new(router: Router, patience: Duration, phase: &'static watch::Sender<Phase>) -> Self {
-        Self { router, patience, phase, tasks: JoinSet::new(), open: VecDeque::new() }
+        Self { router, patience, phase, tasks: JoinSet::new(), open: Vec::new() }
     }
 
     /// Serves until the future is dropped, which closes the listener.
@@ -68,12 +78,12 @@ impl Connections {
             let accepted = listener.accept().await;
             while self.tasks.try_join_next().is_some() {}
             self.open.retain(|(_, task)| !task.is_finished());
-            let is_idle = |(owners, _): &(Arc<()>, AbortHandle)| Arc::strong_count(owners) == 1;
+            let idle = (0..self.open.len()).filter(|&at| Arc::strong_count(&self.open[at].0) == 1);
             // An error is most likely a lack of file descriptors.
-            if (accepted.is_err() || self.open.iter().filter(|it| is_idle(it)).count() >= MAX_IDLE)
-                && let Some((_, task)) = self.open.iter().position(is_idle).and_then(|at| self.open.remove(at))
+            if (accepted.is_err() || idle.clone().count() >= MAX_IDLE)
+                && let Some(at) = idle.min_by_key(|&at| self.open[at].0.load(Relaxed))
             {
-                task.abort();
+                self.open.swap_remove(at).1.abort();
             }
             match accepted {
                 Ok((stream, _)) => self.start(stream),
@@ -87,10 +97,14 @@ impl Connections {
     fn start(&mut self, stream: TcpStream) {
         // A token is a small write, which should not wait for the last one's acknowledgement.
         drop(stream.set_nodelay(true));
+        // Left alone, the system buffers megabytes, and a client that never reads is not noticed for minutes.
+        drop(SockRef::from(&stream).set_send_buffer_size(BUFFER_BYTES));
         let mut stream = TimeoutWriter::new(stream);
         stream.set_timeout(Some(self.patience));
-        let owners = Arc::new(());
-        let service = TowerToHyperService::new(self.router.clone().layer(Extension(Link(Arc::downgrade(&owners)))));
+        let activity = Arc::default();
+        let link = Link(Arc::downgrade(&activity));
+        link.touch();
+        let service = TowerToHyperService::new(self.router.clone().layer(Extension(link)));
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(self.patience).max_buf_size(BUFFER_BYTES);
         let connection = http.serve_connection(TokioIo::new(Box::pin(stream)), service);
@@ -104,7 +118,7 @@ impl Connections {
             // A connection that fails concerns only its client.
             drop(connection.await);
         });
-        self.open.push_back((owners, task));
+        self.open.push((activity, task));
     }
 
     /// Lets open requests finish for `grace`, and then ends them.

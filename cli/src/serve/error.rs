@@ -14,14 +14,23 @@ pub struct ApiError {
     code: Option<&'static str>,
 }
 
+/// An error may quote a whole parameter, and is charged to no account.
+fn shortened(text: String) -> String {
+    const MAX_BYTES: usize = 1024;
+    if text.len() <= MAX_BYTES { text } else { format!("{}…", &text[..text.floor_char_boundary(MAX_BYTES)]) }
+}
+
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self { status, message: shortened(message.into()), param: None, code: None }
     }
 
     /// A request that is refused for its parameter `name`.
     pub fn invalid(name: &str, problem: impl std::fmt::Display) -> Self {
-        Self { param: Some(name.to_owned()), ..Self::new(StatusCode::BAD_REQUEST, format!("{name}: {problem}")) }
+        Self {
+            param: Some(shortened(name.to_owned())),
+            ..Self::new(StatusCode::BAD_REQUEST, format!("{name}: {problem}"))
+        }
     }
 
     pub fn internal(cause: impl std::fmt::Display) -> Self {

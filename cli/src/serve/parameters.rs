@@ -82,9 +82,9 @@ impl Parameters {
 
     /// `None` if it is absent or null.
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let Some(value) = self.0.remove(name) else { return Ok(None) };
+        let Some(text) = self.0.remove(name).map(|value| value.to_string()) else { return Ok(None) };
         // Through text, which keeps the order of keys. A place in that text would mean nothing to the client.
-        serde_json::from_str(&value.to_string()).map_err(|error| {
+        serde_json::from_str(&text).map_err(|error| {
             let message = error.to_string();
             ApiError::invalid(name, message.rsplit_once(" at line ").map_or(message.as_str(), |(problem, _)| problem))
         })

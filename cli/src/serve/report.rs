@@ -62,6 +62,11 @@ impl Reporter {
         })
     }
 
+    /// Writes a line to standard error, and never waits for that.
+    pub fn say(&self, line: String) {
+        drop(self.lines.try_send(line));
+    }
+
     /// The metrics in Prometheus's text format.
     pub fn metrics(&self, load: Load, memory: usize) -> prometheus::Result<String> {
         self.sequences.with_label_values(&["running"]).set(load.running as i64);
@@ -141,6 +146,6 @@ impl Drop for Record {
             ];
             kinds.into_iter().for_each(|(kind, count)| reporter.tokens.with_label_values(&[kind]).inc_by(count as u64));
         }
-        drop(reporter.lines.try_send(line));
+        reporter.say(line);
     }
 }

@@ -31,6 +31,8 @@ const CHOICE: usize = 4096;
 const PROMPT_TOKEN: usize = 48;
 /// For each generated token of a response that is not streamed, or each chunk besides its text.
 const TOKEN: usize = 192;
+/// For each token that has log-probabilities, besides those.
+const SCORED_TOKEN: usize = 768;
 
 /// The protocol's names for one kind of completion.
 pub struct Kind {
@@ -110,12 +112,17 @@ pub fn finite(logprob: f32) -> f32 {
     logprob.max(-9999.0)
 }
 
+/// A JSON object that takes its values over, where `json!` would copy them.
+pub fn object<const N: usize>(members: [(&str, Value); N]) -> Value {
+    members.into_iter().collect()
+}
+
 impl Pending {
     /// Queues all of a task's prompts, or none. The ticket's charge, which was for parsing, becomes what they hold.
     pub(super) fn start(server: &'static Server, task: Task, mut ticket: Ticket) -> Result<Self> {
         let Task { kind, settings, prompts, choices, kept } = task;
         let context = server.engine.size().context;
-        let logprobs_bytes = settings.alternatives.map_or(0, |count| (count + 1) * kind.logprob_bytes);
+        let logprobs_bytes = settings.alternatives.map_or(0, |count| SCORED_TOKEN + (count + 1) * kind.logprob_bytes);
         let token_bytes = PROMPT_TOKEN + if settings.score_prompt { logprobs_bytes } else { 0 };
         let stop_bytes: usize = settings.stop.iter().map(|stop| 2 * (stop.len() + size_of::<String>())).sum();
         let of_prompt = |prompt: &Prompt| {
@@ -182,8 +189,9 @@ impl Pending {
             next = self.replies.next() => next,
         };
         let Some((index, event)) = next else { return Ok(None) };
-        let event =
-            event.inspect_err(|error| tracing::warn!("a request failed: {error}")).map_err(ApiError::internal)?;
+        let event = event
+            .inspect_err(|error| self.server.reporter.say(format!("warning: a request failed: {error}")))
+            .map_err(ApiError::internal)?;
         self.writer.ticket.record.progress(index, event.usage);
         Ok(Some((index, event)))
     }
@@ -191,7 +199,7 @@ impl Pending {
     async fn whole(mut self) -> Result<Bytes> {
         let mut wholes = vec![Event::default(); self.writer.choices.len()];
         while let Some((index, event)) = self.next().await? {
-            self.writer.ticket.charge.add(TOKEN + self.writer.logprobs_bytes)?;
+            self.writer.ticket.charge.grow(TOKEN + self.writer.logprobs_bytes)?;
             wholes[index].append(event);
         }
         let mut writer = self.writer;
@@ -200,7 +208,7 @@ impl Pending {
             let choices = choices.collect::<Result<Vec<Value>>>()?;
             let text = writer.object(choices, true).to_string();
             let Ticket { mut charge, busy, record, .. } = writer.ticket;
-            charge.set(text.capacity())?;
+            charge.set(text.capacity().min(charge.bytes()))?;
             record.end(StatusCode::OK);
             Ok(Bytes::from_owner(Outgoing { text, _charge: Some(charge), _busy: busy }))
         })
@@ -237,7 +245,8 @@ impl Writer {
 
     fn chunk(&self, choices: Vec<Value>, with_usage: bool) -> Result<Bytes> {
         let text = event(&self.object(choices, with_usage));
-        let charge = self.ticket.account.charge(TOKEN + text.capacity())?;
+        let mut charge = self.ticket.account.charge();
+        charge.grow(TOKEN + text.capacity())?;
         Ok(Bytes::from_owner(Outgoing { text, _charge: Some(charge), _busy: self.ticket.busy.clone() }))
     }
 

@@ -13,7 +13,7 @@ use burn_moe::engine::Load;
 use serde_json::{Value, json};
 use tokio_stream::StreamExt;
 
-use super::budget::{Charge, PARSED_BYTE};
+use super::budget::{Charge, parsed_size};
 use super::connections::Link;
 use super::error::{ApiError, Result, json_response};
 use super::parameters::Parameters;
@@ -50,6 +50,7 @@ pub(super) fn router(server: &'static Server) -> Router {
 
 /// Turns foreign web pages away, and reports every request but those that monitors repeat.
 async fn admit(State(server): State<&'static Server>, mut request: Request, next: Next) -> Response {
+    request.extensions().get::<Link>().inspect(|link| link.touch());
     let path = request.uri().path();
     let is_monitor = [HEALTH, METRICS].contains(&path);
     let route = [MODELS, CHAT, TEXT].into_iter().find(|&route| path.starts_with(route)).unwrap_or("other");
@@ -124,27 +125,29 @@ async fn complete(
 ) -> Result<Response> {
     server.access.check_key(request.headers())?;
     let account = server.budget.account();
-    let mut charge = account.charge(0)?;
-    let body = tokio::time::timeout(server.patience, read(request.into_body(), server.max_body, &mut charge)).await;
+    let mut charge = account.charge();
+    let body =
+        tokio::time::timeout(server.patience, read(request.into_body(), server.max_body, &mut charge, &link)).await;
     let late = format!("the body did not arrive within {} s", server.patience.as_secs());
     let body = body.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, late).with_code("request_timeout"))??;
 
     let full = "the queue is full; try again later";
     let place = server.room.try_acquire();
     let place = place.map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, full).with_code("queue_full"))?;
-    let ticket = Ticket { account, charge, record, busy: link.busy(), _place: place };
+    let mut ticket = Ticket { account, charge, record, busy: link.busy(), _place: place };
     let readers = if body.len() <= SMALL_BODY { &server.small_readers } else { &server.large_readers };
     let reader = readers.acquire().await.map_err(ApiError::internal)?;
     // The ticket and the reader go along, so that they still count this work if the client leaves.
     let pending = aside(move || {
         let _reader = reader;
+        ticket.charge.set(parsed_size(&body))?;
         Pending::start(server, task(server, Parameters::parse(&body)?)?, ticket)
     });
     pending.await??.respond().await
 }
 
-/// The body, for whose parsing `charge` grows as it arrives.
-async fn read(body: Body, limit: usize, charge: &mut Charge) -> Result<Vec<u8>> {
+/// The body, for which `charge` grows as it arrives.
+async fn read(body: Body, limit: usize, charge: &mut Charge, link: &Link) -> Result<Vec<u8>> {
     let mut chunks = body.into_data_stream();
     let mut bytes = Ok(Vec::new());
     let mut length = 0usize;
@@ -152,14 +155,15 @@ async fn read(body: Body, limit: usize, charge: &mut Charge) -> Result<Vec<u8>> 
         let unreadable =
             |error: axum::Error| ApiError::new(StatusCode::BAD_REQUEST, format!("unreadable body: {error}"));
         let chunk = chunk.map_err(unreadable)?;
+        link.touch();
         length += chunk.len();
         if length > limit {
             let message = format!("the body is larger than the limit of {limit} bytes");
             bytes = Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("request_too_large"));
         }
         bytes = bytes.and_then(|mut bytes| {
-            charge.add(chunk.len() * PARSED_BYTE)?;
             bytes.extend_from_slice(&chunk);
+            charge.set(bytes.capacity())?;
             Ok(bytes)
         });
         if bytes.is_err() {
