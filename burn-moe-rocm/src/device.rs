@@ -58,6 +58,8 @@ pub struct DeviceInfo {
     /// The most tokens of prompts that are worth putting in one pass. On the CPU, more would push an expert's inputs
     /// out of the processor's cache.
     pub prefill_tokens: usize,
+    /// The most tokens that add less time to a pass than launching another pass takes.
+    pub cheap_tokens: usize,
     /// The most decode steps that are worth queueing before the host waits for their tokens.
     pub queued_steps: usize,
     /// The size in bytes that no tensor can exceed, if the driver sets one. AMD's Vulkan drivers allow 2 GiB.
@@ -67,9 +69,12 @@ pub struct DeviceInfo {
 impl DeviceInfo {
     /// Describes `device`.
     pub fn of(device: &Device) -> Self {
-        let gpu = Self { is_host: false, prefill_tokens: 4096, queued_steps: 16, largest_buffer: None };
+        let gpu =
+            Self { is_host: false, prefill_tokens: 4096, cheap_tokens: 256, queued_steps: 16, largest_buffer: None };
         match device.clone().without_autodiff().as_dispatch() {
-            DispatchDevice::Flex(_) => Self { is_host: true, prefill_tokens: 512, queued_steps: 1, ..gpu },
+            DispatchDevice::Flex(_) => {
+                Self { is_host: true, prefill_tokens: 512, cheap_tokens: 0, queued_steps: 1, ..gpu }
+            }
             #[cfg(feature = "gpu")]
             DispatchDevice::Cube(device @ CubeDevice::Wgpu(_)) => {
                 Self { largest_buffer: Some(device.client().properties().memory.max_page_size), ..gpu }

@@ -60,6 +60,13 @@ impl Batch {
         batch
     }
 
+    /// Feeds a sequence's tokens up to `length` to another slot as well.
+    pub fn feed_again(&mut self, sequence: &Sequence, slot: usize, length: usize) {
+        let positions = sequence.fed..length;
+        self.prompt_tokens += positions.len();
+        self.tokens.extend(positions.map(|position| Token { id: sequence.ids[position], slot, position }));
+    }
+
     /// Whether more steps can be queued behind it: every sequence decodes, and none needs its logits on the host.
     pub fn can_run_ahead(&self) -> bool {
         self.prompt_tokens == 0 && self.read.is_empty() && self.parts.iter().all(|part| part.draws)

@@ -131,16 +131,28 @@ impl Pool {
 
     /// Keeps `ids`, which the running sequence in `slot` has just been fed, as a prefix. A recurrent state is copied.
     pub fn save(&mut self, slot: usize, salt: &str, ids: &[u32], keep: Keep) {
-        if !self.is_new(salt, ids, keep) {
-            return;
+        if !self.is_recurrent {
+            if self.is_new(salt, ids, keep) {
+                self.insert(slot, salt, ids, None);
+            }
+        } else if let Some(copy) = self.fork(slot, salt, ids, keep) {
+            self.keep_fork(copy, salt, ids, keep);
         }
-        let mut state = None;
-        if self.is_recurrent {
-            let Some(to) = self.take_slot() else { return };
-            self.copies.push(CacheCopy::Slot { from: slot, to });
-            state = Some((to, keep));
-        }
-        self.insert(slot, salt, ids, state);
+    }
+
+    /// Copies the recurrent state in `slot` to another slot, which also lists the same pages, to become the prefix `ids`.
+    /// `None` if there is such a prefix, or no slot.
+    pub fn fork(&mut self, slot: usize, salt: &str, ids: &[u32], keep: Keep) -> Option<usize> {
+        let to = self.is_new(salt, ids, keep).then(|| self.take_slot())??;
+        self.copies.push(CacheCopy::Slot { from: slot, to });
+        *self.table.pages_mut(to) = self.table.pages(slot).to_vec();
+        Some(to)
+    }
+
+    /// Makes a prefix of a [`fork`](Self::fork) that has been fed all of `ids`.
+    pub fn keep_fork(&mut self, fork: usize, salt: &str, ids: &[u32], keep: Keep) {
+        self.insert(fork, salt, ids, Some((fork, keep)));
+        self.table.pages_mut(fork).clear();
     }
 
     /// Frees a sequence's slot and pages. `ids` are the tokens that they hold, which are kept as a prefix.

@@ -123,8 +123,12 @@ impl<'m> Scheduler<'m> {
         if self.running.is_empty() {
             return steps;
         }
-        let model = self.executor.model;
-        let batch = Batch::new(&self.running, &self.pace, DeviceInfo::of(&model.device()).is_host);
+        let device = DeviceInfo::of(&self.executor.model.device());
+        let fork = self.fork_for_mark(device.cheap_tokens);
+        let mut batch = Batch::new(&self.running, &self.pace, device.is_host);
+        if let Some((slot, (length, _))) = fork {
+            batch.feed_again(&self.running[0], slot, length);
+        }
         let more_steps = if batch.can_run_ahead() { self.reserve_ahead() } else { 0 };
         let copies = std::mem::take(&mut self.pool.copies);
         let outcome = self.executor.run(Work {
@@ -137,6 +141,10 @@ impl<'m> Scheduler<'m> {
             read: &batch.read,
             trace: None,
         });
+        if let Some((slot, (length, keep))) = fork {
+            let sequence = &self.running[0];
+            self.pool.keep_fork(slot, &sequence.options.cache_salt, &sequence.ids[..length], keep);
+        }
         match outcome {
             Ok(outcome) => {
                 self.pace.record(batch.prompt_tokens, outcome.step_time);
@@ -219,6 +227,21 @@ impl<'m> Scheduler<'m> {
             save_prefix(&mut self.pool, &mut sequence);
             self.running.push(sequence);
         }
+    }
+
+    /// A pass that ends at a mark needs another for the rest of the prompt. If a lone sequence has only `cheap_tokens`
+    /// left, it is quicker to feed those before the mark twice in one pass: to it, and to a fork of its recurrent state.
+    /// Both write the same keys and values. Returns the fork's slot, and the mark, which the sequence no longer has.
+    fn fork_for_mark(&mut self, cheap_tokens: usize) -> Option<(usize, (usize, Keep))> {
+        let [sequence] = self.running.as_mut_slice() else { return None };
+        let mut ahead = (0..sequence.marks.len()).filter(|&at| sequence.marks[at].0 > sequence.fed);
+        let (Some(at), None) = (ahead.next(), ahead.next()) else { return None };
+        if !self.pool.saves_states() || sequence.unfed() > cheap_tokens || sequence.is_scoring() {
+            return None;
+        }
+        let mark @ (length, keep) = sequence.marks.swap_remove(at);
+        let slot = self.pool.fork(sequence.slot, &sequence.options.cache_salt, &sequence.ids[..length], keep)?;
+        Some((slot, mark))
     }
 
     /// The number of decode steps to queue behind the next, for which it reserves pages.

@@ -45,7 +45,9 @@ impl Pace {
             return;
         }
         let budget = self.budget.max(self.decode_time.unwrap_or_default() * DECODE_STEPS);
-        let fitting = (prompt_tokens as f64 * budget.div_duration_f64(time)) as usize;
+        // The fixed cost of a long pass does not shrink with it, so a third of the budget is left for that.
+        let share = if time / 2 > budget { 2.0 / 3.0 } else { 1.0 };
+        let fitting = (prompt_tokens as f64 * share * budget.div_duration_f64(time)) as usize;
         // A pass has a fixed cost too, so a small one says little about how large another may be.
         let is_informative = fitting > self.piece || prompt_tokens >= self.piece;
         if is_informative || time > budget {
@@ -75,5 +77,13 @@ mod tests {
     fn pieces_grow_to_the_budget_or_to_a_few_slow_decode_steps() {
         assert!((39..=40).contains(&settled(5_000, 100).as_millis()));
         assert!((600..=660).contains(&settled(100_000, 10_000).as_millis()));
+    }
+
+    #[test]
+    fn the_first_piece_after_a_long_pass_keeps_to_the_budget() {
+        let time = |tokens: usize| Duration::from_micros(14_000 + 400 * tokens as u64);
+        let mut pace = Pace::new(DeviceInfo::of(&Device::flex()), STEP_TIME, None);
+        pace.record(512, time(512));
+        assert!((30..=40).contains(&time(pace.piece()).as_millis()));
     }
 }

@@ -7,16 +7,20 @@ use burn_moe::chat::{ChatTemplate, Message, Piece, TemplateOptions};
 use burn_moe::engine::{Engine, EngineOptions, Event, Prompt, Reply, Request};
 use burn_moe::{Error, FinishReason, Sampling, Tokenizer};
 
-use crate::support::{Copy, On, Reference, fixture};
+use crate::support::{Copy, On, Reference, assert_close, fixture};
 
 const NAME: &str = "qwen3_5_moe";
 
 fn engine(sequences: usize) -> Engine {
+    engine_on(&On::cpu_native(), sequences)
+}
+
+fn engine_on(on: &On, sequences: usize) -> Engine {
     let tokenizer = Tokenizer::load(fixture(NAME)).unwrap();
     let source = std::fs::read_to_string(fixture("chat/template.jinja")).unwrap();
     let template = ChatTemplate::new(&source, &tokenizer).unwrap();
     let options = EngineOptions::default().with_sequences(sequences).with_context(512);
-    Engine::with_template(On::cpu_native().load(&fixture(NAME), F32), tokenizer, template, &options).unwrap()
+    Engine::with_template(on.load(&fixture(NAME), F32), tokenizer, template, &options).unwrap()
 }
 
 fn whole(reply: burn_moe::Result<Reply>) -> burn_moe::Result<Event> {
@@ -90,19 +94,19 @@ fn a_processor_steers_or_fails_only_its_own_request() {
     assert_eq!(replies.next().unwrap().unwrap().ids, expected);
 }
 
-#[test]
-fn later_turns_and_other_conversations_reuse_a_recurrent_state() {
-    let engine = engine(2);
+fn later_turns_and_other_conversations_reuse_a_recurrent_state(on: &On) {
+    let engine = engine_on(on, 8);
     let mut options = TemplateOptions::default();
     options.thinking = Some(true);
     let ask = |messages: &[Message], salt: &str| {
-        let mut request = Request::new(Prompt::Messages(messages.to_vec(), options.clone())).with_max_tokens(5);
+        let mut request = Request::new(Prompt::Messages(messages.to_vec(), options.clone())).with_max_tokens(2);
+        request.logprobs = Some(0);
         request.cache_salt = salt.into();
         whole(engine.submit(request)).unwrap()
     };
     let length = |text: &str| engine.tokenizer().encode(text, false).unwrap().len();
     let system = Message::new("system", "Answer in one short sentence.");
-    let mut messages = vec![system.clone(), Message::new("user", "One")];
+    let mut messages = vec![system.clone(), Message::new("user", "One 🦀")];
     let first = ask(&messages, "");
     assert!(first.usage.cached_tokens == 0 && matches!(first.pieces[0], Piece::Reasoning(_)), "{first:?}");
 
@@ -111,13 +115,23 @@ fn later_turns_and_other_conversations_reuse_a_recurrent_state() {
     let opening = "system:\nAnswer in one short sentence.<|im_end|>\nuser:\n";
     let other = [system, Message::new("user", "Else")];
     for (messages, cached) in
-        [(&messages[..], length(&format!("{opening}One<|im_end|>\n"))), (&other, length(opening) - 1)]
+        [(&messages[..], length(&format!("{opening}One 🦀<|im_end|>\n"))), (&other, length(opening) - 1)]
     {
         let (warm, cold) = (ask(messages, ""), ask(messages, &format!("{cached}")));
         assert_eq!([warm.usage.cached_tokens, cold.usage.cached_tokens], [cached, 0]);
         assert_eq!(warm.ids, cold.ids);
+        let scores = |reply: &Event| reply.logprobs.iter().map(|score| score.logprob).collect::<Vec<_>>();
+        assert_close(&scores(&warm), &scores(&cold));
     }
+    // On a GPU, the second turn's state was saved from a fork in the pass that also read the rest of its prompt.
+    messages.extend([Message::new("assistant", "Yes"), Message::new("user", "Three")]);
+    let (warm, cold) = (ask(&messages, ""), ask(&messages, "last"));
+    let since = "assistant:\nYes<|im_end|>\nuser:\nThree<|im_end|>\nassistant:\n<think>\n";
+    assert_eq!(warm.usage.prompt_tokens - warm.usage.cached_tokens, length(since));
+    assert_close(&[warm.logprobs[0].logprob], &[cold.logprobs[0].logprob]);
 }
+
+tests!(later_turns_and_other_conversations_reuse_a_recurrent_state on [cpu_native | gpu_native]);
 
 #[test]
 fn a_request_that_does_not_suit_is_refused_with_all_of_its_group() {
