@@ -35,6 +35,9 @@ pub enum Error {
         /// The most tokens in a sequence.
         context: usize,
     },
+    /// A format, a tool's schema or the choice of tool cannot be enforced.
+    #[error("{0}")]
+    Constraint(String),
     /// The model could not be converted.
     #[error("{0}")]
     Convert(String),

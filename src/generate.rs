@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use burn_moe_common::Architecture;
 
 use crate::engine::{Inline, Sequence, Usage};
-use crate::{LogitsProcessor, Model, Result, Sampling};
+use crate::{Constraint, LogitsProcessor, Model, Result, Sampling};
 
 /// How to continue a prompt. Stop strings belong to the text: see [`TextStream::until`](crate::TextStream::until).
 #[derive(Clone, Debug)]
@@ -12,6 +12,8 @@ use crate::{LogitsProcessor, Model, Result, Sampling};
 pub struct GenerateOptions {
     /// The most tokens to generate.
     pub max_tokens: usize,
+    /// No end token is chosen before this many others have been.
+    pub min_tokens: usize,
     /// How each is chosen.
     pub sampling: Sampling,
     /// Tokens that end the text, and are not part of it.
@@ -20,6 +22,8 @@ pub struct GenerateOptions {
     pub context: Option<usize>,
     /// Ends it from another thread.
     pub cancel: Option<Cancel>,
+    /// Holds the text to a grammar, and ends it when that is complete. No decode steps are then queued ahead.
+    pub constraint: Option<Constraint>,
     /// Changes the logits before each token is chosen.
     pub processor: Option<LogitsProcessor>,
     /// Has a [`Scheduler`](crate::engine::Scheduler) report each chosen token's log-probability, with this many of
@@ -36,10 +40,12 @@ impl GenerateOptions {
     pub fn new(max_tokens: usize) -> Self {
         Self {
             max_tokens,
+            min_tokens: 0,
             sampling: Sampling::default(),
             end_tokens: Vec::new(),
             context: None,
             cancel: None,
+            constraint: None,
             processor: None,
             logprobs: None,
             prompt_logprobs: false,
@@ -85,7 +91,7 @@ impl Cancel {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// The model chose an end token, or wrote a stop string.
+    /// The model chose an end token, wrote a stop string, or completed its constraint.
     Stop,
     /// The token limit or the context was reached.
     Length,

@@ -46,6 +46,7 @@
 
 pub mod architecture;
 pub mod chat;
+mod constraint;
 mod contain;
 #[cfg(feature = "gguf")]
 pub mod convert;
@@ -71,6 +72,7 @@ pub use burn_moe_common::{
     StateSize,
 };
 pub use burn_moe_rocm::{CacheType, Encoding, Implementation, Integers, Op, Ops, Policy, Schedule};
+pub use constraint::{Constraint, Format};
 pub use device::DeviceChoice;
 pub use error::{Error, Result};
 pub use families::BuiltIn;

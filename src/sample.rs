@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// How to choose a token. The default is greedy; [`Tokenizer::sampling`](crate::Tokenizer::sampling) has what a
 /// model's files ask for.
 ///
-/// The penalties and bans apply first, then the temperature, top-k, top-p and min-p, each to what the one before left.
+/// The biases apply first, then the penalties and bans, the temperature, top-k, top-p and min-p, each to what the one before left.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -29,6 +29,8 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Is taken from a token's logit once for each time that it has been chosen.
     pub frequency_penalty: f32,
+    /// Tokens, and what is added to the logit of each.
+    pub logit_bias: Vec<(u32, f32)>,
     /// Tokens that are never chosen.
     pub suppress_tokens: Vec<u32>,
     /// Bans any token that would repeat a run of this many tokens, of the prompt or chosen since. 0 bans none.
@@ -47,6 +49,7 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
             suppress_tokens: Vec::new(),
             no_repeat_ngram_size: 0,
             seed: None,
@@ -55,7 +58,7 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// Whether the token is always the first of those with the largest logit: no temperature, penalty or ban.
+    /// Whether the token is always the first of those with the largest logit: no temperature, bias, penalty or ban.
     pub fn is_argmax(&self) -> bool {
         self.draw(&[], 0, 0).is_argmax()
     }
@@ -73,7 +76,8 @@ impl Sampling {
             term("presence_penalty", self.presence_penalty),
             term("frequency_penalty", self.frequency_penalty),
         ];
-        match rules.into_iter().find(|&(_, value, in_range, _)| !(in_range && value.is_finite())) {
+        let biases = self.logit_bias.iter().map(|&(_, bias)| term("a logit_bias", bias));
+        match rules.into_iter().chain(biases).find(|&(_, value, in_range, _)| !(in_range && value.is_finite())) {
             Some((name, value, _, range)) => Err(Error::Input(format!("{name} is {value}, but must be {range}"))),
             None => Ok(()),
         }
@@ -94,6 +98,7 @@ impl Sampling {
         draw.repetition_penalty = self.repetition_penalty;
         draw.presence_penalty = self.presence_penalty;
         draw.frequency_penalty = self.frequency_penalty;
+        draw.logit_bias = &self.logit_bias;
         draw.suppress_tokens = &self.suppress_tokens;
         draw.no_repeat_ngram_size = self.no_repeat_ngram_size;
         draw.history = ids;

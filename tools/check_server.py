@@ -1,10 +1,12 @@
-"""Check `burn-moe serve` with its real clients: the openai package, and lm-evaluation-harness.
+"""Check `burn-moe serve` with its real clients: openai, LangChain, openai-agents and lm-evaluation-harness.
 
 It starts the program on a free loopback port, in float32. The harness's log-likelihoods through the server must be
-within 1e-2 of its own hf backend's. It needs `pip install openai 'lm-eval[api,hf]'`.
+within 1e-2 of its own hf backend's. It needs
+`pip install openai langchain-openai openai-agents 'lm-eval[api,hf]'`.
 """
 
 import argparse
+import asyncio
 import json
 import os
 import secrets
@@ -19,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import openai
+import pydantic
 
 TOLERANCE = 1e-2
 CLIENTS = 16
@@ -38,6 +41,8 @@ TOOL = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
     },
 }
+CAPITAL = "What is the capital of France? Answer in JSON, with the keys city and country."
+Place = pydantic.create_model("Place", __doc__="A city and its country", city=(str, ...), country=(str, ...))
 
 
 def check(passed: bool, claim: str) -> None:
@@ -50,7 +55,7 @@ def check(passed: bool, claim: str) -> None:
 def serve(program: Path, model: str, device: str, key: str) -> Iterator[str]:
     """The address of a server that runs for as long as the block does."""
     command = [str(program), "serve", "--model", model, "--device", device, "--dtype", "f32"]
-    command += ["--port", "0", "--context", "1024"]
+    command += ["--port", "0", "--context", "1024", "--alias", model]
     environment = os.environ | {"BURN_MOE_API_KEY": key}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
@@ -99,7 +104,7 @@ def check_client(address: str, key: str, model: str) -> None:
     client = openai.OpenAI(base_url=f"{address}/v1", api_key=key, max_retries=0)
     check([entry.id for entry in client.models.list()] == [model], "the model is listed")
     check(refusal(client.with_options(api_key="wrong")).status_code == 401, "a wrong key is refused")
-    check(refusal(client, n=2).param == "n", "an unsupported parameter is refused by name")
+    check(refusal(client, suffix="b").param == "suffix", "an unsupported parameter is refused by name")
     check_chat(client, "Name the three primary colors.")
     check_chat(client, "What is the weather in Boston?", tools=[TOOL])
 
@@ -111,6 +116,56 @@ def check_client(address: str, key: str, model: str) -> None:
     with ThreadPoolExecutor(CLIENTS) as pool:
         together = [reply.choices[0].text for reply in pool.map(complete, range(CLIENTS))]
     check(together == alone, f"{CLIENTS} clients at once get what each gets alone")
+
+
+def is_paris(place: Any) -> bool:
+    return bool(place.city == "Paris" and place.country == "France")
+
+
+def check_structured(address: str, key: str) -> None:
+    client = openai.OpenAI(base_url=f"{address}/v1", api_key=key, max_retries=0)
+    request: dict[str, Any] = {"model": "any", "temperature": 0}
+    messages: Any = [{"role": "user", "content": CAPITAL}]
+    parsed = client.chat.completions.parse(messages=messages, response_format=Place, **request)
+    check(is_paris(parsed.choices[0].message.parsed), "a chat completion is parsed")
+    response = client.responses.parse(input=CAPITAL, text_format=Place, **request)
+    check(is_paris(response.output_parsed), "a response is parsed")
+    with client.responses.stream(input=CAPITAL, text_format=Place, **request) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        streamed = stream.get_final_response()
+    check("".join(deltas) == streamed.output_text == response.output_text, "a response streams")
+
+
+def check_langchain(address: str, key: str) -> None:
+    os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
+    from langchain_openai import ChatOpenAI
+
+    model = ChatOpenAI(model="any", base_url=f"{address}/v1", api_key=key, temperature=0, max_retries=0)
+    for method in ["json_schema", "function_calling", "json_mode"]:
+        check(is_paris(model.with_structured_output(Place, method=method).invoke(CAPITAL)), f"LangChain's {method}")
+
+
+async def check_agents(address: str, key: str) -> None:
+    import agents
+
+    agents.set_tracing_disabled(True)
+    client = openai.AsyncOpenAI(base_url=f"{address}/v1", api_key=key, max_retries=0)
+    agents.set_default_openai_client(client, use_for_tracing=False)
+    cities = []
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        cities.append(city)
+        return f"It is 21 degrees in {city}."
+
+    settings = agents.ModelSettings(temperature=0, max_tokens=100)
+    agent = agents.Agent("Weather", model="any", tools=[agents.function_tool(get_weather)], model_settings=settings)
+    question = "What is the weather in Boston?"
+    whole = await agents.Runner.run(agent, question)
+    check(cities == ["Boston"] and "21" in whole.final_output, f"an agent calls its tool: {whole.final_output!r}")
+    streamed = agents.Runner.run_streamed(agent, question)
+    events = [event async for event in streamed.stream_events()]
+    check(bool(events) and streamed.final_output == whole.final_output, "the agent's loop streams")
 
 
 def log_likelihoods(backend: str, arguments: dict[str, Any]) -> list[tuple[float, bool]]:
@@ -159,6 +214,9 @@ def main() -> None:
     key = os.environ["OPENAI_API_KEY"] = secrets.token_hex()
     with serve(options.program.resolve(), options.model, options.device, key) as address:
         check_client(address, key, options.model)
+        check_structured(address, key)
+        check_langchain(address, key)
+        asyncio.run(check_agents(address, key))
         remote = {"model": options.model, "base_url": f"{address}/v1/completions", "tokenizer_backend": "huggingface"}
         ours = log_likelihoods("local-completions", remote)
     theirs = log_likelihoods("hf", {"pretrained": options.model, "dtype": "float32"})

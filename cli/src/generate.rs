@@ -1,8 +1,10 @@
 use std::io::Write;
+use std::path::PathBuf;
 
-use anyhow::Result;
-use burn_moe::chat::{ChatTemplate, Message, TemplateOptions};
-use burn_moe::{FinishReason, GenerateOptions, Tokenizer};
+use anyhow::{Context, Result};
+use burn_moe::chat::{ChatTemplate, Message, ReplyRules, TemplateOptions};
+use burn_moe::{Constraint, FinishReason, Format, GenerateOptions, Tokenizer};
+use burn_moe_checkpoint::read_text;
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
@@ -25,6 +27,12 @@ pub struct Generate {
     /// Print one JSON object at the end: text, prompt_ids, ids, finish_reason
     #[arg(long)]
     json: bool,
+    /// Write JSON that is valid for the schema in this file
+    #[arg(long, value_name = "FILE")]
+    json_schema: Option<PathBuf>,
+    /// Write a text that this regular expression matches
+    #[arg(long, value_name = "PATTERN", conflicts_with = "json_schema", allow_hyphen_values = true)]
+    regex: Option<String>,
     #[command(flatten)]
     conversation: ConversationOptions,
     #[command(flatten, next_help_heading = "Sampling (by default, as the model's files say)")]
@@ -38,12 +46,14 @@ pub struct Generate {
 impl Generate {
     pub fn run(self) -> Result<()> {
         let prompt = text_or_stdin(self.prompt.clone())?;
+        let format = self.format()?;
         let (path, load) = self.model.prepare()?;
         let tokenizer = Tokenizer::load(&path)?;
-        let prompt_ids = self.encode(&prompt, &tokenizer)?;
+        let (prompt_ids, constraint) = self.encode(&prompt, format, &tokenizer)?;
         let mut options = GenerateOptions::new(self.max_tokens).with_end_tokens(tokenizer.end_tokens());
         options.sampling =
             self.sampling.over(if self.chat { tokenizer.chat_sampling() } else { tokenizer.sampling() })?;
+        options.constraint = constraint;
         options.context = self.model.context();
         let context = prompt_ids.len().saturating_add(self.max_tokens).min(options.context.unwrap_or(usize::MAX));
         let model = progress::load(&path, &load.with_room_for(1, context))?;
@@ -73,16 +83,37 @@ impl Generate {
         }
         writeln!(out, "{text}")?;
         stopwatch.show(generation.usage());
+        if options.constraint.is_some() && !stopped {
+            tracing::warn!("the output reached --max-tokens or the context, so it may not be complete");
+        }
         Ok(())
     }
 
-    fn encode(&self, prompt: &str, tokenizer: &Tokenizer) -> burn_moe::Result<Vec<u32>> {
+    fn format(&self) -> Result<Option<Format>> {
+        let Some(file) = &self.json_schema else { return Ok(self.regex.clone().map(Format::Regex)) };
+        Ok(Some(Format::JsonSchema(read_text(file)?.parse().with_context(|| file.display().to_string())?)))
+    }
+
+    /// The prompt's ids, and what holds their continuation to `format`.
+    fn encode(
+        &self,
+        prompt: &str,
+        format: Option<Format>,
+        tokenizer: &Tokenizer,
+    ) -> Result<(Vec<u32>, Option<Constraint>)> {
         if !self.chat {
-            return tokenizer.encode(prompt, true);
+            let constraint = format.map(|format| Constraint::new(&format, tokenizer)).transpose()?;
+            return Ok((tokenizer.encode(prompt, true)?, constraint));
         }
-        let (mut messages, mut options) = (self.conversation.opening(), TemplateOptions::default());
+        let mut messages = self.conversation.opening();
         messages.push(Message::new("user", prompt));
+        let mut options = TemplateOptions::default();
         options.thinking = self.conversation.thinking();
-        ChatTemplate::of(tokenizer)?.render_ids(&messages, &options, tokenizer)
+        let template = ChatTemplate::of(tokenizer)?;
+        let ids = template.render_ids(&messages, &options, tokenizer)?;
+        let mut rules = ReplyRules::default();
+        rules.format = format;
+        let constraint = rules.compile(&ids, &[], &template, tokenizer)?;
+        Ok((ids, constraint))
     }
 }

@@ -10,11 +10,15 @@ use super::json::{field, items};
 use super::message::function_of;
 use super::tagged::{self, FUNCTION};
 use super::{Json, ToolCall};
+use crate::reasoning::{END_THINK, THINK};
 
 pub const CALL: &str = "<tool_call>";
 pub const END_CALL: &str = "</tool_call>";
+pub const LIST_CALL: &str = "<|tool_call|>";
 /// Granite opens its calls with either of these, and ends them with the reply.
-const OPENING_TAGS: [&str; 2] = [CALL, "<|tool_call|>"];
+const OPENING_TAGS: [&str; 2] = [CALL, LIST_CALL];
+/// The tags that divide a reply, each of which a tokenizer may have a token for.
+pub const MARKERS: [&str; 5] = [THINK, END_THINK, CALL, END_CALL, LIST_CALL];
 
 /// The result of reading tool calls from the start of a text.
 pub enum Read<'t> {

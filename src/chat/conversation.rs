@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 
 use burn_moe_common::Architecture;
 
-use super::{ChatTemplate, Message, Piece, TemplateOptions};
+use super::{ChatTemplate, Message, Piece, ReplyRules, TemplateOptions};
 use crate::engine::{Inline, ReplyReader, Sequence, Usage};
 use crate::{Cancel, FinishReason, GenerateOptions, Model, Result, Sampling, Tokenizer};
 
@@ -14,6 +14,8 @@ pub struct Chat<'m> {
     pub messages: Vec<Message>,
     /// Tools, thinking, and the template's other variables.
     pub options: TemplateOptions,
+    /// A format for the answer, and whether it must call tools.
+    pub rules: ReplyRules,
     /// How tokens are chosen: at first, [`Tokenizer::chat_sampling`].
     pub sampling: Sampling,
     /// The most tokens in a reply: at first, as many as the context holds.
@@ -43,6 +45,7 @@ impl<'m> Chat<'m> {
         Ok(Self {
             messages: Vec::new(),
             options: TemplateOptions::default(),
+            rules: ReplyRules::default(),
             sampling: tokenizer.chat_sampling().clone(),
             max_tokens: usize::MAX,
             stop: tokenizer.stop_strings().to_vec(),
@@ -72,14 +75,17 @@ impl<'m> Chat<'m> {
         let mut options =
             GenerateOptions::new(self.max_tokens).with_sampling(&self.sampling).with_end_tokens(tokenizer.end_tokens());
         options.cancel = self.cancel.clone();
-        let reader = ReplyReader::new(tokenizer, &ids, &self.stop, Some(&self.options.tools))?;
+        options.constraint = self.rules.compile(&ids, &self.options.tools, &self.template, tokenizer)?;
+        let reader = ReplyReader::new(tokenizer, &ids, &self.stop, 0, Some(&self.options.tools))?;
         let limits = self.scheduler.limits();
         let mut sequence = Sequence::new(ids, options, limits.vocab_size, limits.context)?;
         if limits.saves_states {
             sequence.mark_turns(&self.template, &self.messages, &self.options, tokenizer);
         }
         self.scheduler.start(sequence);
-        self.messages.push(Message::new("assistant", ""));
+        if !self.options.continue_final_message {
+            self.messages.push(Message::new("assistant", ""));
+        }
         Ok(reader)
     }
 }

@@ -20,6 +20,16 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Json(pub(super) Value);
 
+impl Json {
+    pub(crate) fn to_serde(&self) -> serde_json::Value {
+        serde_json::to_value(self).unwrap_or_default()
+    }
+
+    pub(crate) fn from_serde(value: &serde_json::Value) -> Self {
+        Self::deserialize(value).unwrap_or(Self(Value::UNDEFINED))
+    }
+}
+
 impl FromStr for Json {
     type Err = Error;
 

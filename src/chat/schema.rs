@@ -22,8 +22,11 @@ impl Parameters {
     pub fn of(name: &str, tools: &[Json]) -> Self {
         let mut functions = tools.iter().map(|tool| function_of(&tool.0));
         let function = functions.find(|function| field(function, "name").as_str() == Some(name)).unwrap_or_default();
-        let root = field(&function, "parameters");
-        Self { objects: flatten(vec![root.clone()], &root), root }
+        Self::new(&Json(field(&function, "parameters")))
+    }
+
+    pub fn new(Json(root): &Json) -> Self {
+        Self { objects: flatten(vec![root.clone()], root), root: root.clone() }
     }
 
     /// Whether the schema lists a parameter called `key`.
@@ -36,20 +39,29 @@ impl Parameters {
         schemas.filter(|schema| !schema.is_undefined()).collect()
     }
 
-    /// The value that `text` stands for as the argument `key`. The template shows the model Python's constants.
-    pub fn typed(&self, key: &str, text: &str) -> Value {
+    /// All the schemas that bear on the argument `key`.
+    fn schemas(&self, key: &str) -> Vec<Value> {
         let mut schemas = self.properties(key);
         if schemas.is_empty() {
             schemas.extend(self.objects.iter().map(|object| field(object, "additionalProperties")));
         }
-        let schemas = flatten(schemas, &self.root);
+        flatten(schemas, &self.root)
+    }
+
+    /// Whether the argument `key` is read as a string even if it looks like a number or other JSON.
+    pub fn reads_as_text(&self, key: &str) -> bool {
+        reads_as_text(&self.schemas(key))
+    }
+
+    /// The value that `text` stands for as the argument `key`. The template shows the model Python's constants.
+    pub fn typed(&self, key: &str, text: &str) -> Value {
+        let schemas = self.schemas(key);
         if schemas.iter().flat_map(choices).any(|choice| choice.as_str() == Some(text)) {
             return Value::from(text);
         }
-        let allows = |kind: Kind| schemas.iter().any(|schema| kinds(schema).contains(&kind));
-        let is_string = allows(Kind::AnyString) || (allows(Kind::ListedString) && !allows(Kind::Other));
+        let is_string = reads_as_text(&schemas);
         match text.trim() {
-            "None" | "null" if allows(Kind::Null) || !is_string => Value::from(()),
+            "None" | "null" if allows(&schemas, Kind::Null) || !is_string => Value::from(()),
             _ if is_string => Value::from(text),
             "True" => Value::from(true),
             "False" => Value::from(false),
@@ -66,6 +78,14 @@ enum Kind {
     ListedString,
     Null,
     Other,
+}
+
+fn allows(schemas: &[Value], kind: Kind) -> bool {
+    schemas.iter().any(|schema| kinds(schema).contains(&kind))
+}
+
+fn reads_as_text(schemas: &[Value]) -> bool {
+    allows(schemas, Kind::AnyString) || (allows(schemas, Kind::ListedString) && !allows(schemas, Kind::Other))
 }
 
 /// What `schema` itself allows, without the schemas that it refers to.

@@ -10,9 +10,9 @@ use super::schema::Parameters;
 use super::{Json, ToolCall};
 
 pub const FUNCTION: &str = "<function=";
-const END_FUNCTION: &str = "</function>";
-const PARAMETER: &str = "<parameter=";
-const END_PARAMETER: &str = "</parameter>";
+pub const END_FUNCTION: &str = "</function>";
+pub const PARAMETER: &str = "<parameter=";
+pub const END_PARAMETER: &str = "</parameter>";
 
 /// The ways to read a call, in the order in which they are tried. All but the first wait for the end of the reply,
 /// since more text could still complete a stricter reading.

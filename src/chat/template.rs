@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use burn_moe_checkpoint::one_line;
 use minijinja::{ErrorKind, Value};
 
+use super::call_grammar::CallForm;
 use super::marks::Marks;
 use super::program::Program;
 use super::{Json, Message};
@@ -16,7 +17,7 @@ const MAX_SOURCE: usize = 1 << 20;
 const MAX_BYTES: usize = 16 << 20;
 
 /// What a template is told, besides the messages.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TemplateOptions {
     /// The tools that the model may call, each `{"type": "function", "function": {"name": …, "parameters": …}}`.
@@ -25,13 +26,21 @@ pub struct TemplateOptions {
     pub thinking: Option<bool>,
     /// Whether the text ends by opening the assistant's turn. On by default.
     pub generation_prompt: bool,
+    /// Whether the text ends inside the last message instead, so that the model goes on with it.
+    pub continue_final_message: bool,
     /// Any other variables, such as Granite's `documents`.
     pub variables: BTreeMap<String, Json>,
 }
 
 impl Default for TemplateOptions {
     fn default() -> Self {
-        Self { tools: Vec::new(), thinking: None, generation_prompt: true, variables: BTreeMap::new() }
+        Self {
+            tools: Vec::new(),
+            thinking: None,
+            generation_prompt: true,
+            continue_final_message: false,
+            variables: BTreeMap::new(),
+        }
     }
 }
 
@@ -65,6 +74,7 @@ struct Variant {
     program: Program,
     /// The template's name in error messages.
     title: String,
+    call_form: Option<CallForm>,
 }
 
 impl ChatTemplate {
@@ -93,7 +103,7 @@ impl ChatTemplate {
     /// The prompt as text, in which a control token inside a message looks like one of the template's. Give a model
     /// [`render_ids`](Self::render_ids) instead.
     pub fn render(&self, messages: &[Message], options: &TemplateOptions) -> Result<String> {
-        self.run(&self.with_one_system_message(messages, options), options, None)
+        self.prompt(messages, options, None)
     }
 
     /// The prompt as ids, ready for the model. As in transformers, only the template adds a token that starts a text.
@@ -108,9 +118,28 @@ impl ChatTemplate {
         tokenizer: &Tokenizer,
     ) -> Result<Vec<u32>> {
         let marks = Marks::new(tokenizer.control_tokens());
-        let marked = self.run(&self.with_one_system_message(messages, options), options, Some(&marks))?;
+        let marked = self.prompt(messages, options, Some(&marks))?;
         let (text, controls) = marks.remove(&marked);
         tokenizer.encode_with_controls(&text, &controls)
+    }
+
+    /// How the model writes tool calls, if the template shows it.
+    pub(super) fn call_form(&self) -> Option<CallForm> {
+        self.tool_use.as_ref().and_then(|variant| variant.as_ref().ok()).unwrap_or(&self.default).call_form
+    }
+
+    fn prompt(&self, messages: &[Message], options: &TemplateOptions, marks: Option<&Marks>) -> Result<String> {
+        let mut messages = self.with_one_system_message(messages, options);
+        if !options.continue_final_message {
+            return self.run(&messages, options, marks);
+        }
+        // The space after the number shows whether the template trims a message.
+        let end = format!("{:039}", rand::random::<u128>());
+        messages.to_mut().last_mut().into_iter().for_each(|last| last.content.push_str(&format!("{end} ")));
+        let text = self.run(&messages, &TemplateOptions { generation_prompt: false, ..options.clone() }, marks)?;
+        let dropped = || Error::Template("the final message cannot be continued, since the template drops it".into());
+        let (before, after) = text.split_once(&end).ok_or_else(dropped)?;
+        Ok(if after.starts_with(' ') { before } else { before.trim_end() }.to_owned())
     }
 
     /// `messages`, with the leading system and developer messages joined if the template would refuse or drop any.
@@ -162,7 +191,7 @@ impl Variant {
             return Err(Error::Template(format!("{title} has {} bytes, more than {MAX_SOURCE}", source.len())));
         }
         let program = Program::new(source).map_err(|error| failed(&title, &error, None))?;
-        Ok(Self { program, title })
+        Ok(Self { program, title, call_form: CallForm::of(source) })
     }
 
     fn run(&self, variables: Value, marks: Option<&Marks>) -> Result<String> {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use burn_moe_common::Pass;
 use burn_moe_rocm::Draw;
+use rayon::prelude::*;
 
 use super::Sequence;
 use crate::session::{Pace, Token};
@@ -75,12 +76,20 @@ impl Batch {
     /// A draw for each row of logits. Rows that the device need not sample take their argmax.
     pub fn draws<'a>(&self, running: &'a [Sequence]) -> Vec<Draw<'a>> {
         let mut draws = vec![Draw::default(); self.outputs.len()];
-        for (part, sequence) in self.parts.iter().zip(running) {
-            if part.draws && sequence.options.processor.is_none() {
-                draws[part.rows.end - 1] = sequence.draw();
-            }
-        }
+        self.sampled(running).for_each(|(row, sequence)| draws[row] = sequence.draw());
         draws
+    }
+
+    /// The rows of logits that a constraint bears on, with their masks.
+    pub fn masks(&self, running: &[Sequence]) -> Vec<(usize, Vec<u32>)> {
+        let constrained: Vec<_> = self.sampled(running).filter(|(_, it)| it.options.constraint.is_some()).collect();
+        constrained.into_par_iter().map(|(row, sequence)| (row, sequence.mask())).collect()
+    }
+
+    /// The sequences whose next token the device draws, each with its row of logits.
+    fn sampled<'a>(&self, running: &'a [Sequence]) -> impl Iterator<Item = (usize, &'a Sequence)> {
+        let all = self.parts.iter().zip(running);
+        all.filter(|(part, it)| part.draws && it.options.processor.is_none()).map(|(part, it)| (part.rows.end - 1, it))
     }
 }
 

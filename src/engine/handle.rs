@@ -3,11 +3,12 @@ use std::thread::{self, JoinHandle};
 
 use burn_moe_common::{Architecture, StateSize};
 
+use super::intake::Intake;
 use super::scheduler::Limits;
 use super::worker::{self, Job, stopped};
-use super::{EngineOptions, Prompt, Reply, Request, Scheduler, Sequence};
+use super::{EngineOptions, Reply, Request, Scheduler};
 use crate::chat::ChatTemplate;
-use crate::{Error, GenerateOptions, Model, Result, Tokenizer};
+use crate::{Error, Model, Result, Tokenizer};
 
 /// What the main thread of a program gets on Linux. Kernels are described by deeply nested calls.
 const STACK_BYTES: usize = 8 << 20;
@@ -110,8 +111,11 @@ impl Engine {
     }
 
     /// Queues all of the requests, or none. They take their share of the slots as one, so that others can run too.
+    ///
+    /// For several replies to one prompt, repeat its request with other seeds. The prompt is then read only once.
     pub fn submit_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Reply>> {
-        let prepared = requests.into_iter().map(|request| self.prepare(request));
+        let mut intake = Intake::new(self, self.0.limits);
+        let prepared = requests.into_iter().map(|request| intake.prepare(request));
         let (jobs, replies) = prepared.collect::<Result<(Vec<Job>, Vec<Reply>)>>()?;
         self.0.jobs.send(jobs).map_err(|_| stopped())?;
         Ok(replies)
@@ -141,40 +145,5 @@ impl Engine {
     /// trusted.
     pub async fn stopped(&self) {
         let _closed = self.0.alive.recv().await;
-    }
-
-    fn prepare(&self, request: Request) -> Result<(Job, Reply)> {
-        let Request { prompt, max_tokens, sampling, stop, processor, logprobs, prompt_logprobs, cache_salt } = request;
-        let Limits { vocab_size, context, saves_states } = self.0.limits;
-        let tokenizer = self.tokenizer();
-        let (ids, defaults) = match &prompt {
-            Prompt::Tokens(ids) => (ids.clone(), tokenizer.sampling()),
-            Prompt::Text(text) => (tokenizer.encode(text, true)?, tokenizer.sampling()),
-            Prompt::Messages(messages, options) => {
-                (self.template()?.render_ids(messages, options, tokenizer)?, tokenizer.chat_sampling())
-            }
-        };
-        if ids.len() + max_tokens.min(1) > context {
-            return Err(Error::ContextFull { tokens: ids.len(), context });
-        }
-        let options = GenerateOptions {
-            sampling: sampling.unwrap_or_else(|| defaults.clone()),
-            processor,
-            logprobs,
-            prompt_logprobs,
-            cache_salt,
-            ..GenerateOptions::new(max_tokens).with_end_tokens(tokenizer.end_tokens())
-        };
-        let mut sequence = Sequence::new(ids, options, vocab_size, context)?;
-        let mut tools = None;
-        if let Prompt::Messages(messages, options) = prompt {
-            if saves_states {
-                sequence.mark_turns(self.template()?, &messages, &options, tokenizer);
-            }
-            tools = Some(options.tools);
-        }
-        let (events, received) = async_channel::unbounded();
-        let stop = [tokenizer.stop_strings(), &stop].concat();
-        Ok((Job { sequence, stop, tools, events }, Reply::new(received, self.clone())))
     }
 }

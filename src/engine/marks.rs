@@ -20,7 +20,7 @@ impl Sequence {
         options: &TemplateOptions,
         tokenizer: &Tokenizer,
     ) {
-        let closed = TemplateOptions { generation_prompt: false, ..options.clone() };
+        let closed = TemplateOptions { generation_prompt: false, continue_final_message: false, ..options.clone() };
         let Ok(text) = template.render(messages, options) else { return };
         // Tokenising the other prompt would take as long again, so tokens are counted back from this one's end.
         let parting = |messages: &[Message]| {

@@ -23,6 +23,7 @@
 mod batch;
 mod handle;
 mod inline;
+mod intake;
 mod marks;
 mod pool;
 mod prefixes;

@@ -47,21 +47,33 @@ pub struct ReplyReader<'t> {
     /// `None` once the reply has ended.
     text: Option<TextStream<'t>>,
     parser: Option<ReplyParser>,
+    /// The stop strings, until the reply has the number of tokens after which they count.
+    stop: Option<(Vec<String>, usize)>,
 }
 
 impl<'t> ReplyReader<'t> {
-    /// `tools` are those of a conversation, whose reply is split into pieces. They are `None` after a raw prompt.
-    pub fn new(tokenizer: &'t Tokenizer, prompt: &[u32], stop: &[String], tools: Option<&[Json]>) -> Result<Self> {
-        let Some(tools) = tools else { return Ok(Self { text: Some(tokenizer.stream().until(stop)), parser: None }) };
+    /// Stop strings count after `min_tokens`. `tools` are those of a conversation, whose reply is split into pieces. They are `None` after a raw prompt.
+    pub fn new(
+        tokenizer: &'t Tokenizer,
+        prompt: &[u32],
+        stop: &[String],
+        min_tokens: usize,
+        tools: Option<&[Json]>,
+    ) -> Result<Self> {
+        let stop = Some((stop.to_vec(), min_tokens));
+        let Some(tools) = tools else { return Ok(Self { text: Some(tokenizer.stream()), parser: None, stop }) };
         let ending = tokenizer.ending(prompt)?;
         let parser = Some(ReplyParser::new(&ending, tools));
-        Ok(Self { text: Some(tokenizer.stream_after(&ending).until(stop)), parser })
+        Ok(Self { text: Some(tokenizer.stream_after(&ending)), parser, stop })
     }
 
     /// The event of a step. It has a reason if the step does, or if a stop string has come.
     pub fn read(&mut self, Step { id, logprobs, mut finish, usage }: Step) -> Result<Event> {
         let mut text = String::new();
         if let Some(mut stream) = self.text.take() {
+            if let Some((stop, _)) = self.stop.take_if(|(_, min_tokens)| usage.completion_tokens > *min_tokens) {
+                stream = stream.until(&stop);
+            }
             text.extend(id.map(|id| stream.push(id)).transpose()?);
             finish = if stream.stopped() { Some(FinishReason::Stop) } else { finish };
             match finish {

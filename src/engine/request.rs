@@ -1,8 +1,8 @@
-use crate::chat::{Message, TemplateOptions};
-use crate::{LogitsProcessor, Sampling};
+use crate::chat::{Message, ReplyRules, TemplateOptions};
+use crate::{Format, LogitsProcessor, Sampling};
 
 /// What a model is to continue or answer.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Prompt {
     /// Token ids, as they stand.
@@ -21,7 +21,13 @@ pub struct Request {
     pub prompt: Prompt,
     /// The most tokens to generate: at first, as many as the context holds.
     pub max_tokens: usize,
-    /// How each is chosen. `None` takes the model's defaults for this kind of prompt.
+    /// Neither an end token nor a stop string ends the reply before it has this many tokens.
+    pub min_tokens: usize,
+    /// Whether end tokens count as text, so that the reply goes on after them.
+    pub ignore_end_tokens: bool,
+    /// A format for the answer, and whether it must call tools. After a raw prompt, only the format counts.
+    pub rules: ReplyRules,
+    /// How each token is chosen. `None` takes the model's defaults for this kind of prompt.
     pub sampling: Option<Sampling>,
     /// Strings that end the reply and are not part of it, besides the model's own. They do not end reasoning.
     pub stop: Vec<String>,
@@ -42,6 +48,9 @@ impl Request {
         Self {
             prompt,
             max_tokens: usize::MAX,
+            min_tokens: 0,
+            ignore_end_tokens: false,
+            rules: ReplyRules::default(),
             sampling: None,
             stop: Vec::new(),
             processor: None,
@@ -76,6 +85,13 @@ impl Request {
     #[must_use]
     pub fn with_sampling(self, sampling: &Sampling) -> Self {
         Self { sampling: Some(sampling.clone()), ..self }
+    }
+
+    /// Sets the [`format`](ReplyRules::format) of the answer.
+    #[must_use]
+    pub fn with_format(mut self, format: Format) -> Self {
+        self.rules.format = Some(format);
+        self
     }
 
     /// Sets [`processor`](Self::processor): see [`LogitsProcessor::new`].

@@ -137,6 +137,7 @@ impl<'m> Scheduler<'m> {
             pages: Some(&self.pool.table),
             outputs: &batch.outputs,
             draws: &batch.draws(&self.running),
+            masks: Some(&|| batch.masks(&self.running)),
             more_steps,
             read: &batch.read,
             trace: None,
@@ -246,8 +247,7 @@ impl<'m> Scheduler<'m> {
 
     /// The number of decode steps to queue behind the next, for which it reserves pages.
     fn reserve_ahead(&mut self) -> usize {
-        let remaining = self.running.iter().map(|sequence| sequence.remaining);
-        let more = remaining.fold(self.pace.steps(), usize::min) - 1;
+        let more = self.running.iter().map(Sequence::unattended_draws).fold(self.pace.steps(), usize::min) - 1;
         let lengths = self.running.iter().map(|sequence| (sequence.slot, sequence.ids.len() + more));
         if !self.pool.has_room(lengths.clone()) {
             return 0;

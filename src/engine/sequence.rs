@@ -1,9 +1,12 @@
 //! One prompt, from the queue to its last token.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use burn_moe_rocm::Draw;
 
 use super::SequenceId;
 use super::prefixes::Keep;
+use crate::constraint::Guide;
 use crate::contain::contain;
 use crate::logprobs::{check_ids, not_finite};
 use crate::{Cancel, Error, FinishReason, GenerateOptions, Logprobs, Result};
@@ -53,6 +56,10 @@ pub struct Sequence {
     /// Whether it has been admitted before, so that a prefix that it finds now may be its own.
     pub(super) has_run: bool,
     seed: u64,
+    /// Masks are computed while the pass borrows the sequence, and for several sequences side by side.
+    guide: Option<Mutex<Guide>>,
+    /// The tokens that are suppressed until it has `min_tokens`.
+    suppressed_at_first: Vec<u32>,
     /// Log-probabilities that no step has given out yet.
     logprobs: Vec<Logprobs>,
     /// The positions of the prompt whose logits are still to score the token that follows.
@@ -73,6 +80,7 @@ impl Sequence {
         }
         check_ids(&prompt, vocab_size)?;
         options.sampling.check()?;
+        check_ids(&options.sampling.logit_bias.iter().map(|&(id, _)| id).collect::<Vec<u32>>(), vocab_size)?;
         Ok(Self {
             id: SequenceId::default(),
             group: SequenceId::default(),
@@ -84,6 +92,8 @@ impl Sequence {
             remaining: options.max_tokens.min(context - length),
             has_run: false,
             seed: options.sampling.seed(),
+            guide: options.constraint.as_ref().map(|constraint| Mutex::new(Guide::new(constraint))),
+            suppressed_at_first: [&options.sampling.suppress_tokens[..], &options.end_tokens].concat(),
             logprobs: Vec::new(),
             unscored: 0..if options.prompt_logprobs { length - 1 } else { 0 },
             options,
@@ -133,9 +143,36 @@ impl Sequence {
         self.options.cancel.as_ref().is_some_and(Cancel::is_cancelled).then_some(FinishReason::Cancelled)
     }
 
-    /// How its next token is drawn.
+    /// The tokens that it must still choose before an end token.
+    fn owed(&self) -> usize {
+        self.options.min_tokens.saturating_sub(self.usage.completion_tokens)
+    }
+
+    /// How many tokens in a row can be drawn with the same settings, without the host's seeing any.
+    pub(super) fn unattended_draws(&self) -> usize {
+        match self.owed() {
+            _ if self.guide.is_some() => 1,
+            0 => self.remaining,
+            owed => owed.min(self.remaining),
+        }
+    }
+
+    /// How its next token is drawn, but for the [`mask`](Self::mask).
     pub(super) fn draw(&self) -> Draw<'_> {
-        self.options.sampling.draw(&self.ids, self.usage.prompt_tokens, self.seed)
+        let mut draw = self.options.sampling.draw(&self.ids, self.usage.prompt_tokens, self.seed);
+        if self.owed() > 0 && self.guide.is_none() {
+            draw.suppress_tokens = &self.suppressed_at_first;
+        }
+        draw
+    }
+
+    /// The tokens that its constraint allows next, for [`Draw::mask`].
+    pub(super) fn mask(&self) -> Vec<u32> {
+        self.guide().map_or_else(Vec::new, |mut guide| guide.mask(self.owed() == 0))
+    }
+
+    fn guide(&self) -> Option<MutexGuard<'_, Guide>> {
+        self.guide.as_ref().map(|guide| guide.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Takes the logits at the first position that is still to be scored.
@@ -149,6 +186,9 @@ impl Sequence {
     /// Takes the token that the device has `drawn`, and its logits if it [reads them](Self::reads_logits).
     pub(super) fn choose(&mut self, drawn: Option<u32>, logits: &[f32]) -> Result<Step> {
         let id = match &self.options.processor {
+            None if self.guide.is_some() => drawn.ok_or_else(|| {
+                Error::Constraint("every token that the constraint allows is banned, or has no finite logit".into())
+            })?,
             None => drawn.ok_or_else(not_finite)?,
             Some(processor) => {
                 let mut logits = logits.to_vec();
@@ -156,20 +196,27 @@ impl Sequence {
                 processed.map_err(|cause| Error::Input(format!("the logits processor failed: {cause}")))?;
                 let none_left =
                     || Error::Input("the logits processor left no token, or logits that are not finite".into());
-                self.draw().sample(&logits).ok_or_else(none_left)?
+                let mask = self.mask();
+                let mut draw = self.draw();
+                draw.mask = &mask;
+                draw.sample(&logits).ok_or_else(none_left)?
             }
         };
         if let Some(alternatives) = self.options.logprobs {
             self.logprobs.push(Logprobs::of(logits, id, alternatives)?);
         }
+        let mut is_end = self.options.end_tokens.contains(&id);
+        let mut is_complete = false;
+        if let Some(mut guide) = self.guide() {
+            is_complete = guide.advance(id)?;
+            is_end |= is_complete && guide.is_end_token(id);
+        }
         self.ids.push(id);
         self.remaining -= 1;
         self.usage.completion_tokens += 1;
-        Ok(if self.options.end_tokens.contains(&id) {
-            self.step(Some(FinishReason::Stop))
-        } else {
-            Step { id: Some(id), ..self.step((self.remaining == 0).then_some(FinishReason::Length)) }
-        })
+        let at_limit = (self.remaining == 0).then_some(FinishReason::Length);
+        let finish = if is_end || is_complete { Some(FinishReason::Stop) } else { at_limit };
+        Ok(Step { id: (!is_end).then_some(id), ..self.step(finish) })
     }
 
     /// A step with no token.

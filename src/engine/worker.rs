@@ -41,7 +41,7 @@ pub fn serve(mut scheduler: Scheduler, tokenizer: &Tokenizer, groups: &Receiver<
         for jobs in first.into_iter().chain(groups.try_iter()) {
             let mut group = None;
             for Job { sequence, stop, tools, events } in jobs {
-                match ReplyReader::new(tokenizer, &sequence.ids, &stop, tools.as_deref()) {
+                match ReplyReader::new(tokenizer, &sequence.ids, &stop, sequence.options.min_tokens, tools.as_deref()) {
                     Ok(reader) => {
                         let id = scheduler.queue(sequence, group);
                         group.get_or_insert(id);

@@ -38,6 +38,8 @@ pub enum CacheCopy {
     Slot { from: usize, to: usize },
 }
 
+type Masks = Vec<(usize, Vec<u32>)>;
+
 /// One pass, and any decode steps that are queued behind it.
 #[derive(Default)]
 pub struct Work<'a> {
@@ -50,6 +52,8 @@ pub struct Work<'a> {
     pub outputs: &'a [usize],
     /// For each of those rows, or none.
     pub draws: &'a [Draw<'a>],
+    /// Gives masks for some of those draws, by row. It is called while the device computes the logits.
+    pub masks: Option<&'a dyn Fn() -> Masks>,
     /// The decode steps that follow, if the pass is one itself and has draws.
     pub more_steps: usize,
     /// The rows of the pass's logits that the host needs, in rising order.
@@ -156,7 +160,7 @@ impl<'m> Executor<'m> {
 
     fn dry_run(&self, pass: &Pass, size: [usize; 2], work: &Work) {
         dry_run::prepare(self.model, size, pass, &mut self.state.borrow_mut(), |logits| {
-            let mut draws = self.upload_draws(work, logits.dims()[0]);
+            let mut draws = self.upload_draws(work, logits.dims()[0], &[]);
             self.sample(logits, &mut draws).map(drop)
         });
     }
@@ -191,7 +195,7 @@ impl<'m> Executor<'m> {
             outcome.logits = self.read_rows(logits.clone(), work.read)?;
         }
         if !work.draws.is_empty() || work.read.is_empty() {
-            let mut draws = self.upload_draws(&work, rows);
+            let mut draws = self.upload_draws(&work, rows, &work.masks.map_or_else(Vec::new, |masks| masks()));
             let mut drawn = vec![self.sample(logits.clone(), &mut draws)?];
             for step in 1..=work.more_steps {
                 let logits = self.forward(&work, graph, &mut pass, step, drawn.last().cloned())?;
@@ -238,9 +242,10 @@ impl<'m> Executor<'m> {
     }
 
     /// The work's draws, and an argmax for each further row of logits.
-    fn upload_draws(&self, work: &Work, rows: usize) -> Draws {
+    fn upload_draws(&self, work: &Work, rows: usize, masks: &[(usize, Vec<u32>)]) -> Draws {
         let mut draws = work.draws.to_vec();
         draws.resize(rows, Draw::default());
+        masks.iter().for_each(|(row, mask)| draws[*row].mask = mask);
         Draws::new(&draws, 1 + work.more_steps, &self.model.device())
     }
 

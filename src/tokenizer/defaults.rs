@@ -110,6 +110,7 @@ impl Defaults {
             frequency_penalty: read(config, "frequency_penalty")?.unwrap_or(off.frequency_penalty),
             suppress_tokens: one_or_many(config, "suppress_tokens")?,
             no_repeat_ngram_size: read(config, "no_repeat_ngram_size")?.unwrap_or(off.no_repeat_ngram_size),
+            logit_bias: Vec::new(),
             seed: None,
         };
         Ok(Self { chat_sampling: sampling.clone(), sampling, stop_strings: one_or_many(config, "stop_strings")? })
@@ -135,6 +136,7 @@ impl Defaults {
             frequency_penalty: read(metadata, "burn_moe.frequency_penalty")?.unwrap_or(off.frequency_penalty),
             suppress_tokens: one_or_many(metadata, "tokenizer.ggml.suppress_tokens")?,
             no_repeat_ngram_size: read(metadata, "burn_moe.no_repeat_ngram_size")?.unwrap_or(off.no_repeat_ngram_size),
+            logit_bias: Vec::new(),
             seed: None,
         };
         // From Qwen's model cards, for thinking mode.

@@ -110,6 +110,7 @@ pub fn tokenizer(metadata: &Value, file: &Path) -> Result<Tokenizer> {
     Ok(Tokenizer {
         inner,
         without_controls: OnceLock::new(),
+        vocabulary: OnceLock::new(),
         file: file.to_owned(),
         end_tokens,
         chat_template: template("tokenizer.chat_template"),

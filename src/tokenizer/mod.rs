@@ -7,11 +7,12 @@ pub(crate) mod splits;
 mod stream;
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use burn_moe_checkpoint::{Checkpoint, gguf_file, one_line, read_json, read_text};
 use serde_json::Value;
 
+use crate::constraint::Vocabulary;
 use crate::contain::contain;
 use crate::{Error, Result};
 use defaults::Defaults;
@@ -29,6 +30,8 @@ pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
     /// A copy of this tokenizer that spells control tokens out, made when a message first holds one.
     without_controls: OnceLock<Box<Tokenizer>>,
+    /// Made for the first constraint, which takes about a second for a large vocabulary.
+    vocabulary: OnceLock<std::result::Result<Arc<Vocabulary>, String>>,
     /// The file that `inner` came from.
     file: PathBuf,
     end_tokens: Vec<u32>,
@@ -98,6 +101,7 @@ impl Tokenizer {
         Ok(Self {
             inner,
             without_controls: OnceLock::new(),
+            vocabulary: OnceLock::new(),
             file,
             end_tokens,
             chat_template: template(folder, &settings.config, "default", "chat_template.jinja")?,
@@ -135,6 +139,11 @@ impl Tokenizer {
     /// The model's Jinja template for conversations, if it has one.
     pub fn chat_template(&self) -> Option<&str> {
         self.chat_template.as_ref().map(|(source, _)| source.as_str())
+    }
+
+    pub(crate) fn vocabulary(&self) -> Result<Arc<Vocabulary>> {
+        let made = self.vocabulary.get_or_init(|| contain(|| Vocabulary::new(self)).flatten().map(Arc::new));
+        made.clone().map_err(|cause| Error::Constraint(format!("this tokenizer's text cannot be constrained: {cause}")))
     }
 
     pub(crate) fn named_tokens(&self) -> &[(&'static str, String)] {

@@ -9,6 +9,7 @@ mod support;
 
 mod chat;
 mod compiling;
+mod constraints;
 mod control_tokens;
 #[cfg(feature = "gguf")]
 mod convert;

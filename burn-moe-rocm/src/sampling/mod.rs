@@ -13,8 +13,8 @@ pub const NEGLIGIBLE: f32 = 30.0;
 
 /// How to draw one sequence's next token from a row of logits.
 ///
-/// The penalties and bans apply first, then the temperature, top-k, top-p and min-p, each to what the one before
-/// left. Of equal logits, the lower id ranks first. The default takes the likeliest token.
+/// The biases apply first, then the penalties and bans, the temperature, top-k, top-p and min-p, each to what the one
+/// before left. Of equal logits, the lower id ranks first. The default takes the likeliest token.
 ///
 /// Each remaining token gets an exponentially distributed number from a hash of the seed, the position and its id, and
 /// the largest ratio of weight to that number wins (the Gumbel-max trick). So a draw needs no generator's state, and
@@ -36,6 +36,10 @@ pub struct Draw<'a> {
     pub presence_penalty: f32,
     /// Is taken from a token's logit once for each time that it follows the prompt in `history`.
     pub frequency_penalty: f32,
+    /// Tokens, and what is added to the logit of each. If one is listed twice, the last counts.
+    pub logit_bias: &'a [(u32, f32)],
+    /// Unless it is empty, a token is drawn only if bit `id % 32` of word `id / 32` is there and set.
+    pub mask: &'a [u32],
     /// Tokens that are never drawn.
     pub suppress_tokens: &'a [u32],
     /// Bans any token that would repeat a run of this many tokens of `history`. 0 bans none.
@@ -60,6 +64,8 @@ impl Default for Draw<'_> {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            logit_bias: &[],
+            mask: &[],
             suppress_tokens: &[],
             no_repeat_ngram_size: 0,
             history: &[],
@@ -73,7 +79,8 @@ impl Default for Draw<'_> {
 impl Draw<'_> {
     /// Draws a token on the host. `None` if a logit is NaN, or the largest is not finite.
     pub fn sample(&self, logits: &[f32]) -> Option<u32> {
-        let logits = self.penalised(logits);
+        let biased = self.biased(logits);
+        let logits = self.penalised(&biased);
         let (likeliest, largest) = argmax(&logits)?;
         if self.is_greedy() {
             return Some(likeliest);
@@ -117,9 +124,18 @@ impl Draw<'_> {
         self.reads_prompt() || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
 
-    /// Whether the token is always the first of those with the largest logit: no temperature, penalty or ban.
+    /// Whether the token is always the first of those with the largest logit: no temperature, bias, penalty or ban.
     pub fn is_argmax(&self) -> bool {
-        self.is_greedy() && !self.reads_history() && self.suppress_tokens.is_empty()
+        let is_plain = self.logit_bias.is_empty() && self.mask.is_empty() && self.suppress_tokens.is_empty();
+        self.is_greedy() && !self.reads_history() && is_plain
+    }
+
+    fn biased<'l>(&self, logits: &'l [f32]) -> Cow<'l, [f32]> {
+        let mut biased = Cow::Borrowed(logits);
+        for &(id, bias) in self.logit_bias.iter().filter(|&&(id, _)| (id as usize) < logits.len()) {
+            biased.to_mut()[id as usize] = logits[id as usize] + bias;
+        }
+        biased
     }
 
     /// The logits after the penalties, with negative infinity for banned tokens.
@@ -143,6 +159,13 @@ impl Draw<'_> {
         }
         for &id in self.suppress_tokens.iter().chain(self.repeats()).filter(known) {
             penalised.to_mut()[id as usize] = f32::NEG_INFINITY;
+        }
+        if !self.mask.is_empty() {
+            for (logits, word) in penalised.to_mut().chunks_mut(32).zip(self.mask.iter().chain(std::iter::repeat(&0))) {
+                for (bit, logit) in logits.iter_mut().enumerate() {
+                    *logit = if word >> bit & 1 == 0 { f32::NEG_INFINITY } else { *logit };
+                }
+            }
         }
         penalised
     }

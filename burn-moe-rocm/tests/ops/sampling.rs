@@ -6,6 +6,8 @@ use burn_moe_rocm::{Draw, Draws};
 use crate::support::{On, Random, integers};
 
 const HISTORY: [u32; 9] = [3, 5, 1, 3, 5, 2, 2, 9999, 3];
+/// It ends within the second workgroup's range.
+const MASK: [u32; 70] = [0x8000_03c1; 70];
 
 fn draw(change: impl FnOnce(&mut Draw<'static>)) -> Draw<'static> {
     let mut draw = Draw::default();
@@ -32,6 +34,9 @@ fn settings() -> Vec<Draw<'static>> {
         draw(|it| it.no_repeat_ngram_size = 2),
         draw(|it| (it.top_k, it.top_p, it.presence_penalty) = (5, 0.8, 1.5)),
         draw(|it| (it.top_k, it.min_p, it.temperature) = (300, 0.01, 0.6)),
+        draw(|it| (it.logit_bias, it.repetition_penalty) = (&[(2, 9.0), (2, 3.0), (1, -2.5), (2400, 15.0)], 2.0)),
+        draw(|it| (it.mask, it.top_k) = (&[0b11_1010_0101], 3)),
+        draw(|it| (it.mask, it.temperature) = (&MASK, 4.0)),
     ]
 }
 
@@ -44,8 +49,10 @@ fn distribution(draw: &Draw, logits: &[f64]) -> Vec<f64> {
         let extended = [draw.history, &[id]].concat();
         let size = draw.no_repeat_ngram_size;
         let repeats = size > 0 && draw.history.windows(size).any(|ngram| extended.ends_with(ngram));
+        let is_masked = !draw.mask.is_empty() && draw.mask[0] & (1 << id) == 0;
+        let logit = logit + draw.logit_bias.iter().rfind(|bias| bias.0 == id).map_or(0.0, |bias| f64::from(bias.1));
         match logit {
-            _ if repeats || draw.suppress_tokens.contains(&id) => f64::NEG_INFINITY,
+            _ if is_masked || repeats || draw.suppress_tokens.contains(&id) => f64::NEG_INFINITY,
             0.0.. => logit / penalty - taken,
             _ => logit * penalty - taken,
         }

@@ -196,7 +196,7 @@ fn argmax(inputs: &mut Inputs) -> Call {
     Box::new(move |ops| Ok(ops.argmax(logits.clone())?.float().unsqueeze()))
 }
 
-/// Sampling with the settings that Qwen3.5's model card recommends.
+/// Sampling with the settings that Qwen3.5's model card recommends, a bias and a mask.
 fn sampling(inputs: &mut Inputs) -> Call {
     let [rows, vocabulary] = inputs.size([3, 1000], [256, 131_072]);
     let logits = inputs.activations([rows, vocabulary]);
@@ -205,6 +205,9 @@ fn sampling(inputs: &mut Inputs) -> Call {
     draw.top_k = 20;
     draw.top_p = 0.95;
     draw.presence_penalty = 1.5;
+    draw.logit_bias = &[(1, 2.0)];
+    let mask = vec![0x7fff_fffe; vocabulary.div_ceil(32)];
+    draw.mask = &mask;
     let mut draws = Draws::new(&vec![draw; rows], SAMPLING_STEPS, &inputs.device);
     Box::new(move |ops| Ok(ops.sample(logits.clone(), &mut draws)?.float().unsqueeze()))
 }

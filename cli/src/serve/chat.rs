@@ -1,71 +1,64 @@
 //! `/v1/chat/completions`.
 
-use std::collections::BTreeMap;
-
-use burn_moe::chat::{Json, Message, TemplateOptions, ToolCall};
+use burn_moe::chat::{Json, Message, ReplyRules, TemplateOptions, ToolCall};
 use burn_moe::engine::{Event, Prompt};
 use burn_moe::{FinishReason, Logprobs, Tokenizer};
 use serde_json::{Value, json};
 
-use super::Server;
 use super::budget::parsed_size;
+use super::choices::{Choice, Choices, Kind, finite, object};
 use super::error::{ApiError, Result};
 use super::parameters::Parameters;
-use super::response::{Choice, Kind, Task, finite, object};
+use super::pending::Task;
+use super::{Server, rules};
 
-const KIND: Kind = Kind {
-    id_prefix: "chatcmpl",
-    object: "chat.completion",
-    chunk: "chat.completion.chunk",
-    prompt: "messages",
-    logprob_bytes: 1536,
-};
+const KIND: Kind = Kind { id_prefix: "chatcmpl-", object: "chat.completion", chunk: "chat.completion.chunk" };
+/// What one token's or alternative's log-probability takes while it is written.
+const LOGPROB_BYTES: usize = 1536;
 
 pub(super) fn task(server: &'static Server, mut parameters: Parameters) -> Result<Task> {
-    let messages = parameters.require::<Vec<Message>>("messages")?;
-    if messages.is_empty() {
-        return Err(ApiError::invalid("messages", "the list is empty"));
-    }
-    let options = template_options(&mut parameters)?;
+    let (messages, options, mut reply) = conversation(&mut parameters)?;
+    reply.format = rules::format("response_format", parameters.take("response_format")?)?;
     let alternatives = match (parameters.take::<bool>("logprobs")?, parameters.alternatives("top_logprobs")?) {
         (Some(true), count) => Some(count.unwrap_or(0)),
         (_, None | Some(0)) => None,
         _ => return Err(ApiError::invalid("top_logprobs", "logprobs must be true as well")),
     };
     let tokenizer = server.engine.tokenizer();
-    let mut settings = parameters.settings(tokenizer.chat_sampling(), usize::MAX)?;
-    settings.alternatives = alternatives;
+    let mut settings = parameters.settings(tokenizer.chat_sampling(), usize::MAX, reply)?;
+    settings.request.logprobs = alternatives;
+    settings.logprob_bytes = LOGPROB_BYTES;
 
-    let choice: Box<dyn Choice> = Box::new(ChatChoice {
-        tokenizer,
-        stream: settings.stream,
-        logprobs: alternatives.is_some(),
-        started: false,
-        calls: 0,
-    });
-    // The reply's parser keeps the tools.
-    let kept = options.tools.iter().map(|tool| parsed_size(tool.to_string().as_bytes())).sum();
-    Ok(Task { kind: &KIND, settings, prompts: vec![Prompt::Messages(messages, options)], choices: vec![choice], kept })
+    let choice =
+        ChatChoice { tokenizer, stream: settings.stream, logprobs: alternatives.is_some(), started: false, calls: 0 };
+    let writer = Choices::new(server, &KIND, &settings, vec![choice]);
+    let kept = kept(&options);
+    Ok(Task { settings, prompts: vec![Prompt::Messages(messages, options)], prompt_name: "messages", writer, kept })
 }
 
-fn template_options(parameters: &mut Parameters) -> Result<TemplateOptions> {
-    let unsupported = |name: &str, problem: &str| ApiError::invalid(name, problem).with_code("unsupported_parameter");
-    let mut options = TemplateOptions::default();
-    options.tools = parameters.take::<Vec<Json>>("tools")?.unwrap_or_default();
-    options.variables = parameters.take::<BTreeMap<String, Json>>("chat_template_kwargs")?.unwrap_or_default();
-    match parameters.take::<Value>("tool_choice")? {
-        Some(choice) if choice == "none" => options.tools.clear(),
-        Some(choice) if choice != "auto" => return Err(unsupported("tool_choice", "only auto and none are supported")),
-        _ => {}
+/// Takes the messages, and all that bears on their prompt.
+pub fn conversation(parameters: &mut Parameters) -> Result<(Vec<Message>, TemplateOptions, ReplyRules)> {
+    let messages = parameters.require::<Vec<Message>>("messages")?;
+    if messages.is_empty() {
+        return Err(ApiError::invalid("messages", "the list is empty"));
     }
-    match parameters.take::<String>("reasoning_effort")?.as_deref() {
-        Some("none") => options.thinking = Some(false),
-        Some(_) => return Err(unsupported("reasoning_effort", "only none is supported")),
-        None => {}
+    let tools = parameters.take::<Vec<Json>>("tools")?.unwrap_or_default();
+    let effort = parameters.take::<String>("reasoning_effort")?;
+    let (mut options, reply) = rules::conversation(parameters, tools, effort)?;
+    options.continue_final_message = parameters.take::<bool>("continue_final_message")?.unwrap_or(false);
+    options.generation_prompt = parameters.take("add_generation_prompt")?.unwrap_or(!options.continue_final_message);
+    if options.continue_final_message && options.generation_prompt {
+        return Err(ApiError::invalid("continue_final_message", "add_generation_prompt cannot be true as well"));
     }
-    Ok(options)
+    Ok((messages, options, reply))
 }
 
+/// What a reply's parser keeps, in bytes.
+pub fn kept(options: &TemplateOptions) -> usize {
+    options.tools.iter().map(|tool| parsed_size(tool.to_string().as_bytes())).sum()
+}
+
+#[derive(Clone)]
 struct ChatChoice {
     tokenizer: &'static Tokenizer,
     stream: bool,

@@ -1,22 +1,22 @@
 //! `/v1/completions`.
 
+use std::sync::Arc;
+
+use burn_moe::chat::ReplyRules;
 use burn_moe::engine::{Event, Prompt};
 use burn_moe::{FinishReason, Logprobs, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::Server;
+use super::choices::{Choice, Choices, Kind, finite, object};
 use super::error::{ApiError, Result};
 use super::parameters::Parameters;
-use super::response::{Choice, Kind, Task, finite, object};
+use super::pending::Task;
+use super::{Server, rules};
 
-const KIND: Kind = Kind {
-    id_prefix: "cmpl",
-    object: "text_completion",
-    chunk: "text_completion",
-    prompt: "prompt",
-    logprob_bytes: 256,
-};
+const KIND: Kind = Kind { id_prefix: "cmpl-", object: "text_completion", chunk: "text_completion" };
+/// What one token's or alternative's log-probability takes while it is written.
+const LOGPROB_BYTES: usize = 256;
 /// The protocol's default.
 const MAX_TOKENS: usize = 16;
 /// The most tokens that a character spans.
@@ -37,8 +37,12 @@ pub(super) fn task(server: &'static Server, mut parameters: Parameters) -> Resul
     let prompts = parameters.require::<Prompts>("prompt")?;
     let echo = parameters.take::<bool>("echo")?.unwrap_or(false);
     let alternatives = parameters.alternatives("logprobs")?;
-    let mut settings = parameters.settings(tokenizer.sampling(), MAX_TOKENS)?;
-    (settings.alternatives, settings.score_prompt) = (alternatives, echo && alternatives.is_some());
+    let mut reply = ReplyRules::default();
+    reply.format = rules::format("response_format", parameters.take("response_format")?)?;
+    let mut settings = parameters.settings(tokenizer.sampling(), MAX_TOKENS, reply)?;
+    settings.request.logprobs = alternatives;
+    settings.request.prompt_logprobs = echo && alternatives.is_some();
+    settings.logprob_bytes = LOGPROB_BYTES;
 
     let (texts, mut prompts) = match prompts {
         Prompts::Text(text) => (vec![text], Vec::new()),
@@ -46,36 +50,41 @@ pub(super) fn task(server: &'static Server, mut parameters: Parameters) -> Resul
         Prompts::Ids(ids) => (Vec::new(), vec![ids]),
         Prompts::Lists(lists) => (Vec::new(), lists),
     };
-    if texts.len() + prompts.len() > MAX_PROMPTS {
-        return Err(ApiError::invalid("prompt", format!("a request may have {MAX_PROMPTS} prompts at most")));
+    if (texts.len() + prompts.len()) * settings.choices > MAX_PROMPTS {
+        return Err(ApiError::invalid(
+            "prompt",
+            format!("a request may have {MAX_PROMPTS} prompts at most, counting each n times"),
+        ));
     }
     for text in &texts {
         prompts.push(tokenizer.encode(text, true)?);
     }
     let mut kept = 0;
-    let mut choices: Vec<Box<dyn Choice>> = Vec::new();
+    let mut choices = Vec::new();
     for (index, ids) in prompts.iter().enumerate() {
         // A prompt that the engine will refuse is not worth decoding.
         let echo = echo && ids.len() <= server.engine.size().context;
         let echo = echo.then(|| texts.get(index).cloned().map_or_else(|| tokenizer.decode(ids), Ok)).transpose()?;
         kept += 3 * echo.as_ref().map_or(0, String::len);
-        choices.push(Box::new(TextChoice {
+        choices.push(TextChoice {
             tokenizer,
-            echo: echo.unwrap_or_default(),
-            unscored: ids.first().copied().filter(|_| settings.score_prompt),
+            echo: echo.unwrap_or_default().into(),
+            unscored: ids.first().copied().filter(|_| settings.request.prompt_logprobs),
             logprobs: alternatives.is_some(),
             recent: Vec::new(),
             length: 0,
-        }));
+        });
     }
     let prompts = prompts.into_iter().map(Prompt::Tokens).collect();
-    Ok(Task { kind: &KIND, settings, prompts, choices, kept })
+    let writer = Choices::new(server, &KIND, &settings, choices);
+    Ok(Task { settings, prompts, prompt_name: "prompt", writer, kept })
 }
 
+#[derive(Clone)]
 struct TextChoice {
     tokenizer: &'static Tokenizer,
     /// The prompt, until it has been echoed.
-    echo: String,
+    echo: Arc<str>,
     /// Likewise its first token, which follows nothing and so has no probability.
     unscored: Option<u32>,
     logprobs: bool,
@@ -86,7 +95,7 @@ struct TextChoice {
 
 impl Choice for TextChoice {
     fn entry(&mut self, event: &Event) -> burn_moe::Result<Value> {
-        let mut text = std::mem::take(&mut self.echo);
+        let mut text = std::mem::take(&mut self.echo).to_string();
         text.push_str(&event.text());
         let logprobs = if self.logprobs { self.scores(event)? } else { Value::Null };
         let reason = event.finish.map(|finish| if finish == FinishReason::Stop { "stop" } else { "length" });

@@ -33,6 +33,11 @@ impl ApiError {
         }
     }
 
+    /// The same, for a value that is valid elsewhere.
+    pub fn unsupported(name: &str, problem: impl std::fmt::Display) -> Self {
+        Self::invalid(name, problem).with_code("unsupported_parameter")
+    }
+
     pub fn internal(cause: impl std::fmt::Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause.to_string())
     }

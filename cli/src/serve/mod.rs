@@ -3,13 +3,18 @@
 mod access;
 mod budget;
 mod chat;
+mod choices;
 mod completions;
 mod connections;
 mod error;
+mod neutral;
 mod parameters;
+mod pending;
 mod report;
-mod response;
+mod responses;
 mod routes;
+mod rules;
+mod tokens;
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -77,6 +82,7 @@ pub struct Serve {
 struct Server {
     name: String,
     started: u64,
+    vocab_size: usize,
     access: Access,
     max_body: usize,
     patience: Duration,
@@ -111,6 +117,7 @@ impl Serve {
         let name = self.alias.unwrap_or_else(|| self.model.name());
         announce(&name, &model);
         let longest = model.max_context();
+        let vocab_size = model.vocab_size();
         let engine = Engine::new(model, tokenizer, &engine)?;
         let context = engine.size().context;
         if context < longest && self.model.context().is_none() {
@@ -124,7 +131,8 @@ impl Serve {
         let loopback_name = address.ip().is_loopback().then_some(self.host);
         let server: &'static Server = Box::leak(Box::new(Server {
             name,
-            started: response::now(),
+            started: pending::now(),
+            vocab_size,
             access: Access { key, origins: self.allow_origin, loopback_name },
             max_body,
             patience: Duration::from_secs(self.timeout.into()),

@@ -1,60 +1,55 @@
-//! A request's parameters. Each is taken by name, and one that is left over refuses the request.
+//! A request's parameters. Each is taken by name, and one that is left over may refuse the request.
 
 use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
 use burn_moe::Sampling;
-use burn_moe::chat::Json;
+use burn_moe::chat::{Json, ReplyRules};
 use burn_moe::engine::{Prompt, Request};
 use burn_moe_checkpoint::strip_bom;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::error::{ApiError, Result};
+use super::neutral;
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
 const MAX_ALTERNATIVES: usize = 20;
-
-/// These cannot change the result. A server has one model, whatever it is called.
-const IGNORED: [&str; 7] =
-    ["model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"];
-/// These are supported only with the value that changes nothing.
-const NEUTRAL: [(&str, &str); 7] = [
-    ("n", "1"),
-    ("best_of", "1"),
-    ("logit_bias", "{}"),
-    ("suffix", r#""""#),
-    ("response_format", r#"{"type": "text"}"#),
-    ("modalities", r#"["text"]"#),
-    ("parallel_tool_calls", "true"),
-];
+/// The most replies to one prompt.
+const MAX_CHOICES: usize = 128;
+/// Between the seeds of one prompt's choices. It is large, so that requests with neighbouring seeds share none.
+const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 
 pub struct Parameters(BTreeMap<String, Json>);
 
-/// What both kinds of completion take.
+/// What every protocol takes.
 pub struct Settings {
-    pub sampling: Sampling,
-    pub max_tokens: usize,
-    pub stop: Vec<String>,
-    pub cache_salt: String,
-    /// With log-probabilities, how many of the likeliest tokens to report.
-    pub alternatives: Option<usize>,
-    /// Whether the prompt's tokens get log-probabilities too.
-    pub score_prompt: bool,
+    /// What each reply is asked, but for its prompt.
+    pub request: Request,
+    /// The replies to each prompt.
+    pub choices: usize,
     pub stream: bool,
     pub stream_usage: bool,
+    /// What one token's or alternative's log-probability takes while it is written, in bytes.
+    pub logprob_bytes: usize,
+    /// Whether a stream's end repeats the whole reply.
+    pub keeps_reply: bool,
 }
 
 impl Settings {
-    pub fn request(&self, prompt: Prompt) -> Request {
-        let mut request = Request::new(prompt).with_max_tokens(self.max_tokens).with_sampling(&self.sampling);
-        request.stop = self.stop.clone();
-        request.cache_salt = self.cache_salt.clone();
-        request.logprobs = self.alternatives;
-        request.prompt_logprobs = self.score_prompt;
-        request
+    /// A request for each choice. Their seeds differ, or they would all say the same.
+    pub fn requests(&self, prompt: &Prompt) -> impl Iterator<Item = Request> {
+        (0..self.choices as u64).map(|choice| {
+            let mut request = self.request.clone();
+            request.prompt = prompt.clone();
+            if let Some(seed) = request.sampling.as_mut().and_then(|sampling| sampling.seed.as_mut()) {
+                *seed = seed.wrapping_add(choice.wrapping_mul(SEED_STRIDE));
+            }
+            request
+        })
     }
 }
 
@@ -90,6 +85,15 @@ impl Parameters {
         })
     }
 
+    /// A copy, which leaves the parameter to be taken.
+    pub fn peek(&self, name: &str) -> Option<Value> {
+        serde_json::to_value(self.0.get(name)?).ok().filter(|value| !value.is_null())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.peek(name).is_some()
+    }
+
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
         self.take(name)?.ok_or_else(|| ApiError::invalid(name, "this parameter is required"))
     }
@@ -104,39 +108,52 @@ impl Parameters {
         }
     }
 
-    /// Takes the shared parameters, over these defaults, and refuses any that then remain.
-    pub fn settings(mut self, sampling: &Sampling, max_tokens: usize) -> Result<Settings> {
-        let limit = self.take::<usize>("max_completion_tokens")?.or(self.take::<usize>("max_tokens")?);
-        let options = self.take::<StreamOptions>("stream_options")?;
-        let settings = Settings {
-            sampling: self.sampling(sampling.clone())?,
-            max_tokens: limit.unwrap_or(max_tokens),
-            stop: self.stop()?,
-            cache_salt: self.take::<String>("cache_salt")?.unwrap_or_default(),
-            alternatives: None,
-            score_prompt: false,
-            stream: self.take::<bool>("stream")?.unwrap_or(false),
-            stream_usage: options.and_then(|options| options.include_usage).unwrap_or(false),
-        };
-        if settings.cache_salt.len() > MAX_SALT_BYTES {
+    /// Takes the shared parameters, over these defaults, and [finishes](Self::finish).
+    pub fn settings(mut self, sampling: &Sampling, max_tokens: usize, rules: ReplyRules) -> Result<Settings> {
+        let mut request = Request::tokens([]).with_sampling(&self.sampling(sampling.clone())?);
+        request.rules = rules;
+        request.max_tokens = max_tokens;
+        for name in ["max_tokens", "max_completion_tokens", "max_output_tokens"] {
+            request.max_tokens = match self.take::<i64>(name)? {
+                None => request.max_tokens,
+                Some(-1) => usize::MAX,
+                Some(limit) => limit.try_into().map_err(|_| ApiError::invalid(name, "it must be -1, 0 or more"))?,
+            };
+        }
+        request.min_tokens = self.take::<usize>("min_tokens")?.unwrap_or(0);
+        if request.min_tokens > request.max_tokens {
+            return Err(ApiError::invalid(
+                "min_tokens",
+                format!("it is more than the limit of {}", request.max_tokens),
+            ));
+        }
+        request.ignore_end_tokens = self.take::<bool>("ignore_eos")?.unwrap_or(false);
+        request.stop = self.stop()?;
+        request.cache_salt = self.take::<String>("cache_salt")?.unwrap_or_default();
+        if request.cache_salt.len() > MAX_SALT_BYTES {
             return Err(ApiError::invalid("cache_salt", format!("the limit is {MAX_SALT_BYTES} bytes")));
         }
-        for (name, value) in &self.0 {
-            let value = value.to_string();
-            let neutral = NEUTRAL.into_iter().find(|&(known, _)| known == name.as_str()).map(|(_, neutral)| neutral);
-            if value == "null" || IGNORED.contains(&name.as_str()) || neutral == Some(value.as_str()) {
-                continue;
-            }
-            let problem = match neutral {
-                Some(neutral) => format!("only {neutral} is supported"),
-                None => "this parameter is not supported".to_owned(),
-            };
-            return Err(ApiError::invalid(name, problem).with_code("unsupported_parameter"));
+        let choices = self.take::<usize>("n")?.unwrap_or(1);
+        if !(1..=MAX_CHOICES).contains(&choices) {
+            return Err(ApiError::invalid("n", format!("it must be from 1 to {MAX_CHOICES}")));
         }
-        Ok(settings)
+        if self.peek("best_of").is_some_and(|count| count == choices) {
+            self.0.remove("best_of");
+        }
+        let stream = self.take::<bool>("stream")?.unwrap_or(false);
+        let stream_usage =
+            self.take::<StreamOptions>("stream_options")?.and_then(|it| it.include_usage).unwrap_or(false);
+        self.finish()?;
+        Ok(Settings { request, choices, stream, stream_usage, logprob_bytes: 0, keeps_reply: false })
+    }
+
+    /// Refuses any parameter that remains and would change the answer.
+    pub fn finish(self) -> Result<()> {
+        self.0.keys().try_for_each(|name| neutral::check(name, &self.peek(name).unwrap_or_default()))
     }
 
     fn sampling(&mut self, mut sampling: Sampling) -> Result<Sampling> {
+        sampling.repetition_penalty = self.take::<f32>("repeat_penalty")?.unwrap_or(sampling.repetition_penalty);
         let floats = [
             ("temperature", &mut sampling.temperature),
             ("top_p", &mut sampling.top_p),
@@ -151,6 +168,7 @@ impl Parameters {
         // Some clients turn it off with -1.
         sampling.top_k = self.take::<i64>("top_k")?.map_or(sampling.top_k, |count| count.max(0) as usize);
         sampling.seed = self.take::<i128>("seed")?.map(|seed| seed as u64);
+        sampling.logit_bias.extend(self.take::<BTreeMap<u32, f32>>("logit_bias")?.unwrap_or_default());
         sampling.check()?;
         Ok(sampling)
     }

@@ -7,7 +7,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Router};
 use burn_moe::engine::Load;
 use serde_json::{Value, json};
@@ -17,9 +17,9 @@ use super::budget::{Charge, parsed_size};
 use super::connections::Link;
 use super::error::{ApiError, Result, json_response};
 use super::parameters::Parameters;
+use super::pending::{Pending, Task, Ticket, aside, json_body, outgoing};
 use super::report::Record;
-use super::response::{Pending, Task, Ticket, aside};
-use super::{Server, chat, completions};
+use super::{Server, chat, completions, responses, tokens};
 
 /// How much of a body that is refused is read and dropped. A client that is cut off while it still sends sees a
 /// broken connection, not the error.
@@ -32,6 +32,9 @@ const METRICS: &str = "/metrics";
 const MODELS: &str = "/v1/models";
 const CHAT: &str = "/v1/chat/completions";
 const TEXT: &str = "/v1/completions";
+const RESPONSES: &str = "/v1/responses";
+const TOKENIZE: &str = "/tokenize";
+const DETOKENIZE: &str = "/detokenize";
 
 pub(super) fn router(server: &'static Server) -> Router {
     Router::new()
@@ -39,8 +42,11 @@ pub(super) fn router(server: &'static Server) -> Router {
         .route(METRICS, get(metrics))
         .route(MODELS, get(models))
         .route("/v1/models/{*name}", get(model))
-        .route(CHAT, post(complete_chat))
-        .route(TEXT, post(complete_text))
+        .route(CHAT, generating(chat::task))
+        .route(TEXT, generating(completions::task))
+        .route(RESPONSES, generating(responses::task))
+        .route(TOKENIZE, answering(tokens::tokenize))
+        .route(DETOKENIZE, answering(tokens::detokenize))
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
         .layer(server.access.cors())
@@ -53,7 +59,10 @@ async fn admit(State(server): State<&'static Server>, mut request: Request, next
     request.extensions().get::<Link>().inspect(|link| link.touch());
     let path = request.uri().path();
     let is_monitor = [HEALTH, METRICS].contains(&path);
-    let route = [MODELS, CHAT, TEXT].into_iter().find(|&route| path.starts_with(route)).unwrap_or("other");
+    let route = [MODELS, CHAT, TEXT, RESPONSES, TOKENIZE, DETOKENIZE]
+        .into_iter()
+        .find(|&route| path.starts_with(route))
+        .unwrap_or("other");
     let record = (!is_monitor).then(|| Arc::new(Record::new(&server.reporter, route)));
     if let Some(record) = &record {
         request.extensions_mut().insert(record.clone());
@@ -109,20 +118,31 @@ fn describe(server: &Server) -> Value {
 /// What the connection and [`admit`] have given a request.
 type Context = (Extension<Link>, Extension<Arc<Record>>);
 
-async fn complete_chat(State(server): State<&'static Server>, context: Context, request: Request) -> Result<Response> {
-    complete(server, context, request, chat::task).await
+/// The route of a protocol that generates.
+fn generating(task: fn(&'static Server, Parameters) -> Result<Task>) -> MethodRouter<&'static Server> {
+    post(move |State(server), context, request| async move {
+        let start = move |parameters, ticket| Pending::start(server, task(server, parameters)?, ticket);
+        accept(server, context, request, start).await?.respond().await
+    })
 }
 
-async fn complete_text(State(server): State<&'static Server>, context: Context, request: Request) -> Result<Response> {
-    complete(server, context, request, completions::task).await
+/// A route that needs only the tokenizer.
+fn answering(answer: fn(&Server, Parameters) -> Result<Value>) -> MethodRouter<&'static Server> {
+    post(move |State(server), context, request| async move {
+        let write = move |parameters, ticket: Ticket| {
+            Ok(outgoing(answer(server, parameters)?.to_string(), ticket.charge, ticket.busy))
+        };
+        accept(server, context, request, write).await.map(json_body)
+    })
 }
 
-async fn complete(
+/// Reads a request and gives it a place in the queue. Then `work` gets its parameters, on another thread.
+async fn accept<T: Send + 'static>(
     server: &'static Server,
     (Extension(link), Extension(record)): Context,
     request: Request,
-    task: fn(&'static Server, Parameters) -> Result<Task>,
-) -> Result<Response> {
+    work: impl FnOnce(Parameters, Ticket) -> Result<T> + Send + 'static,
+) -> Result<T> {
     server.access.check_key(request.headers())?;
     let account = server.budget.account();
     let mut charge = account.charge();
@@ -138,12 +158,12 @@ async fn complete(
     let readers = if body.len() <= SMALL_BODY { &server.small_readers } else { &server.large_readers };
     let reader = readers.acquire().await.map_err(ApiError::internal)?;
     // The ticket and the reader go along, so that they still count this work if the client leaves.
-    let pending = aside(move || {
+    let done = aside(move || {
         let _reader = reader;
         ticket.charge.set(parsed_size(&body))?;
-        Pending::start(server, task(server, Parameters::parse(&body)?)?, ticket)
+        work(Parameters::parse(&body)?, ticket)
     });
-    pending.await??.respond().await
+    done.await?
 }
 
 /// The body, for which `charge` grows as it arrives.

@@ -48,6 +48,17 @@ fn generate_samples_by_its_seed() {
 }
 
 #[test]
+fn generate_follows_a_schema_as_an_editor_saves_it_or_a_regex() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let with_schema = ["generate", "a", "--json-schema", file.path().to_str().unwrap()];
+    fs::write(&file, "\u{feff}{\r\n\"const\": \"é\"\r\n}\r\n").unwrap();
+    assert_eq!(run(&with_schema), "\"é\"\n");
+    fs::write(&file, r#"{"uniqueItems": true}"#).unwrap();
+    assert_fails(&mut on_fixture(&with_schema), "uniqueItems");
+    assert_eq!(run(&["generate", "a", "--regex", "-x{3}"]), "-xxx\n");
+}
+
+#[test]
 fn a_closed_pipe_ends_generate_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);

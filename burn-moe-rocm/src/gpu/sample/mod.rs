@@ -1,6 +1,6 @@
 //! Sampling, as [`Draw`](crate::Draw) defines it, in two kernels.
 //!
-//! The first applies penalties and bans with many workgroups, and notes the largest score of each *block* of the
+//! The first applies biases, penalties and bans with many workgroups, and notes the largest score of each *block* of the
 //! vocabulary. The second has one workgroup for each row. From those peaks it finds the few blocks that can hold a
 //! token that the filters keep, and reads no others.
 

@@ -1,4 +1,4 @@
-//! From logits to F32 scores: penalties, bans, and the largest score of each block.
+//! From logits to F32 scores: biases, penalties, bans, and the largest score of each block.
 
 use cubecl::prelude::*;
 
@@ -6,7 +6,7 @@ use super::{Plan, RANGE, field};
 use crate::gpu::launch::THREADS;
 use crate::gpu::sums::team_max;
 use crate::sampling::table::{
-    DRAWN, FREQUENCY_PENALTY, HISTORY, NGRAM_SIZE, PRESENCE_PENALTY, REPETITION_PENALTY, ROOM, SUPPRESSED,
+    BIASES, DRAWN, FREQUENCY_PENALTY, HISTORY, MASK, NGRAM_SIZE, PRESENCE_PENALTY, REPETITION_PENALTY, ROOM, SUPPRESSED,
 };
 
 // A token's mark has these two bits, and below them the number of times that it has been drawn.
@@ -35,15 +35,31 @@ pub(super) fn penalise_logits<F: Float>(
     let thread = UNIT_POS as usize;
 
     let marks = Shared::<[Atomic<u32>]>::new_slice(RANGE);
+    let mut biases = Shared::<[f32]>::new_slice(RANGE);
+    let mask = field(table, row, MASK) as usize;
+    let mask_end = field(table, row, BIASES) as usize;
     for own in range_stepped(thread, RANGE, THREADS) {
-        marks[own].store(0u32);
+        let at = mask + (first + own) / 32;
+        let mut word = select(mask == mask_end, u32::MAX, 0u32);
+        if at < mask_end {
+            word = u32::reinterpret(table[at]);
+        }
+        marks[own].store(select((word >> (own % 32) as u32) & 1 == 0, BANNED, 0u32));
+        biases[own] = 0.0f32;
     }
     sync_cube();
+    let suppressed = field(table, row, SUPPRESSED) as usize;
+    for at in range_stepped(mask_end + 2 * thread, suppressed, comptime!(2 * THREADS)) {
+        let own = (u32::reinterpret(table[at]) - first as u32) as usize;
+        if own < RANGE {
+            biases[own] = f32::reinterpret(table[at + 1]);
+        }
+    }
     let history = field(table, row, HISTORY) as usize;
     let drawn = field(table, row, DRAWN) as usize;
     let end = field(table, row, ROOM) as usize + step;
     let ngram_size = field(table, row, NGRAM_SIZE) as usize;
-    for at in range_stepped(field(table, row, SUPPRESSED) as usize + thread, end, THREADS) {
+    for at in range_stepped(suppressed + thread, end, THREADS) {
         let own = (u32::reinterpret(table[at]) - first as u32) as usize;
         if own < RANGE {
             let mut mark = select(at < history, BANNED, SEEN);
@@ -71,7 +87,7 @@ pub(super) fn penalise_logits<F: Float>(
             let id = first + own;
             let mark = marks[own].load();
             let count = mark & comptime!(SEEN - 1);
-            let mut score = f32::cast_from(logits[row * plan.vocabulary + min(id, plan.vocabulary - 1)]);
+            let mut score = f32::cast_from(logits[row * plan.vocabulary + min(id, plan.vocabulary - 1)]) + biases[own];
             if mark & SEEN != 0 {
                 score = select(score > 0.0, score / repetition, score * repetition);
                 score -= select(count > 0, presence + frequency * count as f32, 0.0f32);

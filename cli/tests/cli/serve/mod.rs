@@ -1,7 +1,9 @@
 mod access;
 mod client;
 mod limits;
+mod parameters;
 mod reports;
+mod responses;
 
 use std::fs;
 
@@ -230,12 +232,15 @@ fn a_request_that_cannot_be_honoured_is_refused_by_name() {
         (TEXT, json!({ "prompt": "a", "temperature": -0.5 }), "the temperature is -0.5"),
         (TEXT, json!({ "prompt": "a", "repetition_penalty": 1e-45 }), "repetition_penalty is"),
         (TEXT, json!({ "prompt": "a", "frequency_penalty": -3e38 }), "frequency_penalty is"),
-        (TEXT, json!({ "prompt": "a", "max_tokens": -1 }), "max_tokens: invalid value"),
-        (TEXT, json!({ "prompt": "a", "n": 2 }), "n: only 1"),
+        (TEXT, json!({ "prompt": "a", "max_tokens": -2 }), "max_tokens: it must be -1"),
+        (TEXT, json!({ "prompt": "a", "n": 129 }), "n: it must be from 1 to 128"),
+        (TEXT, json!({ "prompt": "a", "typical_p": 0.5 }), "typical_p: only 1"),
+        (TEXT, json!({ "prompt": "a", "logit_bias": { "323": 1 } }), "the token id 323"),
+        (TEXT, json!({ "prompt": "a", "min_tokens": 17 }), "min_tokens: it is more than the limit of 16"),
         (TEXT, json!({ "prompt": "a", "guided_regex": "a" }), "guided_regex: this parameter is not supported"),
         (CHAT, json!({ "messages": image }), "image_url"),
         (CHAT, json!({ "messages": [{ "role": "system", "content": "a" }] }), "Nobody has asked anything."),
-        (CHAT, json!({ "messages": [{ "role": "user" }], "tool_choice": "required" }), "tool_choice"),
+        (CHAT, json!({ "messages": [{ "role": "user" }], "tool_choice": "any" }), "tool_choice"),
     ];
     for (line, body, cause) in refused {
         server.assert_refuses(line, &body.to_string(), 400, cause);
