@@ -78,13 +78,17 @@ fn the_format_starts_after_any_reasoning() {
 #[test]
 fn a_format_that_cannot_be_enforced_is_refused_with_its_cause() {
     let engine = engine(&On::cpu_native(), "");
-    let chain = (0..20_000).map(|at| (at.to_string(), json!({ "$ref": format!("#/$defs/{}", at + 1) })));
+    let chain = |length: usize| {
+        let links = (0..length).map(|at| (at.to_string(), json!({ "$ref": format!("#/$defs/{}", at + 1) })));
+        of_schema(&json!({ "$ref": "#/$defs/0", "$defs": links.collect::<Value>() }))
+    };
     let refused = [
         (of_schema(&json!({ "type": "array", "uniqueItems": true })), "uniqueItems"),
         (of_schema(&json!({ "not": {}, "x-guidance": { "lenient": true } })), "not"),
         (of_schema(&json!({ "type": "integer", "minimum": 2, "maximum": 1 })), "Unsatisfiable"),
         (of_schema(&json!({ "$ref": "other.json" })), "other.json"),
-        (of_schema(&json!({ "$ref": "#/$defs/0", "$defs": chain.collect::<Value>() })), "cannot be enforced"),
+        (chain(2700), "$defs/2700"),
+        (chain(20_000), "20001 references"),
         (of_schema(&json!({ "title": "a".repeat(1 << 20) })), "more than 1048576 bytes"),
         (of_schema(&json!([])), "must be a JSON object"),
         (Format::Regex("(?=a)b".into()), "look-around"),

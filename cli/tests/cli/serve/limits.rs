@@ -67,7 +67,7 @@ fn requests_that_hold_much_are_refused_once_they_would_crowd_others_out() {
     let server = Server::start(&["--request-memory", "64MiB"]);
     // Each prompt keeps the stop strings.
     let heavy =
-        json!({ "prompt": vec!["a"; 128], "stop": vec!["x".repeat(1000); 64], "max_tokens": 400, "stream": true });
+        json!({ "prompt": vec!["a"; 88], "stop": vec!["x".repeat(1000); 64], "max_tokens": 400, "stream": true });
     let status = |stream: &mut TcpStream| {
         let mut start = [0; 12];
         stream.read_exact(&mut start).unwrap();
