@@ -42,7 +42,7 @@
 //! ```
 //!
 //! The default build runs on the CPU. Features add AMD GPUs (`rocm`), NVIDIA GPUs (`cuda`), any GPU through
-//! Vulkan (`vulkan`), GGUF files (`gguf`) and downloads from the Hugging Face hub (`hub`).
+//! Vulkan (`vulkan`), conversion (`gguf`) and downloads from the Hugging Face hub (`hub`).
 
 pub mod architecture;
 pub mod chat;

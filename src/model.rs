@@ -44,7 +44,7 @@ pub struct LoadProgress {
 }
 
 impl Model {
-    /// Loads a folder in Hugging Face layout, or a GGUF file (feature `gguf`). Every tensor is checked, and
+    /// Loads a folder in Hugging Face layout, or a GGUF file. Every tensor is checked, and
     /// so is the model's size, before any is uploaded.
     ///
     /// On the CPU, weights may stay mapped. If their file is then written to, every pass fails with its name. A

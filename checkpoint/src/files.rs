@@ -55,6 +55,14 @@ pub fn insert(tensors: &mut Tensors, name: String, tensor: StoredTensor) -> Resu
     Ok(())
 }
 
+/// Fails if `folder` holds an adapter's settings in place of a model's.
+pub fn refuse_adapter(folder: &Path) -> Result<()> {
+    if folder.join("adapter_config.json").exists() && !folder.join(crate::CONFIG_FILE).exists() {
+        return Err(Error::invalid(folder, "this is a PEFT adapter, not a whole model; merge it into its base model"));
+    }
+    Ok(())
+}
+
 /// The stem, shard number and shard count in a name like `stem-00002-of-00003.gguf`.
 pub fn split_name(path: &Path) -> Option<(&str, u64, u64)> {
     let (rest, count) = path.file_stem()?.to_str()?.rsplit_once("-of-")?;

@@ -1,5 +1,5 @@
 //! Model checkpoints on disk: a folder in Hugging Face layout, with its weights in one safetensors
-//! file or in shards, or a GGUF file (feature `gguf`).
+//! file or in shards, or a GGUF file.
 //! Files are memory-mapped, so opening a checkpoint reads only its headers. A [`Destination`] writes one.
 //!
 //! This crate knows no model and no device.
@@ -10,7 +10,6 @@ compile_error!("tensors are used in place, and files hold them little-endian");
 mod bus_error;
 mod error;
 mod files;
-#[cfg(feature = "gguf")]
 mod gguf;
 mod inputs;
 mod json;
@@ -24,7 +23,7 @@ use std::path::{Path, PathBuf};
 pub use bus_error::catch_bus_errors;
 use bytes::Bytes;
 pub use error::{Error, Result, one_line};
-pub use files::gguf_file;
+pub use files::{gguf_file, refuse_adapter, split_name};
 pub use inputs::is_same_file;
 pub use json::{read_json, read_text, strip_bom};
 pub use mapping::MappedFiles;
@@ -111,13 +110,11 @@ impl Checkpoint {
     }
 
     fn read(path: &Path, is_gguf: bool, mapped: &mut MappedFiles) -> Result<(serde_json::Value, files::Tensors)> {
-        match is_gguf {
-            #[cfg(feature = "gguf")]
-            true => gguf::read(path, mapped),
-            #[cfg(not(feature = "gguf"))]
-            true => Err(Error::invalid(path, "not a folder, and this build lacks the `gguf` feature")),
-            false => Ok((read_json(&path.join(CONFIG_FILE))?, safetensors::read_folder(path, mapped)?)),
+        if is_gguf {
+            return gguf::read(path, mapped);
         }
+        refuse_adapter(path)?;
+        Ok((read_json(&path.join(CONFIG_FILE))?, safetensors::read_folder(path, mapped)?))
     }
 
     /// The memory-mapped files that hold the checkpoint's tensors.

@@ -12,6 +12,7 @@ mod logits;
 mod options;
 mod panics;
 mod progress;
+mod pull;
 mod sampling;
 mod selftest;
 mod serve;
@@ -34,6 +35,8 @@ enum Command {
     Chat(chat::Chat),
     /// Serve the OpenAI protocol
     Serve(serve::Serve),
+    /// Download a model from the hub or update it, and print its path
+    Pull(pull::Pull),
     /// Convert a model between safetensors and GGUF, or quantise it
     Convert(convert::Convert),
     /// Measure a model's perplexity, its divergence from another, or its accuracy
@@ -57,6 +60,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Generate(command) => command.run(),
         Command::Chat(command) => command.run(),
         Command::Serve(command) => command.run(),
+        Command::Pull(command) => command.run(),
         Command::Convert(command) => command.run(),
         Command::Eval(command) => command.run(),
         Command::Tokenize(command) => command.run(),

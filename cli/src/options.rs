@@ -16,7 +16,7 @@ use crate::progress;
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
-    /// A folder, a GGUF file, or a name on the Hugging Face hub
+    /// A folder, a GGUF file, or a name on the Hugging Face hub, such as OWNER/NAME or OWNER/NAME:Q4_K_M
     #[arg(short, long, default_value = "ibm-granite/granite-3.1-1b-a400m-instruct")]
     model: PathBuf,
     /// auto, cpu, rocm:N, cuda:N or vulkan:N. The layers are divided among several GPUs, as in rocm:0,rocm:1
@@ -114,26 +114,11 @@ impl ModelOptions {
             return Ok(path.to_owned());
         }
         // `models/typo` is more likely a mistyped path than a name, if `models` is a folder.
-        let is_path = path.parent().is_some_and(Path::is_dir)
-            || path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf"));
+        let is_path = path.iter().next().is_some_and(|first| Path::new(first).is_dir())
+            || (path.iter().count() == 2 && path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf")));
         let name = path.to_str().filter(|name| hub::is_model_name(name) && !is_path);
         let name = name.with_context(|| format!("{}: no such folder or file", path.display()))?;
-
-        let bar = progress::bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
-        let folder = hub::fetch(name, files, |progress| {
-            let message = format!("{}{}", if progress.checking { "checking " } else { "" }, progress.file);
-            if bar.message() != message {
-                bar.reset();
-                bar.set_length(progress.total);
-                bar.set_message(message);
-                if bar.is_hidden() && !progress.checking {
-                    eprintln!("downloading {} ({} bytes)", progress.file, progress.total);
-                }
-            }
-            bar.set_position(progress.done);
-        });
-        bar.finish_and_clear();
-        Ok(folder?)
+        progress::download(|report| hub::fetch(name, files, report))
     }
 
     /// Applies `--threads`.

@@ -8,6 +8,7 @@ use super::message::function_of;
 use super::tagged::{END_FUNCTION, FUNCTION, PARAMETER};
 use super::tagged_grammar::{self, ANY_TEXT, NAME};
 use crate::Result;
+use crate::constraint::schema::{for_each, simplified};
 use crate::constraint::{Grammar, literal, regex, unenforceable};
 
 /// The white space that may stand between the parts of a call, as a regular expression.
@@ -35,9 +36,9 @@ pub struct Tool {
 impl Tool {
     /// `None` if it has no name.
     pub fn of(tool: &Json) -> Option<Self> {
-        let mut function = Json(function_of(&tool.0)).to_serde();
+        let function = Json(function_of(&tool.0)).to_serde();
         let name = function["name"].as_str()?.to_owned();
-        let mut parameters = function["parameters"].take();
+        let mut parameters = simplified(&function["parameters"]);
         if parameters.is_null() {
             parameters = json!({ "additionalProperties": false });
         }
@@ -47,9 +48,11 @@ impl Tool {
         Some(Self { name, parameters, strict: function["strict"] == true })
     }
 
-    /// The same tool, with any arguments unless it is strict.
-    pub fn loosened(&self) -> Self {
-        if self.strict { self.clone() } else { Self { parameters: json!({ "type": "object" }), ..self.clone() } }
+    /// The tool as it is, then without its patterns, and then with any arguments.
+    pub fn ever_looser(&self) -> [Self; 3] {
+        let mut without_patterns = self.clone();
+        for_each(&mut without_patterns.parameters, &mut |schema| drop(schema.shift_remove("pattern")));
+        [self.clone(), without_patterns, Self { parameters: json!({ "type": "object" }), ..self.clone() }]
     }
 }
 

@@ -75,7 +75,7 @@ fn read_json(text: &str, opened: bool, ended: bool) -> Read<'_> {
 
 /// The length of the object or list that `text` starts with, or of as much as shows that it is no JSON.
 /// serde_json cannot give this, since it takes a text that is cut inside a number for a malformed one.
-fn json_length(text: &str) -> Option<usize> {
+pub fn json_length(text: &str) -> Option<usize> {
     let mut depth = 0usize;
     let mut in_string = false;
     let mut characters = text.char_indices();

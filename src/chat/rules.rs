@@ -9,6 +9,9 @@ use crate::constraint::{Grammar, Opening, Plan};
 use crate::reasoning::{END_THINK, opens_reasoning};
 use crate::{Constraint, Error, Format, Result, Tokenizer};
 
+/// The most tools whose schemas are compiled one by one, to find those that cannot be enforced.
+const MAX_TRIED_TOOLS: usize = 256;
+
 /// Whether a reply calls tools.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -68,11 +71,10 @@ impl ReplyRules {
             form.and_then(|form| well_formed(form, &tools, opening, tokenizer).ok())
         } else {
             let form = form.unwrap_or(CallForm::Object);
-            let plan = self.exact(form, &tools, opening, tokenizer);
-            // Only a strict tool's schema may refuse the request.
-            let loosened =
-                || self.exact(form, &tools.iter().map(Tool::loosened).collect::<Vec<_>>(), opening, tokenizer);
-            Some(if plan.is_err() && tools.iter().any(|tool| !tool.strict) { loosened() } else { plan }?)
+            Some(match self.exact(form, &tools, opening, tokenizer) {
+                Err(_) if tools.iter().any(|tool| !tool.strict) => self.loosened(form, tools, opening, tokenizer),
+                plan => plan,
+            }?)
         };
         Ok(plan.map(|plan| Constraint(Arc::new(plan))))
     }
@@ -89,6 +91,23 @@ impl ReplyRules {
             }
         };
         if tools.is_empty() { Err(Error::Constraint(problem)) } else { Ok(tools) }
+    }
+
+    /// [`exact`](Self::exact), with as much of each schema as can be enforced, unless its tool is strict.
+    fn loosened(&self, form: CallForm, mut tools: Vec<Tool>, opening: Opening, tokenizer: &Tokenizer) -> Result<Plan> {
+        let alone = Self { tool_choice: ToolChoice::Required, ..Self::default() };
+        let compiles = |tool: &Tool| alone.exact(form, std::slice::from_ref(tool), Opening::Answer, tokenizer).is_ok();
+        for tool in tools.iter_mut().filter(|tool| !tool.strict).take(MAX_TRIED_TOOLS) {
+            let [exact, simpler, any] = tool.ever_looser();
+            *tool = [exact, simpler].into_iter().find(compiles).unwrap_or(any);
+        }
+        self.exact(form, &tools, opening, tokenizer).or_else(|_| {
+            // Together they may still be too large.
+            for tool in tools.iter_mut().filter(|tool| !tool.strict) {
+                [_, _, *tool] = tool.ever_looser();
+            }
+            self.exact(form, &tools, opening, tokenizer)
+        })
     }
 
     fn exact(&self, form: CallForm, tools: &[Tool], opening: Opening, tokenizer: &Tokenizer) -> Result<Plan> {

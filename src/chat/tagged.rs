@@ -5,7 +5,7 @@
 
 use minijinja::Value;
 
-use super::calls::{CALL, END_CALL, Read};
+use super::calls::{CALL, END_CALL, Read, json_length};
 use super::schema::Parameters;
 use super::{Json, ToolCall};
 
@@ -90,7 +90,8 @@ impl Reader<'_> {
         // Tags that the value itself has opened, as a text about calls does.
         let mut open_functions = 0usize;
         let mut open_parameters = 0usize;
-        for (at, _) in text.match_indices('<') {
+        let json = self.json_length(text, given.last()?)?;
+        for (at, _) in text.match_indices('<').skip_while(|&(at, _)| at < json) {
             let (value, rest) = text.split_at(at);
             if rest.starts_with(FUNCTION) && (self.reading != Reading::Unpaired || has_arguments(rest)) {
                 open_functions += 1;
@@ -122,6 +123,19 @@ impl Reader<'_> {
             }
         }
         None
+    }
+
+    /// The length of the JSON list or object that the value of `key` starts with, in which a tag is text, or else 0.
+    /// `None` until that can be told.
+    fn json_length(&self, text: &str, key: &str) -> Option<usize> {
+        if !text.trim_start().starts_with(['[', '{'])
+            || !self.parameters.declares(key)
+            || self.parameters.reads_as_text(key)
+        {
+            return Some(0);
+        }
+        let length = json_length(text).or(self.ended.then_some(0))?;
+        Some(if text[..length].parse::<Json>().is_ok() { length } else { 0 })
     }
 
     /// The text after the call, if it ends at the start of `text`: with `</function>`, `</tool_call>` or both, or with

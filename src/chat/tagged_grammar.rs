@@ -1,63 +1,50 @@
 //! The grammar of a tool's arguments in Qwen3.5's tags, where a string stands without quotes and any other value is JSON
 //! or one of Python's constants.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::Json;
 use super::call_grammar::Tool;
 use super::schema::Parameters;
 use super::tagged::{END_PARAMETER, FUNCTION, PARAMETER};
+use crate::constraint::schema::{Schema, assertions, for_each};
 use crate::constraint::{Grammar, literal, regex, unenforceable};
 use crate::{Error, Result};
 
 // Regular expressions.
 pub const ANY_TEXT: &str = "(?s:.*)";
 pub const NAME: &str = r"[^<>\n]+";
-/// A leap year's 29th of February comes last.
-const DATE: &str = concat!(
-    r"(\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)",
-    r"|(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29)"
-);
-const TIME: &str = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)";
 const UUID: &str = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}";
 const EMAIL: &str = r"[\w%+-]+(\.[\w%+-]+)*@[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)+";
 
 /// Tags that would change how the rest of a call is read, so that no string may hold them.
 const TAGS: [&str; 3] = [PARAMETER, END_PARAMETER, FUNCTION];
-/// The keywords that limit values. Any other is an annotation.
-const ASSERTIONS: &str = "$ref $dynamicRef allOf anyOf oneOf not if type enum const minLength maxLength pattern format \
-    minimum maximum exclusiveMinimum exclusiveMaximum multipleOf items prefixItems contains minItems maxItems \
-    uniqueItems properties required additionalProperties patternProperties propertyNames minProperties maxProperties \
-    dependencies dependentRequired dependentSchemas";
-/// Those that apply to values of every type.
+/// The keywords that apply to values of every type.
 const GENERAL: [&str; 7] = ["$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"];
 /// The most schemas that are visited for one parameter. References may form cycles.
 const MAX_VISITS: usize = 1024;
 
-type Schema = Map<String, Value>;
-
 /// The expression for all of a call's parameters, in the order of their schema.
 pub fn arguments(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
     let parameters = Parameters::new(&Json::from_serde(&tool.parameters));
-    let mut writer = Writer { grammar, tool, parameters, visits: 0 };
+    let mut writer = Writer { grammar, tool, parameters };
     let [root] = &writer.alternatives(&tool.parameters)?[..] else { return Err(writer.cannot("alternatives")) };
     writer.allow_only(root, &["type", "properties", "required", "additionalProperties"])?;
     let required: Vec<&str> =
         root.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str).collect();
     let others = root.get("additionalProperties").unwrap_or(&Value::Bool(true));
-    let mut properties = root.get("properties").and_then(Value::as_object).cloned().unwrap_or_default();
-    for &key in &required {
-        properties.entry(key).or_insert_with(|| others.clone());
-    }
+    let declared = root.get("properties").and_then(Value::as_object).cloned().unwrap_or_default();
+    let mut properties: Vec<(&str, &Value)> = declared.iter().map(|(key, schema)| (key.as_str(), schema)).collect();
+    properties.extend(required.iter().filter(|&&key| !declared.contains_key(key)).map(|&key| (key, others)));
     if !root.contains_key("properties") && required.is_empty() && *others != false {
         return Ok(format!("({} {})*", regex(&format!(r"{PARAMETER}{NAME}>\n")), writer.value("", others)?));
     }
     let mut sequence = String::new();
-    for (key, schema) in &properties {
+    for (key, schema) in properties {
         if key.contains(['<', '>', '\n']) {
             return Err(writer.cannot(&format!("the key {key:?}")));
         }
-        let mark = if required.contains(&key.as_str()) { "" } else { "?" };
+        let mark = if required.contains(&key) { "" } else { "?" };
         sequence += &format!("({} {}){mark} ", literal(&format!("{PARAMETER}{key}>\n")), writer.value(key, schema)?);
     }
     Ok(sequence)
@@ -68,13 +55,11 @@ struct Writer<'a> {
     tool: &'a Tool,
     /// How the values will be read back.
     parameters: Parameters,
-    visits: usize,
 }
 
 impl Writer<'_> {
     /// The expression for a value and its closing tag.
     fn value(&mut self, key: &str, schema: &Value) -> Result<String> {
-        self.visits = 0;
         match self.exact_value(key, schema) {
             Err(_) if !self.tool.strict => self.exact_value(key, &json!({})),
             value => value,
@@ -106,7 +91,8 @@ impl Writer<'_> {
             alternatives.push(self.grammar.terminal(&format!("({}) {end}", strings.join(" | ")))?);
         }
         if !others.is_empty() {
-            alternatives.push(format!("{} {end}", self.grammar.json(self.standalone(others), self.tool.strict)?));
+            let schema = self.standalone(others)?;
+            alternatives.push(format!("{} {end}", self.grammar.json(schema, self.tool.strict)?));
         }
         if alternatives.is_empty() {
             return Err(self.cannot(&format!("any value of {key:?}")));
@@ -133,9 +119,6 @@ impl Writer<'_> {
         }
         match schema.get("format").and_then(Value::as_str) {
             None => (),
-            Some("date") => conditions.push(regex(DATE)),
-            Some("time") => conditions.push(regex(TIME)),
-            Some("date-time") => conditions.push(regex(&format!("{DATE}T{TIME}"))),
             Some("uuid") => conditions.push(regex(UUID)),
             Some("email") => conditions.push(regex(EMAIL)),
             Some(other) => return Err(self.cannot(&format!("the format {other:?}"))),
@@ -146,47 +129,75 @@ impl Writer<'_> {
     /// Schemas that together allow what `schema` does, each of one type at most. References and alternatives are
     /// followed where nothing else is asserted beside them.
     fn alternatives(&mut self, schema: &Value) -> Result<Vec<Schema>> {
-        let mut open = vec![schema.clone()];
+        let root = &self.tool.parameters;
+        let mut open = vec![schema];
         let mut found = Vec::new();
+        let mut visits = 0;
         while let Some(schema) = open.pop() {
-            self.visits += 1;
-            if self.visits > MAX_VISITS {
+            visits += 1;
+            if visits + open.len() > MAX_VISITS {
                 return Err(self.cannot(&format!("more than {MAX_VISITS} references and alternatives")));
             }
             let Value::Object(schema) = schema else {
-                found.extend((schema == true).then(Schema::new));
+                found.extend((*schema == true).then(Schema::new));
                 continue;
             };
             let keywords: Vec<&str> =
-                assertions(&schema).filter(|&key| key != "type" || schema[key] != "object").collect();
+                assertions(schema).filter(|&key| key != "type" || schema[key] != "object").collect();
             match (&keywords[..], keywords.first().map(|&key| &schema[key]), schema.get("type")) {
-                (["$ref"], Some(Value::String(reference)), _) => {
-                    let target = reference.strip_prefix('#').and_then(|path| self.tool.parameters.pointer(path));
-                    open.push(target.ok_or_else(|| self.cannot(&format!("the reference {reference:?}")))?.clone());
+                (["$ref"], Some(Value::String(reference)), _) => open.push(self.target(root, reference)?),
+                (["anyOf"], Some(Value::Array(any)), None) => open.extend(any),
+                (["allOf"], Some(Value::Array(all)), None) if all.len() == 1 => open.extend(all),
+                (_, _, Some(Value::Array(types))) => {
+                    for kind in types {
+                        found.push_mut(self.copy(schema)?)["type"] = kind.clone();
+                    }
                 }
-                (["anyOf"], Some(Value::Array(any)), None) => open.extend(any.iter().cloned()),
-                (["allOf"], Some(Value::Array(all)), None) if all.len() == 1 => open.push(all[0].clone()),
-                (_, _, Some(Value::Array(types))) => found.extend(types.iter().map(|kind| {
-                    let mut one = schema.clone();
-                    one["type"] = kind.clone();
-                    one
-                })),
-                _ => found.push(schema),
+                _ => found.push(self.copy(schema)?),
             }
         }
         Ok(found)
     }
 
-    /// One schema for any of these, in which references still lead into the tool's.
-    fn standalone(&self, schemas: Vec<Value>) -> Value {
-        let any = json!({ "anyOf": schemas });
-        if !any.to_string().contains("\"$ref\"") {
-            return any;
+    fn target<'v>(&self, root: &'v Value, reference: &str) -> Result<&'v Value> {
+        let target = reference.strip_prefix('#').and_then(|path| root.pointer(path));
+        target.ok_or_else(|| self.cannot(&format!("the reference {reference:?}")))
+    }
+
+    /// The assertions of `schema`. References can ask for many copies, so they count against the grammar's size.
+    fn copy(&mut self, schema: &Schema) -> Result<Schema> {
+        let copy: Schema = assertions(schema).map(|key| (key.to_owned(), schema[key].clone())).collect();
+        self.grammar.count(&json!(copy).to_string())?;
+        Ok(copy)
+    }
+
+    /// One schema for any of these, with its own copy of all that they refer to.
+    fn standalone(&mut self, schemas: Vec<Value>) -> Result<Value> {
+        let root = &self.tool.parameters;
+        let mut references: Vec<Value> = Vec::new();
+        let renumber = |schema: &mut Value, references: &mut Vec<Value>| {
+            for_each(schema, &mut |schema| {
+                if let Some(reference) = schema.get_mut("$ref") {
+                    let known = references.iter().position(|known| known == reference);
+                    let number = known.unwrap_or(references.len());
+                    references.extend(known.is_none().then(|| reference.clone()));
+                    *reference = json!(format!("#/$defs/{number}"));
+                }
+            });
+        };
+        let mut whole = json!({ "anyOf": schemas });
+        renumber(&mut whole, &mut references);
+        let mut definitions = Schema::new();
+        while let Some(reference) = references.get(definitions.len()) {
+            let mut target = match self.target(root, reference.as_str().unwrap_or_default())? {
+                Value::Object(schema) => Value::Object(self.copy(schema)?),
+                other => json!(*other == true),
+            };
+            renumber(&mut target, &mut references);
+            definitions.insert(definitions.len().to_string(), target);
         }
-        let mut root = self.tool.parameters.clone();
-        root["$id"] = json!("urn:tool");
-        root["x-value"] = any;
-        json!({ "$ref": "urn:tool#/x-value", "$defs": { "tool": root } })
+        whole["$defs"] = Value::Object(definitions);
+        Ok(whole)
     }
 
     fn allow_only(&self, schema: &Schema, keywords: &[&str]) -> Result<()> {
@@ -205,10 +216,6 @@ impl Writer<'_> {
             self.tool.name
         ))
     }
-}
-
-fn assertions(schema: &Schema) -> impl Iterator<Item = &str> {
-    schema.keys().map(String::as_str).filter(|key| ASSERTIONS.split(' ').any(|known| known == *key))
 }
 
 /// All the values of a schema of this `kind`, if it lists them or they are few.

@@ -2,23 +2,21 @@
 //!
 //! Its lexer takes the longest match and never goes back, so a text and whatever ends it must be one terminal.
 
-use std::collections::HashSet;
 use std::panic::resume_unwind;
 use std::thread;
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::{Matcher, regex_to_lark};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::{Format, Vocabulary};
+use super::schema::simplified;
+use super::{Format, Vocabulary, bounds};
 use crate::contain::contain;
 use crate::{Error, Result};
 
 /// The most bytes of schemas, expressions and names in a grammar.
 const MAX_BYTES: usize = 1 << 20;
-/// llguidance follows references by recursion, so this bounds the different references in a schema times its depth.
-const MAX_REFERENCE_DEPTH: usize = 8192;
-/// Enough for that recursion. Only what is used takes memory.
+/// Enough for the recursion that [`bounds`] allows. Only what is used takes memory.
 const STACK_BYTES: usize = 64 << 20;
 /// What may stand between two of JSON's tokens: a space, or a new line with its indent. Unbounded, it would let a model
 /// write white space for ever.
@@ -68,14 +66,6 @@ impl Grammar {
             _ => return Err(unenforceable("a schema must be a JSON object")),
         };
         self.count(&schema.to_string())?;
-        let mut references = HashSet::new();
-        let depth = depth(&schema, &mut references);
-        if references.len() * depth > MAX_REFERENCE_DEPTH {
-            let count = references.len();
-            return Err(unenforceable(format!(
-                "the schema's {count} references times its {depth} levels are more than {MAX_REFERENCE_DEPTH}"
-            )));
-        }
         schema["x-guidance"] = json!({ "whitespace_pattern": JSON_SPACE, "lenient": !strict });
         let name = format!("schema_{}", self.schemas.len());
         self.schemas.push(GrammarWithLexer { name: Some(name.clone()), ..GrammarWithLexer::from_json_schema(schema) });
@@ -85,12 +75,13 @@ impl Grammar {
     pub fn format(&mut self, format: &Format) -> Result<String> {
         match format {
             Format::Json => self.json(json!({ "type": "object" }), true),
-            Format::JsonSchema(schema) => self.json(schema.to_serde(), true),
+            Format::JsonSchema(schema) => self.json(simplified(&schema.to_serde()), true),
             Format::Regex(pattern) => self.terminal(&format!("/{}/", regex_to_lark(pattern, "dw"))),
         }
     }
 
-    fn count(&mut self, text: &str) -> Result<()> {
+    /// Counts `text` against the limit on size.
+    pub fn count(&mut self, text: &str) -> Result<()> {
         self.bytes += text.len();
         if self.bytes > MAX_BYTES { Err(unenforceable(format!("it has more than {MAX_BYTES} bytes"))) } else { Ok(()) }
     }
@@ -100,23 +91,18 @@ impl Grammar {
         let mut grammar = TopLevelGrammar::from_lark(format!("start: {start}\n{}\n", self.definitions.join("\n")));
         grammar.grammars.extend(self.schemas.iter().cloned());
         let compile = || {
+            self.schemas.iter().flat_map(|it| &it.json_schema).try_for_each(bounds::check)?;
             let mut matcher = Matcher::new(vocabulary.factory.create_parser(grammar));
             // Some grammars show only now that nothing matches them.
             matcher.compute_mask().map(|_| matcher).map_err(|error| cause(&error))
         };
         let compiled = thread::scope(|scope| {
-            let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || contain(compile).flatten());
+            let thread =
+                thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || contain(compile).flatten());
             thread.map_err(|error| error.to_string())?.join().unwrap_or_else(|panic| resume_unwind(panic))
         });
         compiled.map_err(unenforceable)
     }
-}
-
-/// The levels of nesting in `value`. It adds the targets of its `$ref` keys to `references`.
-fn depth<'v>(value: &'v Value, references: &mut HashSet<&'v str>) -> usize {
-    references.extend(value["$ref"].as_str());
-    let children = value.as_object().into_iter().flat_map(Map::values).chain(value.as_array().into_iter().flatten());
-    children.map(|child| 1 + depth(child, references)).max().unwrap_or(0)
 }
 
 pub fn unenforceable(cause: impl std::fmt::Display) -> Error {

@@ -3,8 +3,10 @@
 //! llguidance compiles the grammars and computes their masks. Reasoning and free text go through no grammar, so they
 //! cost nothing and stay as the model would write them.
 
+mod bounds;
 mod grammar;
 mod guide;
+pub(crate) mod schema;
 mod vocabulary;
 
 use std::fmt;

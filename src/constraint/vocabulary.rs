@@ -44,6 +44,8 @@ impl Vocabulary {
         limits.verbose_errors = false;
         // Each takes up to 2 kB, for every running sequence.
         limits.max_lexer_states = 50_000;
+        // A request that only waits should hold no more than its grammar.
+        limits.precompute_large_lexemes = false;
         Ok(Self { factory, size, end_tokens: tokenizer.end_tokens().to_vec(), closers })
     }
 

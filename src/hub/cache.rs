@@ -2,11 +2,12 @@
 //!
 //! | Path in `models--OWNER--MODEL` | Holds |
 //! |---|---|
-//! | `refs/main` | The current commit |
+//! | `refs/REVISION` | The commit that was last downloaded for a branch or tag |
 //! | `blobs/ETAG` | A file's contents |
 //! | `snapshots/COMMIT/FILE` | A link to its blob |
 //! | `.no_exist/COMMIT/FILE` | Nothing: the hub has no such file |
 //! | `.verified/ETAG` | The blob's size and modification time when its hash was checked. Only burn-moe uses this. |
+//! | `.listings/COMMIT` | The names and sizes of all files, if a GGUF model was chosen from them. Likewise. |
 //!
 //! Locks lie beside that folder, in `.locks/models--OWNER--MODEL/ETAG.lock`.
 
@@ -16,8 +17,10 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use burn_moe_checkpoint::{INDEX_FILE, WEIGHTS_FILE};
-use hf_hub::Repo;
+use hf_hub::{Repo, RepoType};
 
+use super::listing::{self, Listing};
+use super::name::Name;
 use super::{Fallible, Report, at, hash, is_plain_name};
 
 #[derive(Clone)]
@@ -28,8 +31,8 @@ pub struct Cache {
 
 impl Cache {
     /// The model `name` in the cache at `root`.
-    pub fn new(root: PathBuf, name: &str) -> Self {
-        Self { root, repo: Repo::model(name.to_owned()) }
+    pub fn new(root: PathBuf, name: &Name) -> Self {
+        Self { root, repo: Repo::with_revision(name.repository.into(), RepoType::Model, name.revision.into()) }
     }
 
     pub fn root(&self) -> &Path {
@@ -38,7 +41,11 @@ impl Cache {
 
     /// The snapshot that was last downloaded, by any client.
     pub fn current(&self) -> Option<Snapshot> {
-        let commit = fs::read_to_string(self.path("refs", "main")).ok()?.trim().to_owned();
+        let revision = self.repo.revision();
+        let is_commit = revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let commit =
+            if is_commit { revision.to_owned() } else { fs::read_to_string(self.path("refs", revision)).ok()? };
+        let commit = commit.trim().to_owned();
         is_plain_name(&commit).then(|| self.snapshot(commit))
     }
 
@@ -151,6 +158,31 @@ impl Snapshot {
         remember(&self.cache.path(".no_exist", &self.commit).join(file), "");
     }
 
+    /// The commit's files on the hub, if they have been [kept](Self::keep_listing).
+    pub fn listing(&self) -> Option<Listing> {
+        serde_json::from_slice(&fs::read(self.cache.path(".listings", &self.commit)).ok()?).ok()
+    }
+
+    pub fn keep_listing(&self, listing: &Listing) {
+        remember(&self.cache.path(".listings", &self.commit), &serde_json::to_string(listing).unwrap_or_default());
+    }
+
+    /// The files that are here, without their sizes.
+    pub fn present(&self) -> Listing {
+        let mut files = Vec::new();
+        let mut folders = vec![String::new()];
+        while let Some(folder) = folders.pop() {
+            for entry in self.folder().join(&folder).read_dir().into_iter().flatten().flatten() {
+                let path = format!("{folder}{}", entry.file_name().display());
+                match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    true => folders.push(path + "/"),
+                    false => files.push(listing::File { path, size: 0 }),
+                }
+            }
+        }
+        Listing { commit: self.commit.clone(), files }
+    }
+
     /// Gives a blob its name in this snapshot.
     pub fn link(&self, file: &str, etag: &str) -> Fallible<()> {
         let link = self.folder().join(file);
@@ -162,7 +194,7 @@ impl Snapshot {
     pub fn make_current(&self) -> Fallible<()> {
         if self.cache.current().is_none_or(|current| current.commit != self.commit) {
             let cached = hf_hub::Cache::new(self.cache.root.clone()).repo(self.cache.repo.clone());
-            cached.create_ref(&self.commit).map_err(at(&self.cache.path("refs", "main")))?;
+            cached.create_ref(&self.commit).map_err(at(&self.cache.path("refs", self.cache.repo.revision())))?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use reqwest::StatusCode;
 
 use super::cache::{Snapshot, create_parent};
-use super::remote::{Metadata, Remote, lacks};
+use super::remote::{Lacks, Metadata, Remote};
 use super::retry::{Backoff, Failure};
 use super::{Fallible, Progress, Report, at, hash};
 
@@ -29,7 +29,7 @@ impl<'a> Download<'a> {
 
     /// The file's path in the cache. It is an error if the hub has no such file.
     pub async fn required(&mut self, file: &str) -> Fallible<PathBuf> {
-        Ok(self.optional(file).await?.ok_or_else(|| lacks(file))?)
+        Ok(self.optional(file).await?.ok_or_else(|| Lacks(file.into()))?)
     }
 
     /// The file's path in the cache, or `None` if the hub has no such file.

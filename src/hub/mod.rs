@@ -1,27 +1,35 @@
 //! Models from the Hugging Face hub, kept in the cache that its other clients use.
 //!
+//! | Name | Model |
+//! |---|---|
+//! | `owner/model` | The repository's safetensors, or else its only GGUF model |
+//! | `owner/model:Q4_K_M` | Its GGUF model of that type, in any letter case |
+//! | `owner/model/path/file.gguf` | That GGUF file, with any other shards |
+//!
+//! Each may start with `hf.co/`, and end with `@REVISION`.
+//!
 //! `HF_HOME`, `XDG_CACHE_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`, `HF_TOKEN_PATH` and `HF_HUB_OFFLINE` have
 //! their usual meanings.
 
 mod cache;
 mod download;
 mod environment;
+mod gguf;
 mod hash;
 mod holding;
+mod listing;
+mod name;
 mod remote;
 mod retry;
+mod safetensors;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-use burn::tensor::Device;
-use burn_moe_checkpoint::{INDEX_FILE, WEIGHTS_FILE, shard_names};
-
-use crate::{Error, LoadOptions, Model, Result};
-use cache::{Cache, Snapshot};
-use download::Download;
-use holding::Holding;
-use remote::Remote;
+use crate::{Error, LoadOptions, Model, Result, Tokenizer};
+use cache::Cache;
+use name::{Choice, Name};
+use remote::{Lacks, Remote};
 
 const CONFIG_FILE: &str = "config.json";
 const TOKENIZER_FILE: &str = "tokenizer.json";
@@ -62,9 +70,9 @@ pub struct Progress<'a> {
     pub checking: bool,
 }
 
-/// Whether `name` has the form `owner/model`.
+/// Whether `name` has one of the [forms of a hub name](self).
 pub fn is_model_name(name: &str) -> bool {
-    name.split_once('/').is_some_and(|(owner, model)| is_plain_name(owner) && is_plain_name(model))
+    Name::parse(name).is_some()
 }
 
 /// Whether `name` is safe as one component of a path or of a URL.
@@ -73,71 +81,71 @@ fn is_plain_name(name: &str) -> bool {
         && name.chars().all(|next| next.is_ascii_alphanumeric() || "-_.".contains(next))
 }
 
-/// The folder of the model `name`, downloading what the cache lacks. Every file is checked against the hub's hash.
-/// A cached model needs no network, and an interrupted download goes on where it stopped. Failures that may pass,
-/// such as a rate limit or a dropped connection, are tried again after a wait.
+/// Downloads the model `name` unless it is cached, and loads it with its tokenizer. See [`fetch`].
 ///
-/// With [`Files::All`], a model whose configuration is not supported is refused before its weights are downloaded.
-/// Warnings are said through `tracing`.
+/// ```no_run
+/// use burn_moe::{DeviceChoice, LoadOptions, hub};
+///
+/// let options = LoadOptions::new(&DeviceChoice::Auto.open()?);
+/// let (model, tokenizer) = hub::load("ibm-granite/granite-3.1-1b-a400m-instruct", &options)?;
+/// # Ok::<(), burn_moe::Error>(())
+/// ```
+pub fn load(name: &str, options: &LoadOptions) -> Result<(Model, Tokenizer)> {
+    let path = fetch(name, Files::All, |_| ())?;
+    let tokenizer = Tokenizer::load(&path)?;
+    Ok((Model::load(path, options)?, tokenizer))
+}
+
+/// The folder or GGUF file of the model `name`, downloading what the cache lacks. Every file is checked against the
+/// hub's hash. A cached model needs no network, and an interrupted download goes on where it stopped. Failures that may
+/// pass, such as a rate limit or a dropped connection, are tried again after a wait.
+///
+/// With [`Files::All`], a folder whose configuration is not supported is refused before its weights are downloaded.
+/// A GGUF model always comes whole. Warnings are said through `tracing`.
 pub fn fetch(name: &str, files: Files, mut progress: impl FnMut(Progress) + Send) -> Result<PathBuf> {
-    if !is_model_name(name) {
-        return Err(Error::Hub(format!("{name:?} is not a model's name, which has the form owner/model")));
-    }
-    let run = || find_or_download(name, files, &mut progress);
-    // On a thread of its own, since a runtime cannot start inside a caller's.
+    on_own_thread(name, files, false, &mut progress)
+}
+
+/// [`fetch`]es the newest commit of the model's revision, even if another is cached. Files that have not changed are
+/// not downloaded again, and the cached model stays in use until the new one is whole.
+pub fn pull(name: &str, mut progress: impl FnMut(Progress) + Send) -> Result<PathBuf> {
+    on_own_thread(name, Files::All, true, &mut progress)
+}
+
+/// A runtime cannot start inside a caller's.
+fn on_own_thread(name: &str, files: Files, update: bool, progress: Report<'_>) -> Result<PathBuf> {
+    let Some(parsed) = Name::parse(name) else {
+        let forms = "owner/model, owner/model:TYPE or owner/model/FILE.gguf";
+        return Err(Error::Hub(format!("{name:?} is not a model's name, which has the form {forms}")));
+    };
+    let run = || find_or_download(&parsed, files, update, progress);
     let result =
         std::thread::scope(|scope| scope.spawn(run).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     result.map_err(|error| Error::Hub(format!("cannot download {name}: {}", with_causes(&*error))))
 }
 
-fn find_or_download(name: &str, files: Files, progress: Report<'_>) -> Fallible<PathBuf> {
+fn find_or_download(name: &Name, files: Files, update: bool, progress: Report<'_>) -> Fallible<PathBuf> {
     let cache = Cache::new(environment::cache_folder()?, name);
-    let cached = cache.current();
-    let holding = match &cached {
-        Some(snapshot) => Holding::of(snapshot, files, progress)?,
-        None => Holding::Incomplete,
+    let listing = cache.current().and_then(|snapshot| snapshot.listing());
+    if name.choice != Choice::Any || listing.is_some_and(|listing| listing.has_only_gguf()) {
+        return gguf::find_or_download(name, &cache, update, progress);
+    }
+    let error = match safetensors::find_or_download(name, &cache, files, update, progress) {
+        Err(error) if error.is::<Lacks>() => error,
+        found => return found,
     };
-    if let Holding::Usable { folder, unasked } = &holding
-        && unasked.is_empty()
-    {
-        return Ok(folder.clone());
-    }
-    if environment::is_offline() {
-        return holding
-            .without_hub(format!("HF_HUB_OFFLINE is set, and {} lacks files", cache.root().display()).into());
-    }
-    tokio::runtime::Runtime::new()?.block_on(async {
-        let mut remote = Remote::new(name)?;
-        let cached_commit = cached.as_ref().map(Snapshot::commit);
-        match remote.choose_commit(cached_commit).await {
-            // Files of two commits must not be mixed, and a model that loads is never exchanged for a newer one.
-            Ok(commit) if matches!(holding, Holding::Usable { .. }) && cached_commit != Some(commit.as_str()) => {
-                holding.without_hub("the hub no longer has the cached commit".into())
-            }
-            Ok(commit) => download_model(Download::new(remote, cache.snapshot(commit), progress), files).await,
-            Err(cause) => holding.without_hub(cause),
+    // The repository's other files may tell what it is instead.
+    match tokio::runtime::Runtime::new()?.block_on(Remote::new(name)?.choose_listing(None)) {
+        Ok(listing) if listing.has_only_gguf() => gguf::find_or_download(name, &cache, update, progress),
+        Ok(listing) if listing.files.iter().any(|file| file.path == "adapter_config.json") => {
+            Err("it is a PEFT adapter, not a whole model".into())
         }
-    })
+        _ => Err(error),
+    }
 }
 
-async fn download_model(mut download: Download<'_>, files: Files) -> Fallible<PathBuf> {
-    let config = download.required(CONFIG_FILE).await?;
-    if files == Files::All {
-        // This makes every check of the settings that loading makes, and allocates no weights.
-        Model::empty(config, &LoadOptions::new(&Device::flex()))?;
-    }
-    for file in OPTIONAL_FILES {
-        download.optional(file).await?;
-    }
-    download.required(TOKENIZER_FILE).await?;
-    // The single file comes first, as it does in loading, unless the cache has begun on shards.
-    if files == Files::All && (download.snapshot().is_sharded() || download.optional(WEIGHTS_FILE).await?.is_none()) {
-        let index = download.optional(INDEX_FILE).await?.ok_or_else(|| remote::lacks(WEIGHTS_FILE))?;
-        for shard in shard_names(&index)? {
-            download.required(&shard).await?;
-        }
-    }
-    download.finish()
+fn offline(cache: &Cache) -> Cause {
+    format!("HF_HUB_OFFLINE is set, and {} lacks files", cache.root().display()).into()
 }
 
 /// Puts a file's name before the system's error.

@@ -7,19 +7,22 @@ use std::time::Duration;
 
 use reqwest::header::{ACCEPT_ENCODING, CONTENT_LENGTH, RANGE};
 use reqwest::redirect::Policy;
-use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 
+use super::listing::Listing;
+use super::name::Name;
 use super::retry::{Backoff, Failure, check_status};
 use super::{CONFIG_FILE, Fallible, environment, is_plain_name};
 
 /// The read timeout. It is long, since a mirror may be fetching the file itself.
 const PATIENCE: Duration = Duration::from_secs(300);
-const MAIN: &str = "main";
+/// Far more than the listing of a repository with thousands of files.
+const MAX_LISTING_BYTES: usize = 64 << 20;
 const COMMIT_HEADER: &str = "x-repo-commit";
 
 pub struct Remote {
-    /// The model's address.
-    url: String,
+    endpoint: Url,
+    repository: String,
     /// The branch or commit that is asked for.
     revision: String,
     /// The commit that every answer must be about, once it is chosen.
@@ -40,13 +43,13 @@ pub struct Metadata {
     pub size: u64,
 }
 
-/// The error for a file that the hub does not have.
-pub fn lacks(file: &str) -> String {
-    format!("it is not a folder here, and the hub has no {file} for it")
-}
+/// A file that the hub does not have.
+#[derive(Debug, thiserror::Error)]
+#[error("it is not a folder here, and the hub has no {0} for it")]
+pub struct Lacks(pub String);
 
 impl Remote {
-    pub fn new(name: &str) -> Fallible<Self> {
+    pub fn new(name: &Name) -> Fallible<Self> {
         let client = || {
             let builder = Client::builder().user_agent(concat!("burn-moe/", env!("CARGO_PKG_VERSION")));
             builder.connect_timeout(Duration::from_secs(30)).read_timeout(PATIENCE)
@@ -56,8 +59,9 @@ impl Remote {
             _ => next.stop(),
         });
         Ok(Self {
-            url: format!("{}/{name}", environment::endpoint()),
-            revision: MAIN.to_owned(),
+            endpoint: environment::endpoint().parse().map_err(|error| format!("HF_ENDPOINT is no address: {error}"))?,
+            repository: name.repository.to_owned(),
+            revision: name.revision.to_owned(),
             commit: None,
             asking: client().redirect(same_host).build()?,
             fetching: client().build()?,
@@ -69,17 +73,58 @@ impl Remote {
     /// The commit to download: the `cached` one while the hub still has it, so that filling a gap does not update the
     /// model, and otherwise the newest.
     pub async fn choose_commit(&mut self, cached: Option<&str>) -> Fallible<String> {
-        let mut commit = self.metadata(CONFIG_FILE).await?.ok_or_else(|| lacks(CONFIG_FILE))?.commit;
+        let mut commit = self.metadata(CONFIG_FILE).await?.ok_or_else(|| Lacks(CONFIG_FILE.into()))?.commit;
         if let Some(cached) = cached.filter(|cached| *cached != commit) {
-            self.revision = cached.to_owned();
+            let named = std::mem::replace(&mut self.revision, cached.to_owned());
             if self.metadata(CONFIG_FILE).await?.is_some_and(|found| found.commit == cached) {
                 commit = cached.to_owned();
             } else {
-                self.revision = MAIN.to_owned();
+                self.revision = named;
             }
         }
         self.commit = Some(commit.clone());
         Ok(commit)
+    }
+
+    /// Chooses a commit as [`choose_commit`](Self::choose_commit) does, and gives its files.
+    pub async fn choose_listing(&mut self, cached: Option<&str>) -> Fallible<Listing> {
+        let revision = self.revision.clone();
+        let absent = || format!("the hub has no such model, or no revision {revision} of it");
+        let mut listing = self.listing(&revision).await?.ok_or_else(absent)?;
+        if let Some(cached) = cached.filter(|cached| *cached != listing.commit)
+            && let Some(older) = self.listing(cached).await?.filter(|older| older.commit == cached)
+        {
+            self.revision = cached.to_owned();
+            listing = older;
+        }
+        self.commit = Some(listing.commit.clone());
+        Ok(listing)
+    }
+
+    async fn listing(&mut self, revision: &str) -> Fallible<Option<Listing>> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.list(revision).await {
+                Ok(listing) => return Ok(listing),
+                Err(failure) => backoff.wait(failure)?,
+            }
+        }
+    }
+
+    async fn list(&mut self, revision: &str) -> Result<Option<Listing>, Failure> {
+        let path = ["api", "models"].into_iter().chain(self.repository.split('/')).chain(["revision", revision]);
+        let request = self.to(&self.fetching, Method::GET, path).query(&[("blobs", "true")]);
+        let response = self.send(request).await?;
+        let Some(mut response) = found(response, "the list of files")? else { return Ok(None) };
+        let mut body = Vec::new();
+        while body.len() <= MAX_LISTING_BYTES
+            && let Some(bytes) = response.chunk().await?
+        {
+            body.extend_from_slice(&bytes);
+        }
+        // The commit becomes a folder's name.
+        let listing = serde_json::from_slice::<Listing>(&body).ok().filter(|listing| is_plain_name(&listing.commit));
+        Ok(Some(listing.ok_or_else(|| "the hub sent no usable list of files".to_owned())?))
     }
 
     /// Asks the hub for a file's commit, ETag and size, with retries. `None` if the hub has no such file.
@@ -94,24 +139,13 @@ impl Remote {
     }
 
     async fn head(&mut self, file: &str) -> Result<Option<Metadata>, Failure> {
-        let response = match self.request(&self.asking, Method::HEAD, file).send().await {
-            Err(error) if error.is_connect() && !self.reached => return Err(Failure::Permanent(error.into())),
-            sent => sent?,
-        };
-        self.reached = true;
+        let response = self.send(self.request(&self.asking, Method::HEAD, file)).await?;
         if let (Some(chosen), Some(named)) = (&self.commit, response.headers().get(COMMIT_HEADER))
             && chosen.as_bytes() != named.as_bytes()
         {
             return Err(Failure::Permanent("it changed on the hub meanwhile; try again".into()));
         }
-        match response.status() {
-            StatusCode::NOT_FOUND => return Ok(None),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                let cause = "the hub refused: the name is wrong, or the model needs an HF_TOKEN with access to it";
-                return Err(Failure::Permanent(cause.into()));
-            }
-            _ => check_status(&response, file)?,
-        }
+        let Some(response) = found(response, file)? else { return Ok(None) };
         // These become file names, so they may hold nothing that could leave the cache.
         let header = |names: &[&str]| {
             let value = names.iter().find_map(|name| response.headers().get(*name)?.to_str().ok());
@@ -140,9 +174,38 @@ impl Remote {
         Ok(response)
     }
 
+    async fn send(&mut self, request: RequestBuilder) -> Result<Response, Failure> {
+        let response = match request.send().await {
+            Err(error) if error.is_connect() && !self.reached => return Err(Failure::Permanent(error.into())),
+            sent => sent?,
+        };
+        self.reached = true;
+        Ok(response)
+    }
+
     fn request(&self, client: &Client, method: Method, file: &str) -> RequestBuilder {
-        let request = client.request(method, format!("{}/resolve/{}/{file}", self.url, self.revision));
+        self.to(client, method, self.repository.split('/').chain(["resolve", &self.revision]).chain(file.split('/')))
+    }
+
+    fn to<'p>(&self, client: &Client, method: Method, path: impl Iterator<Item = &'p str>) -> RequestBuilder {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(path);
+        }
         // The size and the hash are those of the file, not of a compressed form.
-        self.token.iter().fold(request.header(ACCEPT_ENCODING, "identity"), RequestBuilder::bearer_auth)
+        let request = client.request(method, url).header(ACCEPT_ENCODING, "identity");
+        self.token.iter().fold(request, RequestBuilder::bearer_auth)
+    }
+}
+
+/// The answer about `subject`, unless the hub has no such thing.
+fn found(response: Response, subject: &str) -> Result<Option<Response>, Failure> {
+    match response.status() {
+        StatusCode::NOT_FOUND => Ok(None),
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+            let cause = "the hub refused: the name is wrong, or the model needs an HF_TOKEN with access to it";
+            Err(Failure::Permanent(cause.into()))
+        }
+        _ => check_status(&response, subject).map(|()| Some(response)),
     }
 }

@@ -9,7 +9,7 @@ mod stream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use burn_moe_checkpoint::{Checkpoint, gguf_file, one_line, read_json, read_text};
+use burn_moe_checkpoint::{Checkpoint, gguf_file, one_line, read_json, read_text, refuse_adapter};
 use serde_json::Value;
 
 use crate::constraint::Vocabulary;
@@ -88,6 +88,9 @@ impl Tokenizer {
 
     fn from_folder(folder: &Path) -> Result<Self> {
         let file = folder.join("tokenizer.json");
+        if !file.exists() {
+            refuse_adapter(folder)?;
+        }
         let mut inner: tokenizers::Tokenizer = guarded(&file, || Ok(read_json(&file)))??;
         // Some files carry the settings of a training run, which would cut or pad a prompt in silence.
         guarded(&file, || inner.with_padding(None).with_truncation(None).map(drop))?;

@@ -56,13 +56,40 @@ fn one_file_may_mix_the_layouts_of_experts_under_either_prefix() {
 }
 
 #[test]
-fn a_tied_model_may_hold_a_copy_of_its_embedding_but_no_other_output_layer() {
+fn a_tied_model_may_hold_a_copy_of_its_embedding_or_a_head_of_its_own() {
     let copy = Copy::of("qwen3").edit_tensors(|tensors| {
         tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
     });
     assert_loads(&copy);
-    let other = copy.edit_tensors(|tensors| tensors.get_mut("lm_head.weight").unwrap().bytes[99] ^= 1);
-    assert_refused(&other, &["lm_head.weight differs from model.embed_tokens.weight"]);
+    let negated = copy.edit_tensors(|tensors| {
+        tensors.get_mut("lm_head.weight").unwrap().bytes.chunks_mut(2).for_each(|half| half[1] ^= 0x80);
+    });
+    let Reference { ids, logits, .. } = Reference::of(&negated);
+    let expected: Vec<f32> = logits.iter().map(|logit| -logit).collect();
+    assert_close(&all_logits(&On::cpu_native().load(&negated, F32), &ids), &expected);
+}
+
+#[test]
+fn a_vision_model_is_left_out_under_any_prefix() {
+    assert_loads(&Copy::of("qwen3_5").edit_tensors(|tensors| {
+        let any = tensors.values().next().unwrap().clone();
+        for name in ["model.language_model.visual.a", "model.model.visual.a", "vision_tower.a"] {
+            tensors.insert(name.into(), any.clone());
+        }
+    }));
+}
+
+#[test]
+fn an_adapter_or_an_mlx_checkpoint_is_refused_as_what_it_is() {
+    let sizes = json!({ "group_size": 64, "bits": 4 });
+    let mlx = Copy::of("qwen3").edit_json("config.json", |config| {
+        config["quantization"] = sizes.clone();
+        config["quantization_config"] = sizes;
+    });
+    assert_refused(&mlx, &["an MLX checkpoint"]);
+    let adapter = Copy::of("qwen3");
+    fs::rename(adapter.join("config.json"), adapter.join("adapter_config.json")).unwrap();
+    assert_refused(&adapter, &["a PEFT adapter"]);
 }
 
 #[test]
@@ -112,8 +139,8 @@ fn bad_settings_are_refused_by_name() {
         ("model_type", json!("llama"), r#"unknown architecture: model_type is "llama""#),
         (
             "rope_scaling",
-            json!({ "rope_type": "yarn", "factor": 4.0 }),
-            r#"rope_scaling.rope_type = "yarn" is not supported"#,
+            json!({ "rope_type": "linear", "factor": 4.0 }),
+            r#"rope_scaling.rope_type = "linear" is not supported"#,
         ),
         ("quantization_config", json!({ "quant_method": "hqq" }), r#"quant_method = "hqq" is not supported"#),
         ("model_type", json!("é".repeat(1 << 20)), "é … é"),
@@ -145,7 +172,7 @@ fn bad_settings_are_refused_by_name() {
 fn settings_that_would_change_the_maths_are_refused_by_name() {
     let cases = [
         ("qwen3_5_moe", "/text_config/attn_output_gate", json!(false), "attn_output_gate = false"),
-        ("qwen3_5_moe", "/text_config/rope_parameters/rope_type", json!("yarn"), "rope_parameters.rope_type"),
+        ("qwen3_5_moe", "/text_config/rope_parameters/rope_type", json!("llama3"), "rope_parameters.rope_type"),
         (
             "qwen3_5_moe",
             "/text_config/layer_types/0",

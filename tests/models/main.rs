@@ -16,12 +16,10 @@ mod convert;
 mod engine;
 mod eval;
 mod fixtures;
-#[cfg(feature = "gguf")]
 mod gguf;
 mod loading;
 mod mapping;
 mod memory;
-#[cfg(feature = "gguf")]
 mod mutations;
 mod oracles;
 mod outside;
@@ -39,3 +37,4 @@ mod text;
 mod tokenizer_config;
 #[cfg(feature = "hub")]
 mod trained;
+mod variations;

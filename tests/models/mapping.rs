@@ -47,7 +47,6 @@ fn every_pass_after_a_change_fails_with_the_files_name() {
     let cases = [
         ("granite_moe", "model.safetensors"),
         ("qwen3_moe", "model-00001-of-00002.safetensors"),
-        #[cfg(feature = "gguf")]
         ("granite_moe", "model.gguf"),
     ];
     for (fixture, name) in cases {

@@ -19,7 +19,6 @@ macro_rules! oracles {
 oracles!(qwen3_moe, qwen3, qwen3_5, qwen3_5_moe, deepseek_v2_lite, deepseek_v2);
 
 /// Files from llama.cpp's converter and quantiser, against transformers on their dequantised weights.
-#[cfg(feature = "gguf")]
 mod gguf {
     use burn::tensor::DType::F32;
     use burn_moe::{Model, Residency};

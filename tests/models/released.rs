@@ -49,7 +49,6 @@ fn records_open() {
 
 #[test]
 #[ignore = "needs BURN_MOE_DATA"]
-#[cfg(feature = "gguf")]
 fn records_of_packed_weights_open() {
     use burn::store::{BurnpackStore, ModuleSnapshot};
 

@@ -124,9 +124,7 @@ fn records_keep_their_form() {
         ("quantised/gptq_desc_act", 0x77b2_b18c),
         ("quantised/awq", 0x5387_18a1),
         ("quantised/quark_mxfp4", 0x4a5f_2c7c),
-        #[cfg(feature = "gguf")]
         ("qwen3_5_moe/model.gguf", 0x2632_7cf3),
-        #[cfg(feature = "gguf")]
         ("deepseek_v2_lite/model.gguf", 0xc4cf_c09d),
     ];
     let digest = |name: &str| {

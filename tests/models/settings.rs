@@ -90,7 +90,6 @@ fn the_models_stop_strings_end_an_answer_but_not_the_reasoning() {
     assert_eq!(reply(json!({ "stop_strings": [letter.to_string()] }), "The<think>"), thought);
 }
 
-#[cfg(feature = "gguf")]
 #[test]
 fn only_a_chat_with_a_qwen_gguf_file_gets_the_familys_sampling() {
     let file = fixture("qwen3_5_moe/model.gguf");

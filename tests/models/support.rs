@@ -97,7 +97,6 @@ impl On {
     }
 
     /// Loads with no dtype. That allows relaxed products, so the limit is half precision's on every device.
-    #[cfg(feature = "gguf")]
     pub fn check_auto(&self, path: &Path, reference: Reference) {
         let model = Model::load(path, &LoadOptions::new(&self.device).with_ops(self.ops)).unwrap();
         self.compare(&model, reference, path, false);

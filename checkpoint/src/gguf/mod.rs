@@ -1,14 +1,13 @@
 //! GGUF files, whole or split.
 
-mod guard;
+pub mod header;
 pub mod types;
 
-use std::io::Cursor;
 use std::path::Path;
 
 use bytes::Bytes;
-use gguf_rs::{ByteOrder, GGUFContainer};
-use serde_json::{Map, Value};
+use header::{Header, TensorInfo};
+use serde_json::Value;
 
 use crate::files::{Tensors, insert, split_name};
 use crate::{Error, MappedFiles, Result, StoredTensor};
@@ -17,6 +16,9 @@ use crate::{Error, MappedFiles, Result, StoredTensor};
 pub fn read(path: &Path, mapped: &mut MappedFiles) -> Result<(Value, Tensors)> {
     let mut tensors = Tensors::new();
     let mut metadata = read_file(path, &mut tensors, mapped)?;
+    if metadata["general.type"] == "adapter" {
+        return Err(Error::invalid(path, "this is a LoRA adapter, not a whole model"));
+    }
     let count = metadata["split.count"].as_u64().unwrap_or(1);
     if count <= 1 {
         return Ok((metadata, tensors));
@@ -43,43 +45,35 @@ pub fn read(path: &Path, mapped: &mut MappedFiles) -> Result<(Value, Tensors)> {
 
 fn read_file(path: &Path, tensors: &mut Tensors, mapped: &mut MappedFiles) -> Result<Value> {
     let bytes = mapped.map(path)?;
-    guard::check(&bytes).map_err(|problem| Error::invalid(path, problem))?;
-    // The parser starts after the magic number.
-    let header = GGUFContainer::new(ByteOrder::LE, Box::new(Cursor::new(bytes.slice(4..))), u64::MAX).decode();
-    let header = header.map_err(|error| Error::invalid(path, error))?;
-    let metadata = Value::Object(header.metadata().clone().into_iter().collect::<Map<_, _>>());
-    if metadata.get("general.alignment").is_some_and(|stated| *stated != header.alignment()) {
-        return Err(Error::invalid(path, "general.alignment is not a multiple of 8"));
-    }
-
-    let data = bytes.slice(header.data_offset().min(bytes.len() as u64) as usize..);
-    let mut entries = header.tensors().iter().collect::<Vec<_>>();
+    let header = Header::parse(&bytes).map_err(|problem| Error::invalid(path, problem))?;
+    let Header { metadata, tensors: mut entries, alignment, data_offset } = header;
+    let data = bytes.slice(data_offset.min(bytes.len() as u64) as usize..);
     let mut end = 0;
     entries.sort_by_key(|entry| entry.offset);
     for entry in entries {
-        let tensor = if entry.offset < end || !entry.offset.is_multiple_of(header.alignment()) {
+        let tensor = if entry.offset < end || !entry.offset.is_multiple_of(alignment) {
             Err("is misaligned, or overlaps another".into())
         } else {
-            locate(entry, &data, path)
+            locate(&entry, &data, path)
         };
         let tensor =
             tensor.map_err(|problem| Error::invalid(path, format_args!("the tensor {:?} {problem}", entry.name)))?;
         end = entry.offset + tensor.bytes.len() as u64;
-        insert(tensors, entry.name.clone(), tensor)?;
+        insert(tensors, entry.name, tensor)?;
     }
     Ok(metadata)
 }
 
-fn locate(entry: &gguf_rs::Tensor, data: &Bytes, path: &Path) -> std::result::Result<StoredTensor, String> {
+fn locate(entry: &TensorInfo, data: &Bytes, path: &Path) -> std::result::Result<StoredTensor, String> {
     // Files list dimensions from the innermost out.
-    let shape: Vec<usize> = entry.shape.iter().rev().map(|&size| size as usize).collect();
+    let shape: Vec<usize> = entry.dimensions.iter().rev().map(|&size| size as usize).collect();
     let (element, block) = types::describe(entry.kind);
     let mut bytes = Bytes::new();
     if let Some([elements, size]) = block {
         if !shape.last().unwrap_or(&1).is_multiple_of(elements) {
             return Err(format!("has shape {shape:?}, whose rows are not whole blocks of {element}"));
         }
-        let count = entry.shape.iter().fold(1u64, |count, &size| count.saturating_mul(size));
+        let count = entry.dimensions.iter().fold(1u64, |count, &size| count.saturating_mul(size));
         let end = (count / elements as u64).saturating_mul(size as u64).saturating_add(entry.offset);
         if end > data.len() as u64 {
             return Err("lies past the end of the file, which may be cut short".into());

@@ -1,4 +1,4 @@
-//! GGML's tensor types. gguf-rs has the wrong sizes for several.
+//! GGML's tensor types.
 
 use crate::Element;
 
@@ -22,9 +22,6 @@ const READABLE: [(u32, &str, usize, usize); 16] = [
     (39, "MXFP4", 32, 17),
 ];
 
-/// The first id that gguf-rs cannot parse.
-pub const FIRST_UNKNOWN: u32 = 40;
-
 /// The element type for a GGML type id and, if it can be read, `[elements, bytes]` of one block.
 pub fn describe(id: u32) -> (Element, Option<[usize; 2]>) {
     let Some(&(_, name, elements, bytes)) = READABLE.iter().find(|entry| entry.0 == id) else {
@@ -40,18 +37,35 @@ pub fn describe(id: u32) -> (Element, Option<[usize; 2]>) {
 }
 
 /// The GGML type id of `element`, and `[elements, bytes]` of one block.
+#[cfg(feature = "gguf")]
 pub fn identify(element: &Element) -> Option<(u32, [usize; 2])> {
     let name = element.to_string();
     READABLE.iter().find(|entry| entry.1 == name).map(|&(id, _, elements, bytes)| (id, [elements, bytes]))
 }
 
 fn unreadable_name(id: u32) -> String {
-    match id {
-        ..FIRST_UNKNOWN => gguf_rs::GGMLType::try_from(id).map_or_else(|_| format!("type {id}"), |it| it.to_string()),
-        40 => "NVFP4".into(),
-        41 => "Q1_0".into(),
-        42 => "Q2_0".into(),
-        43 => "F8_E4M3".into(),
-        _ => format!("type {id}"),
-    }
+    let name = match id {
+        9 => "Q8_1",
+        15 => "Q8_K",
+        16 => "IQ2_XXS",
+        17 => "IQ2_XS",
+        18 => "IQ3_XXS",
+        19 => "IQ1_S",
+        21 => "IQ3_S",
+        22 => "IQ2_S",
+        24 => "I8",
+        25 => "I16",
+        26 => "I32",
+        27 => "I64",
+        28 => "F64",
+        29 => "IQ1_M",
+        34 => "TQ1_0",
+        35 => "TQ2_0",
+        40 => "NVFP4",
+        41 => "Q1_0",
+        42 => "Q2_0",
+        43 => "F8_E4M3",
+        _ => return format!("type {id}"),
+    };
+    name.to_owned()
 }

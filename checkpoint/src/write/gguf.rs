@@ -1,20 +1,18 @@
 //! A GGUF header, in version 3. gguf-rs's writer is not used: it has the wrong sizes for BF16 and MXFP4, takes each
 //! tensor whole, and first fills the file with zeros a byte at a time.
 
+use std::io::Cursor;
+
+use gguf_rs::{ByteOrder, GGUFContainer};
+
 use super::{Entry, Layout, Setting};
+use crate::gguf::header::DEFAULT_ALIGNMENT as ALIGNMENT;
+use crate::gguf::header::kind::{ARRAY, BOOL, F32, I32, STRING, U32};
 use crate::gguf::types::identify;
 
 const VERSION: u32 = 3;
-/// The alignment of tensors in bytes, which readers assume of a file with no `general.alignment`.
-const ALIGNMENT: u64 = 32;
-
-// GGUF's type ids for metadata values.
-const U32: u32 = 4;
-const I32: u32 = 5;
-const F32: u32 = 6;
-const BOOL: u32 = 7;
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
+/// The first GGML type id that gguf-rs does not know, and panics on.
+const FIRST_UNKNOWN: u32 = 40;
 
 struct Header(Vec<u8>);
 
@@ -80,5 +78,20 @@ pub(super) fn layout(metadata: &[(String, Setting)], entries: &[Entry]) -> Resul
     }
     let Header(mut header) = header;
     header.resize(header.len().next_multiple_of(ALIGNMENT as usize), 0);
+    if entries.iter().all(|entry| identify(&entry.element).is_some_and(|(id, _)| id < FIRST_UNKNOWN)) {
+        read_back(&header, metadata.len(), entries)?;
+    }
     Ok(Layout { header, sizes, alignment: ALIGNMENT })
+}
+
+/// Has gguf-rs read the header, so that no file is written that only our own reader understands.
+fn read_back(header: &[u8], keys: usize, entries: &[Entry]) -> Result<(), String> {
+    // It starts after the magic number.
+    let read = GGUFContainer::new(ByteOrder::LE, Box::new(Cursor::new(header[4..].to_vec())), 1).decode();
+    let read = read.map_err(|error| format!("the header cannot be read back: {error}"))?;
+    let has_tensors = read.tensors().iter().map(|tensor| &tensor.name).eq(entries.iter().map(|entry| &entry.name));
+    if has_tensors && read.metadata().len() == keys && read.data_offset() == header.len() as u64 {
+        return Ok(());
+    }
+    Err("the header reads back with other keys or tensors".into())
 }

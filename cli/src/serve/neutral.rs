@@ -14,6 +14,7 @@ const HINTS: &[&str] = &[
     "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_retention",
+    "prompt_cache_options",
     "cache_prompt",
     "keep_alive",
     "verbosity",

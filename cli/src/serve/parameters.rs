@@ -169,6 +169,10 @@ impl Parameters {
         sampling.top_k = self.take::<i64>("top_k")?.map_or(sampling.top_k, |count| count.max(0) as usize);
         sampling.seed = self.take::<i128>("seed")?.map(|seed| seed as u64);
         sampling.logit_bias.extend(self.take::<BTreeMap<u32, f32>>("logit_bias")?.unwrap_or_default());
+        if sampling.repetition_penalty == 1.0 && sampling.presence_penalty == 0.0 && sampling.frequency_penalty == 0.0 {
+            // llama.cpp's window for the penalties.
+            self.0.remove("repeat_last_n");
+        }
         sampling.check()?;
         Ok(sampling)
     }

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::load::Quantization;
+pub use crate::yarn::Yarn;
 use crate::{Error, Result};
 
 /// The largest size of a dimension: far above any published model, and low enough that products of
@@ -177,7 +178,7 @@ impl DecoderConfig {
     }
 }
 
-/// The sizes of grouped-query attention (GQA) with unscaled RoPE.
+/// The sizes of grouped-query attention (GQA), and its RoPE.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AttentionConfig {
@@ -193,12 +194,35 @@ pub struct AttentionConfig {
     pub rope_theta: f32,
     /// The share of a head's elements that RoPE rotates.
     pub partial_rotary_factor: f32,
+    pub(crate) yarn: Option<Yarn>,
 }
 
 impl AttentionConfig {
     /// Reads the attention settings from `config.json`. Without `head_dim` or a default for it, a head's width is
-    /// `hidden_size / num_attention_heads`.
+    /// `hidden_size / num_attention_heads`. Scaled RoPE is refused.
     pub fn from_json(config: &Value, default_head_dim: Option<usize>) -> Result<Self> {
+        for key in ["rope_type", "type"] {
+            require(config, &format!("{}.{key}", rope_section(config)?), "default")?;
+        }
+        Self::unscaled(config, default_head_dim)
+    }
+
+    /// [`from_json`](Self::from_json) for a model that supports YaRN, which also lengthens the `decoder`'s context. Its
+    /// state must take the [`rotary_factor`](Self::rotary_factor).
+    pub fn with_yarn(config: &Value, default_head_dim: Option<usize>, decoder: &mut DecoderConfig) -> Result<Self> {
+        let mut yarn = Yarn::from_json(config)?;
+        if let Some(yarn) = &mut yarn {
+            for key in ["mscale", "mscale_all_dim"] {
+                require(config, &format!("{}.{key}", rope_section(config)?), Value::Null)?;
+            }
+            let longest = &mut decoder.max_position_embeddings;
+            let stretched = *yarn.original_max_position_embeddings.get_or_insert(*longest as f64) * yarn.factor;
+            *longest = (stretched as usize).clamp(*longest, i32::MAX as usize);
+        }
+        Ok(Self { yarn, ..Self::unscaled(config, default_head_dim)? })
+    }
+
+    fn unscaled(config: &Value, default_head_dim: Option<usize>) -> Result<Self> {
         #[derive(Deserialize)]
         struct Stated {
             hidden_size: usize,
@@ -207,9 +231,6 @@ impl AttentionConfig {
             head_dim: Option<usize>,
         }
 
-        for key in ["rope_type", "type"] {
-            require(config, &format!("{}.{key}", rope_section(config)?), "default")?;
-        }
         let Stated { hidden_size, num_attention_heads: heads, num_key_value_heads, head_dim } = parse(config)?;
         check_size("num_attention_heads", heads)?;
         let shared = num_key_value_heads.unwrap_or(heads);
@@ -225,6 +246,7 @@ impl AttentionConfig {
             head_dim,
             rope_theta: rope_theta(config)?,
             partial_rotary_factor: rope_setting(config, "partial_rotary_factor")?.unwrap_or(1.0),
+            yarn: None,
         };
         let rotated = attention.rotated();
         check((2..=head_dim).contains(&rotated) && rotated.is_multiple_of(2), || {
@@ -239,6 +261,13 @@ impl AttentionConfig {
 
     /// RoPE's inverse frequencies, one for each rotated pair of a head's elements.
     pub fn frequencies(&self) -> Vec<f32> {
-        rotary_frequencies(self.rope_theta, self.rotated())
+        let theta = self.rope_theta;
+        self.yarn
+            .map_or_else(|| rotary_frequencies(theta, self.rotated()), |yarn| yarn.frequencies(theta, self.rotated()))
+    }
+
+    /// The factor on RoPE's cosines and sines, which is 1 without YaRN.
+    pub fn rotary_factor(&self) -> f32 {
+        self.yarn.map_or(1.0, |yarn| yarn.rotary_factor())
     }
 }

@@ -76,6 +76,14 @@ const SHARED: [Alias; 14] = [
     Alias::new("mlp.experts.down_proj", "ffn_down_exps.weight"),
 ];
 
+/// YaRN's settings, as pairs of a key in `rope_scaling` and the file's.
+pub const YARN_KEYS: [(&str, &str); 4] = [
+    ("factor", "rope.scaling.factor"),
+    ("original_max_position_embeddings", "rope.scaling.original_context_length"),
+    ("beta_fast", "rope.scaling.yarn_beta_fast"),
+    ("beta_slow", "rope.scaling.yarn_beta_slow"),
+];
+
 /// The names that a GGUF file may have for the hub's tensor `name`, with the architecture's `own` aliases first.
 pub(crate) fn candidates(name: &str, own: &[Alias]) -> Vec<(String, Alias)> {
     let (stem, suffix) = name.strip_suffix(".weight").map_or((name, ""), |stem| (stem, ".weight"));
@@ -178,14 +186,33 @@ impl<'a> Metadata<'a> {
 
     /// Adds the settings of grouped-query attention to `config`, and returns the width of a head.
     pub fn add_attention(&self, config: &mut Value) -> Result<usize> {
-        self.require("rope.scaling.type", &[json!("none")])?;
+        self.require("rope.scaling.type", &[json!("none"), json!("yarn")])?;
+        if self.get("rope.scaling.type") == "yarn" {
+            self.require("rope.scaling.yarn_log_multiplier", &[json!(0)])?;
+            config["rope_scaling"] = json!({ "rope_type": "yarn" });
+            self.copy(&mut config["rope_scaling"], &YARN_KEYS);
+        }
         let heads = self.size("attention.head_count")?;
         let head_dim = self.size_or("attention.key_length", self.size("embedding_length")? / heads.max(1))?;
         self.require("attention.value_length", &[json!(head_dim)])?;
         config["head_dim"] = head_dim.into();
-        config["num_key_value_heads"] = self.size_or("attention.head_count_kv", heads)?.into();
+        config["num_key_value_heads"] = self.kv_heads()?.unwrap_or(heads).into();
         config["partial_rotary_factor"] =
             (self.size_or("rope.dimension_count", head_dim)? as f64 / head_dim as f64).into();
         Ok(head_dim)
+    }
+
+    /// Ollama lists them by layer, with 0 for a layer that has no attention.
+    fn kv_heads(&self) -> Result<Option<usize>> {
+        const KEY: &str = "attention.head_count_kv";
+        let Some(layers) = self.get(KEY).as_array() else {
+            return (!self.get(KEY).is_null()).then(|| self.size(KEY)).transpose();
+        };
+        let mut counts: Vec<Option<u64>> = layers.iter().map(Value::as_u64).filter(|&count| count != Some(0)).collect();
+        counts.dedup();
+        match counts[..] {
+            [Some(count)] => Ok(Some(count as usize)),
+            _ => Err(Error::Config(format!("{}.{KEY} must be one count for all attention layers", self.architecture))),
+        }
     }
 }

@@ -14,6 +14,7 @@ mod pass;
 #[doc(hidden)]
 pub mod stage;
 mod state;
+mod yarn;
 
 pub use burn_moe_checkpoint::Checkpoint;
 pub use error::{Error, Result};

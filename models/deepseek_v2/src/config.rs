@@ -1,13 +1,11 @@
 use burn_moe_common::Result;
 use burn_moe_common::config::{
-    DecoderConfig, check, check_range, check_size, parse, refuse_null, require, require_whole_rotation, rope_theta,
-    rotary_frequencies,
+    DecoderConfig, Yarn, check, check_range, check_size, parse, refuse_null, require, require_whole_rotation,
+    rope_theta, rotary_frequencies,
 };
 use burn_moe_rocm::Router;
 use serde::Deserialize;
 use serde_json::Value;
-
-use crate::yarn::Yarn;
 
 #[derive(Clone, Debug)]
 pub struct Config {

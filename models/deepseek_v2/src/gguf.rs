@@ -3,7 +3,7 @@
 
 use burn_moe_common::config::{check, parse, rope_section, rope_setting};
 use burn_moe_common::convert::{Convertible, Format, Mapping, Named, Settings};
-use burn_moe_common::gguf::{Alias, Metadata};
+use burn_moe_common::gguf::{Alias, Metadata, YARN_KEYS};
 use burn_moe_common::{Loader, Result};
 use serde_json::{Value, json};
 
@@ -72,13 +72,7 @@ pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
         let mscale =
             gguf.get("rope.scaling.yarn_log_multiplier").as_f64().map(|tenth| 10.0 * tenth).filter(|&it| it != 0.0);
         config["rope_scaling"] = json!({ "type": "yarn", "mscale": mscale, "mscale_all_dim": mscale });
-        let keys = [
-            ("factor", "rope.scaling.factor"),
-            ("original_max_position_embeddings", "rope.scaling.original_context_length"),
-            ("beta_fast", "rope.scaling.yarn_beta_fast"),
-            ("beta_slow", "rope.scaling.yarn_beta_slow"),
-        ];
-        gguf.copy(&mut config["rope_scaling"], &keys);
+        gguf.copy(&mut config["rope_scaling"], &YARN_KEYS);
     }
     Ok(config)
 }

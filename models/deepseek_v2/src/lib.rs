@@ -26,6 +26,5 @@ mod config;
 mod gguf;
 mod model;
 mod weights;
-mod yarn;
 
 pub use model::DeepSeekV2;

@@ -1,13 +1,14 @@
 //! Granite in a GGUF file.
 
 use burn_moe_common::config::{AttentionConfig, DecoderConfig};
-use burn_moe_common::convert::{Convertible, Mapping, Settings};
+use burn_moe_common::convert::{Convertible, Format, Mapping, Named, Settings};
 use burn_moe_common::gguf::{Alias, Metadata};
 use burn_moe_common::{Loader, Result};
 use serde_json::{Value, json};
 
 use crate::GraniteMoe;
 use crate::config::Config;
+use crate::weights::NAMES;
 
 const FACTORS: [(&str, &str); 4] = [
     ("embedding_multiplier", "embedding_scale"),
@@ -43,8 +44,13 @@ impl Convertible for GraniteMoe {
         let mut config = loader.hub_config(config, adapt)?;
         config["architectures"] = json!(["GraniteMoeForCausalLM"]);
         let aliases = aliases(AttentionConfig::from_json(&config, None)?.head_dim);
-        let fused = ["block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"];
-        Ok(Mapping::new(config, aliases.into(), Some(fused)))
+        let [_, (gate_up, _), (down, _)] = NAMES;
+        Ok(Mapping::new(config, aliases.into(), Some([gate_up, down])))
+    }
+
+    fn arrange(_: &Value, tensors: Named, _: Format) -> Result<Named> {
+        let published = |name: String| NAMES.iter().fold(name, |name, (old, new)| name.replace(new, old));
+        Ok(tensors.into_iter().map(|(name, values)| (published(name), values)).collect())
     }
 
     fn settings(config: &Value) -> Result<Settings> {

@@ -10,6 +10,13 @@ use crate::config::Config;
 use crate::gguf;
 use crate::model::{GraniteMoe, Layer};
 
+/// The router and the two stacks of experts: as IBM published them, and as newer versions of transformers can save them.
+pub const NAMES: [(&str, &str); 3] = [
+    ("block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"),
+    ("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"),
+    ("block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"),
+];
+
 impl Architecture for GraniteMoe {
     fn build(config: &Value, loader: &mut Loader) -> Result<Self> {
         let config = &loader.hub_config(config, gguf::adapt)?;
@@ -35,13 +42,14 @@ fn layer(
     let hidden = decoder.hidden_size;
     let epsilon = decoder.rms_norm_eps;
     let (count, width) = (config.num_local_experts, config.intermediate_size);
+    let [scorer, gate_up, down] = NAMES.map(|(old, new)| at(if loader.has(&at(new)) { new } else { old }));
     let experts = |loader: &mut Loader| {
         if loader.gguf().is_some() {
             return ExpertLayout::Fused.load(loader, &at("mlp.experts"), [count, width, hidden]);
         }
         Ok(Experts::fused(
-            loader.stack(&at("block_sparse_moe.input_linear.weight"), [count, 2 * width, hidden])?,
-            loader.stack(&at("block_sparse_moe.output_linear.weight"), [count, hidden, width])?,
+            loader.stack(&gate_up, [count, 2 * width, hidden])?,
+            loader.stack(&down, [count, hidden, width])?,
         ))
     };
     // Granite takes the softmax after the top k, which is the same as renormalising.
@@ -51,6 +59,6 @@ fn layer(
         self_attn: Attention::load(loader, &at("self_attn"), attention, index, false)?
             .with_scale(config.attention_multiplier),
         post_attention_layernorm: RmsNorm::load(loader, &at("post_attention_layernorm"), hidden, epsilon)?,
-        block_sparse_moe: Moe::load(loader, &at("block_sparse_moe.router.layer"), [count, hidden], router, experts)?,
+        block_sparse_moe: Moe::load(loader, scorer.trim_end_matches(".weight"), [count, hidden], router, experts)?,
     })
 }

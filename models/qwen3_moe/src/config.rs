@@ -89,11 +89,12 @@ impl Config {
             require_whole_rotation(&config)?;
         }
 
-        let decoder = DecoderConfig::from_json(&config)?;
+        let mut decoder = DecoderConfig::from_json(&config)?;
+        let default_head_dim = if hybrid { Some(256) } else { (!moe).then_some(128) };
         let layers = parse::<Layers>(&config)?;
         layers.intermediate_size.map(|width| check_size("intermediate_size", width)).transpose()?;
         Ok(Self {
-            attention: AttentionConfig::from_json(&config, if hybrid { Some(256) } else { (!moe).then_some(128) })?,
+            attention: AttentionConfig::with_yarn(&config, default_head_dim, &mut decoder)?,
             delta_net: hybrid.then(|| DeltaNetConfig::from_json(&config)).transpose()?,
             nested: nested.is_some(),
             intermediate_size: layers.intermediate_size,

@@ -20,7 +20,7 @@ const NAMES: [Alias; 6] = [
 ];
 
 /// The tensor aliases that Qwen3.5 adds or changes. These come before [`NAMES`].
-fn hybrid_names(sizes: DeltaNetConfig) -> [Alias; 18] {
+fn hybrid_names(sizes: DeltaNetConfig) -> [Alias; 19] {
     let norm = |hub, file| Alias::new(hub, file).changed(Change::NONE.mapped(|gain| gain + 1.0, |gain| gain - 1.0));
     // The hub lists the value heads of each key head together. A file cycles through the key heads.
     let (keys, heads) = (sizes.linear_num_key_heads, sizes.linear_num_value_heads);
@@ -43,6 +43,8 @@ fn hybrid_names(sizes: DeltaNetConfig) -> [Alias; 18] {
         Alias::new("linear_attn.dt_bias", "ssm_dt.bias").changed(Change::dealt_columns(single)),
         Alias::new("linear_attn.norm", "ssm_norm"),
         Alias::new("linear_attn.out_proj", "ssm_out").changed(Change::dealt_columns(wide)),
+        // Ollama's name.
+        Alias::new("linear_attn.dt_bias", "ssm_dt").changed(Change::dealt_columns(single)),
         // Newer files of the dense models join the projections in pairs.
         Alias::new("linear_attn.in_proj_qkv", "attn_qkv_gate").part(0, joined),
         Alias::new("linear_attn.in_proj_z", "attn_qkv_gate").part(sizes.channels(), joined),
@@ -91,7 +93,12 @@ fn add_delta_net(gguf: Metadata, config: &mut Value, layers: usize, loader: &mut
     if let Some(recurrent) = gguf.get("attention.recurrent_layers").as_array() {
         let kind = |recurrent: &Value| if *recurrent == true { "linear_attention" } else { "full_attention" };
         config["layer_types"] = recurrent.iter().take(layers).map(kind).collect();
+    } else if let Some(heads) = gguf.get("attention.head_count_kv").as_array() {
+        let kind = |heads: &Value| if *heads == 0 { "linear_attention" } else { "full_attention" };
+        config["layer_types"] = heads.iter().take(layers).map(kind).collect();
     }
+    // Ollama says which order the value heads have.
+    gguf.require("ssm.v_head_reordered", &[json!(true)])?;
     loader.alias(&hybrid_names(DeltaNetConfig::from_json(config)?));
     Ok(())
 }

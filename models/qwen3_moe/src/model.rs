@@ -63,6 +63,7 @@ impl LanguageModel for Qwen3 {
         let layers = self.layers.iter().map(|layer| (layer.input_layernorm.device(), caches(layer)));
         // Qwen3.5 deals its RoPE frequencies out among three position axes, which for text are all equal.
         StateLayout::new(layers, self.config.attention.frequencies())
+            .with_rotary_factor(self.config.attention.rotary_factor())
     }
 
     fn layer(&self, index: usize, x: Residual, places: &Places, state: &mut State) -> Result<Residual> {

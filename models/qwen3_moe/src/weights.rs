@@ -19,9 +19,9 @@ impl Architecture for Qwen3 {
         let long = has("model.language_model") || config.nested && !has("model");
         let prefix = if long { "model.language_model" } else { "model" };
         // The vision model and the draft layers.
-        for unused in ["model.visual.", "visual.", "mtp.", "model.mtp."] {
-            loader.skip(unused);
-        }
+        loader.skip_modules(&["visual", "vision_tower", "vision_model", "mtp"]);
+        loader.skip("v.");
+        loader.skip("mm.");
 
         let vocabulary = Vocabulary::load(loader, prefix, &config.decoder)?;
         let layers =

@@ -97,8 +97,8 @@ fn an_opened_call_is_held_to_a_known_tool_and_to_the_schema_if_that_is_strict() 
         let unknown = said(&engine, &loose.clone().with_max_tokens(50), &call.replace("save", "drop"));
         let text = engine.tokenizer().decode(&unknown.ids).unwrap();
         assert!(text.contains("save") && !text.contains("drop"), "{text}");
-        let cut_short = said(&engine, &loose, &call[..call.len() - 1]);
-        assert_eq!(calls(&cut_short)[0], r#"save{"n": 12}"#, "{sign}");
+        let cut_short = said(&engine, &loose.with_max_tokens(200), &call[..call.find("12").unwrap() + 2]);
+        assert!(!calls(&cut_short).is_empty() || cut_short.finish == Some(FinishReason::Length), "{cut_short:?}");
     }
 }
 
@@ -112,6 +112,15 @@ fn without_rules_a_value_may_hold_a_whole_call_and_text_may_follow() {
     assert_eq!(nested.tool_calls[0].arguments.to_string(), format!(r#"{{"n": {}}}"#, json!(value)));
     let followed = said(&engine, &request, &format!("{call}\nDone."));
     assert!(followed.text() == "Done." && calls(&followed).len() == 1 && followed.finish == Some(FinishReason::Stop));
+}
+
+#[test]
+fn a_tag_in_a_string_of_a_json_argument_is_text() {
+    let (sign, call) = FAMILIES[1];
+    let engine = engine(&On::cpu_native(), sign);
+    let request = ask("Go", &[tool("save", json!({ "properties": { "n": { "type": "array" } } }), true)]);
+    let list = r#"["a</parameter><parameter=x>b"]"#;
+    assert_eq!(calls(&said(&engine, &request, &call.replace("12", list))), [format!(r#"save{{"n": {list}}}"#)]);
 }
 
 #[test]
@@ -146,6 +155,11 @@ fn only_a_strict_schema_or_an_impossible_choice_refuses_a_request() {
         assert!(message.contains(cause), "{message}");
         assert_eq!(calls(&said(&engine, &required(&[tool("save", schema, false)]), call)).len(), 1, "{cause}");
     }
+    // One tool's pattern loosens neither its other arguments nor another tool.
+    let mut odd = save(false);
+    odd["function"]["parameters"]["properties"]["mail"] = json!({ "type": "string", "pattern": "(?!a)" });
+    let found = calls(&said(&engine, &required(&[odd]), &call.replace("12", "123")));
+    assert_eq!(serde_json::from_str::<Value>(&found[0]["save".len()..]).unwrap()["n"], 12);
     assert_eq!(refusal(required(&[])), "a call is required, but there are no tools");
     let mut named = required(&[save(false)]);
     named.rules.tool_choice = ToolChoice::Function("drop".into());

@@ -82,11 +82,21 @@ fn a_format_that_cannot_be_enforced_is_refused_with_its_cause() {
         let links = (0..length).map(|at| (at.to_string(), json!({ "$ref": format!("#/$defs/{}", at + 1) })));
         of_schema(&json!({ "$ref": "#/$defs/0", "$defs": links.collect::<Value>() }))
     };
+    let doubling = |levels: usize| {
+        let half = |level: usize| json!({ "type": "array", "$ref": format!("#/$defs/{level}") });
+        let level = |at: usize| {
+            (at.to_string(), json!({ "prefixItems": if at == 0 { vec![] } else { vec![half(at - 1); 2] } }))
+        };
+        of_schema(&json!({ "items": half(levels), "$defs": (0..=levels).map(level).collect::<Value>() }))
+    };
     let refused = [
         (of_schema(&json!({ "type": "array", "uniqueItems": true })), "uniqueItems"),
         (of_schema(&json!({ "not": {}, "x-guidance": { "lenient": true } })), "not"),
         (of_schema(&json!({ "type": "integer", "minimum": 2, "maximum": 1 })), "Unsatisfiable"),
         (of_schema(&json!({ "$ref": "other.json" })), "other.json"),
+        (doubling(30), "multiplied out"),
+        (of_schema(&json!({ "allOf": vec![json!({ "anyOf": [{ "required": ["a"] }, {}] }); 40] })), "multiplied out"),
+        (of_schema(&json!({ "required": (0..1025).map(|key| key.to_string()).collect::<Value>() })), "1025 keys"),
         (chain(2700), "$defs/2700"),
         (chain(20_000), "20001 references"),
         (of_schema(&json!({ "title": "a".repeat(1 << 20) })), "more than 1048576 bytes"),

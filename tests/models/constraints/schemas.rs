@@ -8,7 +8,11 @@ pub fn schema(seed: u64) -> Value {
     let random = &mut StdRng::seed_from_u64(seed);
     let mut root = object(random, 2);
     let next = json!({ "anyOf": [{ "$ref": "#/$defs/Link" }, { "type": "null" }] });
+    let pet =
+        |kind| json!({ "type": "object", "properties": { "kind": { "const": kind } }, "additionalProperties": false });
     root["$defs"] = json!({
+        "Cat": pet("cat"),
+        "Dog": pet("dog"),
         "Year": { "type": "string", "enum": ["2023", "None", "1.10"] },
         "Link": { "type": "object", "properties": { "next": next }, "additionalProperties": false },
     });
@@ -23,7 +27,7 @@ fn object(random: &mut StdRng, depth: usize) -> Value {
 }
 
 fn value(random: &mut StdRng, depth: usize) -> Value {
-    match random.random_range(0..if depth == 0 { 11 } else { 16 }) {
+    match random.random_range(0..if depth == 0 { 14 } else { 19 }) {
         0 => json!({ "type": "string" }),
         1 => json!({ "type": ["string", "null"], "minLength": 2, "maxLength": 5 }),
         2 => json!({ "type": "string", "pattern": r"^[a-c]{2}/\d$" }),
@@ -35,8 +39,11 @@ fn value(random: &mut StdRng, depth: usize) -> Value {
         8 => json!({ "$ref": "#/$defs/Year", "description": "When" }),
         9 => json!({ "$ref": "#/$defs/Link" }),
         10 => json!({ "type": "number", "minimum": 0.5, "maximum": 2 }),
-        11 | 12 => object(random, depth - 1),
-        13 | 14 => json!({ "type": "array", "items": value(random, depth - 1), "minItems": 1, "maxItems": 3 }),
+        11 => json!({ "oneOf": [{ "$ref": "#/$defs/Cat" }, { "$ref": "#/$defs/Dog" }], "discriminator": {} }),
+        12 => json!({ "oneOf": [{ "const": "a" }, { "const": "b" }] }),
+        13 => json!({ "type": "string", "format": "path", "maxLength": 3 }),
+        14 | 15 => object(random, depth - 1),
+        16 | 17 => json!({ "type": "array", "items": value(random, depth - 1), "minItems": 1, "maxItems": 3 }),
         _ => json!({ "anyOf": [value(random, depth - 1), value(random, depth - 1)] }),
     }
 }

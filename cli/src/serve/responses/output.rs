@@ -156,7 +156,7 @@ impl Output {
         let mut response = self.response(status);
         response["usage"] = json!({
             "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": { "cached_tokens": usage.cached_tokens },
+            "input_tokens_details": { "cached_tokens": usage.cached_tokens, "cache_write_tokens": 0 },
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": { "reasoning_tokens": self.reasoning_tokens },
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,

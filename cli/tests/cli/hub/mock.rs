@@ -10,6 +10,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use serde_json::json;
 
 use crate::MODEL;
 
@@ -107,7 +108,7 @@ impl Hub {
         self.state().faults.extend(faults.iter().map(|&fault| (format!("{method} {file}"), fault)));
     }
 
-    /// The requests since the last call, each as `HEAD FILE`, `GET FILE` or `GET FILE from BYTE`.
+    /// The requests since the last call, each as `LIST`, `HEAD FILE`, `GET FILE` or `GET FILE from BYTE`.
     pub fn requests(&self) -> Vec<String> {
         std::mem::take(&mut self.state().log)
     }
@@ -138,6 +139,14 @@ fn bodiless(status: u16, headers: &str) -> Vec<u8> {
 }
 
 impl State {
+    fn listing(&mut self, revision: &str) -> Vec<u8> {
+        self.log.push("LIST".into());
+        let commit = if revision == "main" { self.main.as_str() } else { revision };
+        let Some(files) = self.commits.get(commit) else { return bodiless(404, "") };
+        let files: Vec<_> = files.iter().map(|(name, file)| json!({ "rfilename": name, "size": file.len() })).collect();
+        response(200, "", json!({ "id": "team/model", "sha": commit, "siblings": files }).to_string().as_bytes())
+    }
+
     /// The bytes to send, for the lines of a request.
     fn answer(&mut self, request: &[String], is_storage: bool) -> Vec<u8> {
         let header = |start: &str| request.iter().find_map(|line| line.strip_prefix(start));
@@ -147,6 +156,9 @@ impl State {
         // The storage is another host, which must never see the token.
         if token != self.token.filter(|_| !is_storage) {
             return bodiless(401, "");
+        }
+        if let Some(asked) = path.strip_prefix("/api/models/team/model/revision/") {
+            return self.listing(asked.trim_end_matches("?blobs=true"));
         }
         let Some((revision, name)) = path.strip_prefix("/team/model/resolve/").and_then(|rest| rest.split_once('/'))
         else {

@@ -1,5 +1,6 @@
 //! Downloads, from a stand-in hub on the loopback interface.
 
+mod gguf;
 mod mock;
 
 use std::fs::{self, File};

@@ -93,8 +93,11 @@ impl Contents {
         let mut loader = Loader::new(checkpoint, &LoadOptions::new(&Device::flex()))?;
         let model = A::build(checkpoint.config(), &mut loader)?;
         let (tensors, skipped) = loader.values()?;
-        let Mapping { config, aliases, fused_experts } = A::mapping(checkpoint.config(), &mut loader)?;
+        let Mapping { mut config, aliases, fused_experts } = A::mapping(checkpoint.config(), &mut loader)?;
         loader.finish(&model)?;
+        if tensors.contains_key("lm_head.weight") {
+            config["tie_word_embeddings"] = false.into();
+        }
 
         let (metadata, mut notes, misread) = match format {
             Format::Gguf => {

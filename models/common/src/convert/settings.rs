@@ -40,6 +40,16 @@ impl Settings {
         self.set("attention.value_length", attention.head_dim);
         self.set("rope.dimension_count", 2 * attention.frequencies().len());
         self.set("rope.freq_base", attention.rope_theta);
+        let Some(yarn) = attention.yarn else { return };
+        self.set("rope.scaling.type", "yarn");
+        self.set("rope.scaling.factor", yarn.factor as f32);
+        self.set("rope.scaling.original_context_length", yarn.original_max_position_embeddings.unwrap_or(0.0) as usize);
+        for (key, stated, usual) in [("beta_fast", yarn.beta_fast, 32.0), ("beta_slow", yarn.beta_slow, 1.0)] {
+            if let Some(beta) = stated.filter(|&beta| beta != usual) {
+                self.set(&format!("rope.scaling.yarn_{key}"), beta as f32);
+                self.misread_by_llama_cpp(&format!("YaRN's {key} = {beta}"));
+            }
+        }
     }
 
     /// Warns of something that llama.cpp refuses to load, or computes in its own way whoever wrote the file.

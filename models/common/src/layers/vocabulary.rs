@@ -16,12 +16,13 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// Loads `{prefix}.embed_tokens.weight` and, unless they are tied, `lm_head.weight`.
+    /// Loads `{prefix}.embed_tokens.weight` and, unless they are tied, `lm_head.weight`. As in transformers, a head that
+    /// differs from the embedding is used even if the settings tie them.
     pub fn load(loader: &mut Loader, prefix: &str, config: &DecoderConfig) -> Result<Self> {
         let shape = [config.vocab_size, config.hidden_size];
-        let embed_tokens = loader.matrix(&format!("{prefix}.embed_tokens.weight"), shape, Role::Embedding)?;
-        let lm_head = if config.tie_word_embeddings {
-            loader.skip_copy("lm_head.weight", &format!("{prefix}.embed_tokens.weight"))?;
+        let embedding = format!("{prefix}.embed_tokens.weight");
+        let embed_tokens = loader.matrix(&embedding, shape, Role::Embedding)?;
+        let lm_head = if config.tie_word_embeddings && !loader.has_own("lm_head.weight", &embedding) {
             loader.require(Op::Linear)?;
             None
         } else {

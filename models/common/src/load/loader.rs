@@ -132,15 +132,18 @@ impl<'a> Loader<'a> {
         self.tensors.iter_mut().for_each(|tensors| tensors.skip(prefix));
     }
 
-    /// Leaves out `name`, which may be absent, but must otherwise equal the tensor that it is tied to.
-    pub(crate) fn skip_copy(&mut self, name: &str, original: &str) -> Result<()> {
-        let Some(tensors) = &mut self.tensors else { return Ok(()) };
+    /// Marks as left out on purpose the tensors within any module of one of these names, however deep it lies.
+    pub fn skip_modules(&mut self, modules: &[&str]) {
+        self.tensors.iter_mut().for_each(|tensors| tensors.skip_modules(modules));
+    }
+
+    /// Whether the checkpoint has `name` with other contents than `original`. A mere copy is left out.
+    pub(crate) fn has_own(&mut self, name: &str, original: &str) -> bool {
+        let is_quantised = self.is_quantised(name);
+        let Some(tensors) = &mut self.tensors else { return false };
         let [copy, tied] =
             [name, original].map(|name| tensors.optional(name).map(|it| (&it.element, &it.shape, &it.bytes)));
-        if copy.is_some() && copy != tied {
-            return Err(tensors.fault(name, &format!("differs from {original}, although tie_word_embeddings is set")));
-        }
-        Ok(())
+        is_quantised || (copy.is_some() && copy != tied)
     }
 
     /// Records an op that has no weight of its own, and fails if the policy forbids how it would run.

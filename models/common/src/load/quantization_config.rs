@@ -64,12 +64,15 @@ fn members(section: &Value) -> impl Iterator<Item = (&String, &Value)> {
 impl Quantization {
     pub fn from_json(config: &Value) -> Result<Option<Self>> {
         let section = setting(config, "quantization_config").or(setting(config, "text_config.quantization_config"));
+        if !config["quantization"]["bits"].is_null() && section.is_none_or(|it| it["quant_method"].is_null()) {
+            return Err(mlx());
+        }
         let name_it = |error: Error| Error::Config(format!("quantization_config: {error}"));
         section.map(|section| Self::from_section(&with_integers(section)).map_err(name_it)).transpose()
     }
 
     fn from_section(config: &Value) -> Result<Self> {
-        let methods = ["gptq", "awq", "compressed-tensors", "quark", "fp8"].map(Value::from);
+        let methods = ["gptq", "awq", "auto-round", "compressed-tensors", "quark", "fp8"].map(Value::from);
         let mut groups = vec![&config["group_size"]];
         let mut activations = false;
         let is_on = |key: &str| read::<bool>(config, key).map(|flag| flag == Some(true));
@@ -77,6 +80,11 @@ impl Quantization {
         let mut shuffled = is_on("desc_act")? && !is_on("static_groups")?;
         let method = match one_of(config, "quant_method", &methods)?.as_str() {
             Some("gptq") => gptq(config)?,
+            Some("auto-round") => {
+                groups.extend(members(&config["extra_config"]).map(|(_, module)| &module["group_size"]));
+                activations = config["act_bits"].as_u64().is_some_and(|bits| bits < 16);
+                auto_round(config)?
+            }
             Some("awq") => {
                 require(config, "bits", 4)?;
                 one_of(config, "version", &[Value::Null, "gemm".into(), "GEMM".into()])?;
@@ -131,6 +139,30 @@ fn gptq(config: &Value) -> Result<Method> {
     let symmetric = read::<bool>(config, "sym")?.unwrap_or(true);
     members(&config["dynamic"]).try_for_each(|(_, module)| require(module, "sym", symmetric))?;
     Ok(Method::Gptq { symmetric, zero_offset })
+}
+
+/// AutoRound writes the tensors of GPTQ or of AWQ.
+fn auto_round(config: &Value) -> Result<Method> {
+    one_of(config, "bits", &[4.into(), 8.into()])?;
+    require(config, "data_type", "int")?;
+    let symmetric = read::<bool>(config, "sym")?.unwrap_or(true);
+    let is_quantised = |module: &&Value| module["bits"].as_u64().is_none_or(|bits| bits < 16);
+    for module in members(&config["extra_config"]).map(|(_, module)| module).filter(is_quantised) {
+        require(module, "sym", symmetric)?;
+        require(module, "data_type", "int")?;
+    }
+    match config["packing_format"].as_str() {
+        Some("auto_round:auto_gptq") => Ok(Method::Gptq { symmetric, zero_offset: 1 }),
+        Some("auto_round:gptqmodel") => Ok(Method::Gptq { symmetric, zero_offset: 0 }),
+        Some("auto_round:auto_awq") => Ok(Method::Awq),
+        // These differ only in their zero points, which a symmetric file does not need.
+        None | Some("auto_round") if symmetric => Ok(Method::Gptq { symmetric, zero_offset: 0 }),
+        _ => Err(Error::Config(format!("packing_format = {} is not supported", config["packing_format"]))),
+    }
+}
+
+pub fn mlx() -> Error {
+    Error::Config("this is an MLX checkpoint, which is not supported; use the original model or a GGUF file".into())
 }
 
 fn compressed_tensors(config: &Value) -> Result<()> {

@@ -7,7 +7,7 @@ use burn_moe_rocm::Encoding;
 use bytes::Bytes;
 
 use super::matrix::{Data, Floats, Matrix};
-use super::quantization_config::Quantization;
+use super::quantization_config::{Quantization, mlx};
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -21,7 +21,10 @@ pub struct Tensors<'a> {
 
 impl<'a> Tensors<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
-        let quantization = Quantization::from_json(checkpoint.config());
+        let quantization = match checkpoint.names().any(|name| name.contains(".switch_mlp.")) {
+            true => Err(mlx()),
+            false => Quantization::from_json(checkpoint.config()),
+        };
         let quantization = quantization.map_err(|error| error.in_file(&checkpoint.config_file()))?;
         // The scales of a quantised KV cache are ignored, since the cache is not quantised here.
         let of_cache = |name: &&str| {
@@ -40,6 +43,13 @@ impl<'a> Tensors<'a> {
     pub fn skip(&mut self, prefix: &str) {
         let before = self.seen.len();
         self.seen.extend(self.checkpoint.names_with(prefix).map(str::to_owned));
+        self.skipped += self.seen.len() - before;
+    }
+
+    pub fn skip_modules(&mut self, modules: &[&str]) {
+        let before = self.seen.len();
+        let within = self.checkpoint.names().filter(|name| name.split('.').any(|part| modules.contains(&part)));
+        self.seen.extend(within.map(str::to_owned));
         self.skipped += self.seen.len() - before;
     }
 

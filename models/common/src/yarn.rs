@@ -2,18 +2,19 @@
 
 use std::f64::consts::TAU;
 
-use burn_moe_common::Result;
-use burn_moe_common::config::{check, parse, refuse_null, require, rope_section, rotary_frequencies, setting};
 use serde::Deserialize;
 use serde_json::Value;
+
+use crate::Result;
+use crate::config::{check, parse, refuse_null, require, rope_section, rotary_frequencies, setting};
 
 /// YaRN's settings, under their names in `rope_scaling`. The defaults are those of DeepSeek's own code.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Yarn {
-    factor: f64,
-    original_max_position_embeddings: Option<f64>,
-    beta_fast: Option<f64>,
-    beta_slow: Option<f64>,
+    pub(crate) factor: f64,
+    pub(crate) original_max_position_embeddings: Option<f64>,
+    pub(crate) beta_fast: Option<f64>,
+    pub(crate) beta_slow: Option<f64>,
     mscale: Option<f64>,
     mscale_all_dim: Option<f64>,
 }
