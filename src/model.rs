@@ -30,6 +30,8 @@ pub(crate) struct Runtime {
     architecture: String,
     /// The stream of the thread that built the model, on which all its work goes.
     stream: StreamId,
+    /// Whether layers read their inputs back, for an importance matrix.
+    is_tapped: bool,
     files: MappedFiles,
 }
 
@@ -101,7 +103,8 @@ impl<A: Architecture> Model<A> {
         let planned = in_turn(Turn::Devices, &devices, stream, || A::plan(config, loader));
         let (network, plan) = planned.map_err(|error| error.in_file(file))?;
         let dry_run_sizes = DryRunSizes::default();
-        let runtime = Runtime { plan, ops, dry_run_sizes, architecture, stream, files: MappedFiles::default() };
+        let (is_tapped, files) = (options.recorder.is_some(), MappedFiles::default());
+        let runtime = Runtime { plan, ops, dry_run_sizes, architecture, stream, is_tapped, files };
         Ok(Self { network, runtime })
     }
 
@@ -177,11 +180,11 @@ impl ModelRef<'_> {
         self.in_turn(turn, || self.runtime.files.while_unchanged(work))
     }
 
-    /// Whether a pass is all GPU kernels. Composable ops read back to the host, which a graph cannot hold.
+    /// Whether a pass is all GPU kernels. Composable ops and taps read back to the host, which a graph cannot hold.
     pub fn can_be_captured(self) -> bool {
-        let Runtime { plan, ops, .. } = self.runtime;
+        let Runtime { plan, ops, is_tapped, .. } = self.runtime;
         let dtype = self.network.vocabulary().dtype();
         let on_gpu = |op, device| matches!(ops.implementation(op, None, dtype, device), Ok(Implementation::Gpu));
-        stage::devices(self.network).iter().all(|device| plan.ops.iter().all(|&op| on_gpu(op, device)))
+        !is_tapped && stage::devices(self.network).iter().all(|device| plan.ops.iter().all(|&op| on_gpu(op, device)))
     }
 }

@@ -25,6 +25,14 @@ SCALE_OFFSETS: dict[str, tuple[int, ...]] = {
     "IQ4_NL": (0,),
     "IQ4_XS": (0,),
     "MXFP4": (),
+    "IQ3_S": (0,),
+    "IQ3_XXS": (0,),
+    "IQ2_S": (0,),
+    "IQ2_XS": (0,),
+    "IQ2_XXS": (0,),
+    "IQ1_M": (0,),
+    "IQ1_S": (0,),
+    "NVFP4": (),
 }
 
 
@@ -37,7 +45,13 @@ def with_scales(name: str, blocks: np.ndarray, scales: np.ndarray) -> np.ndarray
     """A copy of the blocks with their F16 fields set to `scales`, which is [fields, blocks]."""
     blocks = blocks.copy()
     for offset, values in zip(SCALE_OFFSETS[name], scales, strict=True):
-        blocks[:, offset : offset + 2] = values.astype("<f2")[:, None].view(np.uint8)
+        halves = values.astype("<f2")[:, None].view(np.uint8)
+        if name == "IQ1_M":
+            # Its factor lies in the top nibbles of the last four half words.
+            nibbles = np.stack([halves & 15, halves >> 4], axis=-1).reshape(-1, 4)
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+        else:
+            blocks[:, offset : offset + 2] = halves
     return blocks
 
 
@@ -49,6 +63,10 @@ def draw_blocks(name: str) -> np.ndarray:
     blocks = random.randint(0, 256, (count, block_bytes), dtype=np.uint8)
     if name == "MXFP4":
         blocks[:, 0] = random.permutation(np.resize(MXFP4_EXPONENTS, count))
+        return blocks
+    if name == "NVFP4":
+        # E4M3 scales from the subnormal ones up to a half.
+        blocks[:, :4] = random.randint(0, 49, (count, 4))
         return blocks
     signs = np.stack([random.permutation(np.resize([1.0, -1.0], count)) for _ in range(fields)])
     scales = signs * random.uniform(0.5, 1.5, signs.shape)

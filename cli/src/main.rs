@@ -7,6 +7,7 @@ mod devices;
 mod eval;
 mod generate;
 mod inspect;
+mod interrupt;
 mod log;
 mod logits;
 mod options;

@@ -17,6 +17,7 @@
 mod encode;
 mod folder;
 mod generation;
+pub(crate) mod importance;
 mod metadata;
 mod recipe;
 mod search;
@@ -24,14 +25,15 @@ mod templates;
 mod vocabulary;
 
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use burn_moe_checkpoint::{Checkpoint, Destination, Entry, TensorWriter, one_line};
+use burn_moe_checkpoint::{Checkpoint, Destination, Entry, TensorWriter, is_same_file, one_line};
 use burn_moe_common::convert::{Contents, Format, Row};
+use importance::Importance;
 use rayon::prelude::*;
-use recipe::Planned;
 pub use recipe::WeightType;
+use recipe::{Planned, Recipe};
 
 use crate::families::Family;
 use crate::{Error, LoadOptions, Model, Result};
@@ -50,12 +52,15 @@ pub struct ConvertOptions {
     /// Whether to write a GGUF file even if llama.cpp would ignore one of its settings, and so run another model or
     /// tokenise differently without complaint. burn-moe reads such a file rightly.
     pub burn_moe_only: bool,
+    /// An importance matrix in llama.cpp's GGUF format, such as [`save_imatrix`](crate::eval::save_imatrix) writes.
+    /// Quantising then takes most care of the columns that are used most.
+    pub imatrix: Option<PathBuf>,
 }
 
 impl ConvertOptions {
     /// Weights of this type, replacing nothing.
     pub fn new(weights: WeightType) -> Self {
-        Self { weights, force: false, burn_moe_only: false }
+        Self { weights, force: false, burn_moe_only: false, imatrix: None }
     }
 
     /// Sets [`force`](Self::force).
@@ -68,6 +73,12 @@ impl ConvertOptions {
     #[must_use]
     pub fn with_burn_moe_only(self, burn_moe_only: bool) -> Self {
         Self { burn_moe_only, ..self }
+    }
+
+    /// Sets [`imatrix`](Self::imatrix).
+    #[must_use]
+    pub fn with_imatrix(self, file: impl Into<PathBuf>) -> Self {
+        Self { imatrix: Some(file.into()), ..self }
     }
 }
 
@@ -117,7 +128,12 @@ fn run(source: &Path, out: &Path, options: &ConvertOptions, progress: Report<'_>
     let checkpoint = Checkpoint::open(source)?;
     let arrange = Family::of(checkpoint.config(), checkpoint.is_gguf())?.arrange;
     let Contents { config, mut metadata, tensors, mut notes, mut misread, .. } = arrange(&checkpoint, format)?;
-    let tensors = recipe::plan(tensors, options.weights, format)?;
+    let recipe = Recipe::new(options.weights, options.imatrix.is_some(), &config, &tensors);
+    let tensors = recipe.plan(tensors, format)?;
+    let importance = options.imatrix.as_ref().map(|file| Importance::open(file, &tensors, &mut notes)).transpose()?;
+    if options.imatrix.as_ref().is_some_and(|file| is_same_file(file, out)) {
+        return Err(Error::Convert(format!("{} is the importance matrix, so it cannot be written to", out.display())));
+    }
     let entries: Vec<_> =
         tensors.iter().map(|it| Entry::new(&it.name, encode::element(it.encoding), it.values.shape())).collect();
 
@@ -137,8 +153,9 @@ fn run(source: &Path, out: &Path, options: &ConvertOptions, progress: Report<'_>
     let total = writer.remaining();
     let mut done = 0;
     for tensor in &tensors {
+        let columns = importance.as_ref().map(|importance| importance.of(tensor)).transpose()?.flatten();
         checkpoint.files().while_unchanged(|| {
-            write_tensor(tensor, &mut writer, |bytes| {
+            write_tensor(tensor, columns.as_deref(), &mut writer, |bytes| {
                 done += bytes;
                 progress(Progress { tensor: &tensor.name, done, total })
             })
@@ -164,8 +181,10 @@ fn check_misread(settings: &[String], options: &ConvertOptions, notes: &mut Vec<
     Ok(())
 }
 
+/// `importance` is that of the columns of each of the tensor's matrices.
 fn write_tensor(
     Planned { name, values, encoding }: &Planned,
+    importance: Option<&[Vec<f32>]>,
     writer: &mut TensorWriter,
     mut written: impl FnMut(u64) -> ControlFlow<()>,
 ) -> Result<()> {
@@ -174,8 +193,10 @@ fn write_tensor(
     let batch = BATCH.div_ceil(values.depth());
     let encoded = |row: usize| match reader.row(row, *encoding) {
         Row::Encoded(bytes) => Ok(bytes),
-        Row::Floats(floats) => encode::row(&floats, *encoding)
-            .map_err(|value| Error::Convert(format!("the tensor {name} holds {value}, which {encoding} cannot"))),
+        Row::Floats(floats) => {
+            encode::row(&floats, importance.map(|all| &all[row / (rows / all.len())][..]), *encoding)
+                .map_err(|value| Error::Convert(format!("the tensor {name} holds {value}, which {encoding} cannot")))
+        }
     };
     for first in (0..rows).step_by(batch) {
         let parts: Vec<Vec<u8>> =

@@ -11,6 +11,24 @@ use half::f16;
 /// The values in a super-block of the K-quants.
 pub const BLOCK: usize = 256;
 
+/// IQ4's codes, which are closest near zero.
+const IQ4: [f32; 16] = [-127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.];
+
+/// Up to [`BLOCK`] values, with the importance of each if that is known.
+#[derive(Clone, Copy)]
+pub struct Block<'a> {
+    pub values: &'a [f32],
+    pub importance: Option<&'a [f32]>,
+}
+
+/// The codes that an encoding has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Codes {
+    /// Every integer from the first to the second. Only codes from 0 up come with an offset.
+    Range(i8, i8),
+    Iq4,
+}
+
 /// The quantisation levels of one group, `scale · code + offset`. The offset is never positive, since the K-quants
 /// store only its magnitude.
 #[derive(Clone, Copy, Default)]
@@ -67,22 +85,33 @@ pub struct Groups<const N: usize, const LEN: usize> {
     weights: [[f32; N]; LEN],
     /// Each group's sum of weights, and of weighted values.
     totals: [[f32; 2]; N],
-    /// The lowest and highest code. Only codes from 0 up come with an offset.
+    /// The lowest and highest code.
     codes: [f32; 2],
+    is_iq4: bool,
 }
 
 impl<const N: usize, const LEN: usize> Groups<N, LEN> {
-    /// Splits up to [`BLOCK`] values into groups, padding with zeros. `codes` are the lowest and highest code.
-    pub fn new(block: &[f32], codes: [i8; 2]) -> Self {
-        let values: [[f32; N]; LEN] = from_fn(|at| from_fn(|lane| block.get(lane * LEN + at).copied().unwrap_or(0.0)));
+    /// Splits a block into groups, padding with zeros.
+    pub fn new(block: Block, codes: Codes) -> Self {
+        let split = |all: &[f32]| -> [[f32; N]; LEN] {
+            from_fn(|at| from_fn(|lane| all.get(lane * LEN + at).copied().unwrap_or(0.0)))
+        };
+        let values = split(block.values);
         let squares: [f32; N] = from_fn(|lane| values.iter().map(|row| row[lane] * row[lane]).sum());
         // Large values count for more, which keeps least squares from shrinking them.
         let floor = squares.map(|sum| (sum / LEN as f32).sqrt());
-        let weights: [[f32; N]; LEN] = from_fn(|at| from_fn(|lane| floor[lane] + values[at][lane].abs()));
+        let weights: [[f32; N]; LEN] = match block.importance.map(split) {
+            None => from_fn(|at| from_fn(|lane| floor[lane] + values[at][lane].abs())),
+            Some(importance) => from_fn(|at| {
+                from_fn(|lane| importance[at][lane] * (2.0 * floor[lane].powi(2) + values[at][lane].powi(2)).sqrt())
+            }),
+        };
         let totals: [[f32; 2]; N] = from_fn(|lane| {
             values.iter().zip(&weights).fold([0.0, 0.0], |[one, sum], (x, w)| [one + w[lane], sum + w[lane] * x[lane]])
         });
-        Self { values, weights, totals, codes: codes.map(f32::from) }
+        let ends =
+            if let Codes::Range(lowest, highest) = codes { [lowest.into(), highest.into()] } else { [IQ4[0], IQ4[15]] };
+        Self { values, weights, totals, codes: ends, is_iq4: codes == Codes::Iq4 }
     }
 
     fn has_offset(&self) -> bool {
@@ -95,6 +124,12 @@ impl<const N: usize, const LEN: usize> Groups<N, LEN> {
         /// Adding this leaves no bits for a fraction. Unlike `round`, that vectorises on every processor.
         const ROUNDER: f32 = 12_582_912.0;
         let [lowest, highest] = self.codes;
+        if self.is_iq4 {
+            let exact: [f32; N] = from_fn(|lane| values[lane] * inverses[lane]);
+            return IQ4.windows(2).fold([lowest; N], |nearest, pair| {
+                from_fn(|lane| if exact[lane] > (pair[0] + pair[1]) / 2.0 { pair[1] } else { nearest[lane] })
+            });
+        }
         from_fn(|lane| {
             let exact = (values[lane] - offsets[lane]) * inverses[lane];
             let raised = if exact > lowest { exact } else { lowest };
@@ -144,9 +179,16 @@ impl<const N: usize, const LEN: usize> Groups<N, LEN> {
                 refit(&mut best, ends.map(from_top));
             }
         } else {
-            // The largest value near the lowest code, which has no opposite.
-            for step in 0..21u8 {
-                let code = lowest * (0.78 + 0.0125 * f32::from(step));
+            // The largest value near the lowest code, which has no opposite. IQ4's two sides differ throughout.
+            let spread = |from: f32, to: f32, count: u8| {
+                (0..count).map(move |step| from + (to - from) * f32::from(step) / f32::from(count - 1))
+            };
+            let tried = if self.is_iq4 {
+                spread(0.8 * lowest, 1.1 * lowest, 14).chain(spread(0.85 * highest, 1.1 * highest, 9))
+            } else {
+                spread(0.78 * lowest, lowest - 0.95, 21).chain(spread(0.0, 0.0, 0))
+            };
+            for code in tried {
                 refit(&mut best, ends.map(|ends| Grid { scale: largest(ends) / code, offset: 0.0 }));
             }
         }
@@ -188,7 +230,14 @@ impl<const N: usize, const LEN: usize> Groups<N, LEN> {
     pub fn codes(&self, grids: &[Grid; N]) -> [u8; BLOCK] {
         let (offsets, inverses) = (grids.map(|grid| grid.offset), grids.map(|grid| ratio(1.0, grid.scale)));
         let codes = self.values.map(|values| self.nearest(&values, &offsets, &inverses));
-        from_fn(|at| (codes[at % LEN][at / LEN] - self.codes[0]) as u8)
+        let index = |code: f32| {
+            if self.is_iq4 {
+                IQ4.iter().filter(|&&lower| lower < code).count() as u8
+            } else {
+                (code - self.codes[0]) as u8
+            }
+        };
+        from_fn(|at| index(codes[at % LEN][at / LEN]))
     }
 }
 

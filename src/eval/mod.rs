@@ -1,4 +1,4 @@
-//! Measuring a model: its [`perplexity`] on a text, its [`kl`] divergence from another model, and its accuracy on
+//! Measuring a model: its [`perplexity()`] on a text, its [`kl`] divergence from another model, and its accuracy on
 //! multiple-[`choice`] items. Each can also count how the experts were used.
 //!
 //! ```
@@ -20,24 +20,32 @@
 //! None holds more than 256 rows of logits. One that is NaN or infinite is an error.
 
 mod accuracy;
+mod divergence;
 mod estimate;
 mod experts;
 mod files;
 mod heat_map;
 mod item;
+mod perplexity;
 mod question;
+mod reference;
 mod row;
-mod text;
+#[cfg(feature = "gguf")]
+mod saving;
 mod windows;
 
 use std::ops::ControlFlow;
 
 pub use accuracy::{Accuracy, choice};
+pub use divergence::{Divergence, encode_for_both, kl, kl_saved};
 pub use estimate::Estimate;
 pub use experts::{ExpertUse, LayerUse};
 pub use files::{ItemFile, read_text};
 pub use item::Item;
-pub use text::{Divergence, Perplexity, encode_for_both, kl, perplexity};
+pub use perplexity::{Perplexity, perplexity};
+pub use reference::Reference;
+#[cfg(feature = "gguf")]
+pub use saving::{Saving, save_imatrix, save_reference};
 pub use windows::Windows;
 
 use crate::model::ModelRef;

@@ -27,6 +27,12 @@ impl<'a> Row<'a> {
         f64::from(self.logits[id as usize]) - self.normaliser
     }
 
+    /// Each logit less the largest.
+    #[cfg(feature = "gguf")]
+    pub fn below_top(&self) -> impl Iterator<Item = f32> {
+        self.logits.iter().map(|logit| logit - self.logits[self.top])
+    }
+
     /// The Kullback-Leibler divergence `KL(self ‖ other)`, in nats.
     pub fn divergence(&self, other: &Row) -> f64 {
         let terms = self.logits.iter().zip(other.logits).map(|(&p, &q)| {

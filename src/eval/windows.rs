@@ -5,9 +5,8 @@ use std::ops::{ControlFlow, Range};
 use burn_moe_common::Pass;
 use rayon::prelude::*;
 
-use super::estimate::Mean;
 use super::row::{Row, not_finite};
-use super::{Estimate, EvalOptions, ExpertUse, Progress};
+use super::{EvalOptions, ExpertUse, Progress};
 use crate::logprobs::check_ids;
 use crate::model::ModelRef;
 use crate::{Error, Logits, Result, Session};
@@ -33,7 +32,8 @@ struct Span {
     scored: Range<usize>,
 }
 
-fn divide(length: usize, limit: usize, options: &EvalOptions) -> Result<Windows> {
+/// Divides `length` tokens into windows of at most `limit`.
+pub(super) fn divide(length: usize, limit: usize, options: &EvalOptions) -> Result<Windows> {
     let window = options.window.unwrap_or(limit.min(EvalOptions::DEFAULT_WINDOW));
     let stride = options.stride.unwrap_or(window / 2);
     if window < 2 {
@@ -59,23 +59,24 @@ fn spans(length: usize, window: usize, stride: usize) -> impl Iterator<Item = Sp
     (0..length).step_by(stride).map(span).take_while(|span| !span.scored.is_empty())
 }
 
-/// The means of `score` over the scored tokens. It gets each model's prediction, and the token that came.
-/// `models` are one, or one and its reference, which has as many logits. Experts are counted in the first.
-pub(super) fn slide<const N: usize>(
+/// Runs `score` on each scored token, and gives its results to `keep` in order. `score` gets each model's prediction,
+/// the token's index among the scored ones, and its id. `models` are one, or one and its reference, which has as many
+/// logits. Experts are counted in the first.
+pub(super) fn slide<T: Send>(
     models: &[ModelRef],
     ids: &[u32],
+    windows: Windows,
     options: &EvalOptions,
     mut progress: impl FnMut(Progress) -> ControlFlow<()>,
-    score: impl Fn(&[Row], u32) -> [f64; N] + Sync,
-) -> Result<([Estimate; N], Windows, Option<ExpertUse>)> {
-    let windows = divide(ids.len(), options.limit(models), options)?;
+    score: impl Fn(&[Row], usize, u32) -> Result<T> + Sync,
+    mut keep: impl FnMut(T) -> Result<()>,
+) -> Result<Option<ExpertUse>> {
     let vocabulary = models[0].vocab_size();
     let chunk = Pass::MAX_OUTPUTS / models.len();
     // A session checks the ids that it is fed, but the last of a window is only looked up in a row of logits.
     check_ids(ids, vocabulary)?;
     let sessions = models.iter().map(|&model| Session::of(model, 1, windows.window.min(ids.len())));
     let mut sessions = sessions.collect::<Result<Vec<_>>>()?;
-    let mut means = [Mean::default(); N];
     let mut so_far = Progress { done: 0, total: windows.tokens };
     so_far.report(&mut progress)?;
 
@@ -95,22 +96,21 @@ pub(super) fn slide<const N: usize>(
             let end = scored.end.min(first + chunk);
             let logits = sessions.iter_mut().map(|session| session.feed(&[(0, &ids[first - 1..end - 1])], Logits::All));
             let logits = logits.collect::<Result<Vec<_>>>()?;
-            let reduce = |at: usize| -> Result<[f64; N]> {
+            let reduce = |at: usize| -> Result<T> {
                 let mut rows = Vec::new();
                 for (all, name) in logits.iter().zip(["the model", "the reference model"]) {
                     let row = Row::new(&all[(at - first) * vocabulary..][..vocabulary]);
                     rows.push(row.ok_or_else(|| not_finite(name, format!("token {} of the text", at + 1)))?);
                 }
-                Ok(score(&rows, ids[at]))
+                score(&rows, so_far.done + at - first, ids[at])
             };
             // Added in order, so that the number of threads cannot change the result.
-            for values in (first..end).into_par_iter().map(reduce).collect::<Vec<_>>() {
-                means.iter_mut().zip(values?).for_each(|(mean, value)| mean.push(value));
+            for scored in (first..end).into_par_iter().map(reduce).collect::<Vec<_>>() {
+                keep(scored?)?;
             }
             so_far.done += end - first;
             so_far.report(&mut progress)?;
         }
     }
-    let experts = options.experts.then(|| sessions[0].expert_use().clone());
-    Ok((means.map(Mean::estimate), windows, experts))
+    Ok(options.experts.then(|| sessions[0].expert_use().clone()))
 }

@@ -7,6 +7,8 @@
 #[macro_use]
 mod support;
 
+#[cfg(feature = "gguf")]
+mod calibration;
 mod chat;
 mod compiling;
 mod constraints;

@@ -13,15 +13,16 @@ use crate::support::{
 };
 
 /// Each fixture, and how its last experts are stored.
-const KEPT: [(&str, &str); 6] = [
+const KEPT: [(&str, &str); 7] = [
     ("gptq", "INT4_G32"),
     ("gptq_desc_act", "INT8_G32_ASYM_SHUFFLED"),
     ("awq", "INT4_G32_ASYM"),
     ("compressed_tensors", "INT4_G32_ASYM"),
     ("compressed_tensors_mxfp4", "MXFP4"),
     ("quark_mxfp4", "MXFP4"),
+    ("fp8", "FP8_E4M3"),
 ];
-const EXPANDED: [(&str, &str); 2] = [("quark_mxfp6", "MXFP6_E3M2"), ("fp8", "FP8_E4M3")];
+const EXPANDED: [(&str, &str); 1] = [("quark_mxfp6", "MXFP6_E3M2")];
 
 fn copy(name: &str) -> Copy {
     Copy::of(&format!("quantised/{name}"))
@@ -51,7 +52,8 @@ fn the_plan_keeps_what_has_a_kernel_and_reports_the_rest() {
             assert_eq!((&*last.stored_as, last.residency), (encoding, kept), "{name}");
 
             let notes = model.plan().notes.join("; ");
-            assert_eq!(notes.contains(encoding), kept == Residency::Expand, "{name}: {notes}");
+            // The FP8 fixture has one matrix whose rows are no multiple of 32.
+            assert_eq!(notes.contains(encoding), kept == Residency::Expand || name == "fp8", "{name}: {notes}");
             assert_eq!(
                 notes.contains("run unquantised"),
                 name.starts_with("quark") || name == "fp8",
@@ -63,6 +65,23 @@ fn the_plan_keeps_what_has_a_kernel_and_reports_the_rest() {
             assert_matches(&expanded, &folder);
         }
     }
+}
+
+/// The first release always expanded FP8, so that is how its records hold it.
+#[test]
+fn a_record_of_expanded_fp8_opens_in_a_model_that_expands_it() {
+    use burn::store::{BurnpackStore, ModuleSnapshot};
+
+    let (folder, keep, scratch) =
+        (fixture("quantised/fp8"), On::cpu_native().options(F32), tempfile::tempdir().unwrap());
+    let (expand, record) = (keep.clone().with_residency(Residency::Expand), scratch.path().join("model.bpk"));
+    Model::load(&folder, &expand).unwrap().save_into(&mut BurnpackStore::from_file(&record)).unwrap();
+    assert!(Model::open(&folder, &keep).unwrap().load_from(&mut BurnpackStore::from_file(&record)).is_err());
+
+    let emptied = copy("fp8").edit_tensors(|tensors| tensors.values_mut().for_each(|tensor| tensor.bytes.fill(0)));
+    let mut model = Model::open(emptied.path(), &expand).unwrap();
+    model.load_from(&mut BurnpackStore::from_file(&record)).unwrap();
+    assert_matches(&model, &folder);
 }
 
 #[test]
@@ -115,7 +134,7 @@ fn other_schemes_are_refused_by_name() {
         ("gptq", "/bits", json!(3), "bits = 3"),
         ("gptq", "/checkpoint_format", json!("marlin"), "marlin"),
         ("awq", "/version", json!("gemv"), "gemv"),
-        ("compressed_tensors", "/format", json!("nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        ("compressed_tensors", "/format", json!("int-quantized"), "int-quantized"),
         ("quark_mxfp4", "/global_quant_config/weight/dtype", json!("int4"), "int4"),
         ("fp8", "/weight_block_size", json!([0, 32]), "weight_block_size"),
     ];
@@ -160,9 +179,45 @@ fn the_output_of_each_real_packer_gives_its_exact_weights() {
 
 #[test]
 fn small_floats_expand_to_their_exact_values() {
-    let fp8 = json!({ "quant_method": "fp8", "weight_block_size": [32, 32] });
-    let cases = [("fp6_e2m3", quark("fp6_e2m3")), ("fp6_e3m2", quark("fp6_e3m2")), ("fp8", fp8)];
-    assert_exact(&fixture("quantised/small_floats.safetensors"), &cases, false);
+    let file = fixture("quantised/small_floats.safetensors");
+    assert_exact(&file, &[("fp6_e2m3", quark("fp6_e2m3")), ("fp6_e3m2", quark("fp6_e3m2"))], false);
+    assert_exact(&file, &[("fp8", json!({ "quant_method": "fp8", "weight_block_size": [32, 32] }))], true);
+}
+
+#[test]
+fn nvfp4_and_fp8_take_each_writers_scales() {
+    let compressed = |format: &str| json!({ "quant_method": "compressed-tensors", "format": format });
+    let model_opt = json!({ "quant_method": "modelopt", "quant_algo": "MIXED_PRECISION" });
+    let cases = [
+        ("nvfp4", compressed("nvfp4-pack-quantized")),
+        ("fp8_channel", compressed("float-quantized")),
+        ("fp8_tensor", json!({ "quant_method": "fp8" })),
+        ("fp8_tensor", model_opt.clone()),
+        ("model_opt", model_opt),
+        ("model_opt", Value::Null),
+    ];
+    assert_exact(&fixture("quantised/scaled_floats.safetensors"), &cases, true);
+}
+
+#[test]
+fn each_expert_of_nvfp4_in_a_gguf_file_has_its_own_scale() {
+    let path = fixture("quantised/nvfp4.gguf");
+    let checkpoint = Checkpoint::open(&path).unwrap();
+    let expected = &checkpoint.tensor("expected").unwrap().bytes;
+    let expected: Vec<f32> = expected.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
+    let on = On::cpu_native();
+    for residency in [Residency::Keep, Residency::Expand] {
+        let mut loader = Loader::new(&checkpoint, &on.options(F32).with_residency(residency)).unwrap();
+        let weight = loader.stack("experts.weight", [3, 4, 128]).unwrap();
+        assert_eq!(weight.encoding().unwrap().dtype().is_none(), residency == Residency::Keep);
+        let every_expert = burn::tensor::Tensor::arange(0..3, &on.device).reshape([1, 3]).repeat_dim(0, 128);
+        let columns = on.ops.grouped_gemm(burn::tensor::Tensor::eye(128, &on.device), &weight, every_expert).unwrap();
+        let values: Vec<f32> = columns.permute([1, 2, 0]).into_data().iter().collect();
+        assert_eq!(values.len(), expected.len());
+        assert!(
+            values.iter().zip(&expected).all(|(value, expected)| (value - expected).abs() <= 1e-6 * expected.abs())
+        );
+    }
 }
 
 fn quark(dtype: &str) -> Value {

@@ -19,8 +19,8 @@ fn case(name: &str) -> (PathBuf, impl Fn(&On, &Path)) {
     (folder.join(case["model"].as_str().unwrap()), check)
 }
 
-const CASES: [&str; 5] =
-    ["auto-round", "ollama-gguf", "qwen3-yarn", "resaved-granite-moe-new-names", "tied-flag-own-head"];
+const CASES: [&str; 6] =
+    ["auto-round", "iq3-experts", "ollama-gguf", "qwen3-yarn", "resaved-granite-moe-new-names", "tied-flag-own-head"];
 
 #[test]
 #[ignore = "needs BURN_MOE_DATA"]

@@ -6,6 +6,7 @@
 mod attention;
 mod decode;
 mod gemm;
+mod grid;
 #[cfg(target_arch = "x86_64")]
 mod int16;
 mod matrix;

@@ -6,7 +6,8 @@ use pulp::Simd;
 
 use super::decode::{Bf16, Decoder, F16};
 use crate::packed::Packing;
-use crate::packed::packing::{BLOCK, Fine, Scales, exponent_scale};
+use crate::packed::definition::{Fine, Scales, e4m3};
+use crate::packed::packing::{BLOCK, exponent_scale};
 
 /// 2²³. A code ORed into this float's low bits gives the float `OFFSET + code`, with no conversion.
 pub const OFFSET: f32 = 8_388_608.0;
@@ -73,6 +74,27 @@ impl RowScales {
                     *scale = exponent_scale(exponent);
                 }
             }
+            Scales::Odd { halves: has_halves, divisor } => {
+                widen::<S, F16>(simd, halves, groups, floats);
+                let step = f32::from(divisor).recip();
+                for block in 0..groups {
+                    let factor = floats[block] * step;
+                    if has_halves {
+                        let own = bytes.as_chunks::<BLOCK>().0[block].map(u32::from);
+                        odd(own, [0; BLOCK], factor, scales, block);
+                        odd(own, [4; BLOCK], factor, second_scales, block);
+                    } else {
+                        odd([second[block]; BLOCK], [0, 4, 8, 12, 16, 20, 24, 28], factor, scales, block);
+                    }
+                }
+            }
+            Scales::SmallFloats => {
+                let factor = f32::from_bits(first[0]);
+                for ((first, second), &[a, b]) in scales.iter_mut().zip(second_scales).zip(bytes.as_chunks().0) {
+                    *first = 0.5 * e4m3(a) * factor;
+                    *second = 0.5 * e4m3(b) * factor;
+                }
+            }
             Scales::Nested(fine) => {
                 widen::<S, F16>(simd, halves, 2 * groups, floats);
                 for block in 0..groups {
@@ -120,6 +142,16 @@ fn widen<S: Simd, D: Decoder<Word = u16>>(simd: S, words: &[u16], count: usize, 
         };
         out[at..][..S::F32_LANES].copy_from_slice(bytemuck::cast_slice(&[values]));
     }
+}
+
+/// Writes `factor` times `2s + 1` to a block of `out`, for the four bits `s` that lie so far up each entry.
+#[inline(always)]
+fn odd(entries: [u32; BLOCK], shifts: [u32; BLOCK], factor: f32, out: &mut [f32], block: usize) {
+    let mut values = [0.0; BLOCK];
+    for at in 0..BLOCK {
+        values[at] = factor * (2 * (entries[at] >> shifts[at] & 15) + 1).cast_signed() as f32;
+    }
+    out.as_chunks_mut().0[block] = values;
 }
 
 /// Writes `factor` times some bits of each entry to a block of `out`. Eight bits are signed, and four are not.

@@ -6,6 +6,7 @@ use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_flex::{Flex, FlexTensor};
 
+use super::grid::with_widened;
 #[cfg(target_arch = "x86_64")]
 use super::int16::{self, Int16Rows};
 use super::matrix::Matrix;
@@ -122,22 +123,24 @@ impl Stack {
             weight: self,
             values,
             #[cfg(target_arch = "x86_64")]
-            quantised: self.packing.filter(|_| relaxed).and_then(|packing| Int16Rows::new(values, &packing)),
+            quantised: self.packing.filter(|_| relaxed).and_then(|packing| Int16Rows::new(values, &packing.widened())),
         }
     }
 
-    /// Gives `work` `count` rows of an expert. Blocks are repacked for it, into memory that stays in the cache.
+    /// Gives `work` `count` rows of an expert. Blocks are repacked for it and grids looked up, into memory that stays in
+    /// the cache.
     fn with_packed(&self, packing: &Packing, expert: usize, first: usize, count: usize, work: impl FnOnce(PackedRows)) {
         let dtype = self.dtype;
         let Some(encoding) = self.blocks else {
             let words = bytemuck::cast_slice(self.tensor.storage::<i32>());
-            return work(PackedRows { packing, words, first: self.row_number(packing, expert, first), dtype });
+            let first = self.row_number(packing, expert, first);
+            return with_widened(PackedRows { packing, words, first, dtype }, count, work);
         };
         REPACKED.with_borrow_mut(|words| {
             // With a spare row, since a product may read past the last.
             words.resize(words.len().max((count + 1) * packing.row_words), 0);
             blocks::repack_rows(encoding, packing, self.block_rows(packing, expert, first, count), words);
-            work(PackedRows { packing, words, first: 0, dtype });
+            with_widened(PackedRows { packing, words, first: 0, dtype }, count, work);
         });
     }
 

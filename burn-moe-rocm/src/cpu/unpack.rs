@@ -7,6 +7,7 @@ use super::decode::{Decoder, F32};
 use super::scales::{OFFSET, RowScales};
 use super::simd::round;
 use crate::packed::Packing;
+use crate::packed::definition::Codes;
 use crate::packed::packing::SUB_BLOCK;
 use crate::pages::prefetch;
 
@@ -48,11 +49,12 @@ impl<const DOT: bool> WithSimd for Unpack<'_, DOT> {
         match packing.bits {
             [2, 0] => self.by_dtype::<S, 2, 0, PLAIN>(simd),
             [2, _] => self.by_dtype::<S, 2, 1, PLAIN>(simd),
-            [4, 0] if packing.table.is_some() => self.by_dtype::<S, 4, 0, TABLE>(simd),
+            [4, 0] if packing.table().is_some() => self.by_dtype::<S, 4, 0, TABLE>(simd),
             [4, 0] if packing.is_shuffled() => self.by_dtype::<S, 4, 0, SHUFFLED>(simd),
             [4, 0] => self.by_dtype::<S, 4, 0, PLAIN>(simd),
             [4, 1] => self.by_dtype::<S, 4, 1, PLAIN>(simd),
             [4, _] => self.by_dtype::<S, 4, 2, PLAIN>(simd),
+            _ if packing.codes == Codes::Fp8 => self.by_dtype::<S, 8, 0, FP8>(simd),
             _ if packing.is_shuffled() => self.by_dtype::<S, 8, 0, SHUFFLED>(simd),
             _ => self.by_dtype::<S, 8, 0, PLAIN>(simd),
         }
@@ -62,6 +64,7 @@ impl<const DOT: bool> WithSimd for Unpack<'_, DOT> {
 const PLAIN: u8 = 0;
 const TABLE: u8 = 1;
 const SHUFFLED: u8 = 2;
+const FP8: u8 = 3;
 
 // Everything below must be inlined into `with_simd`, hence the plain loops.
 impl<const DOT: bool> Unpack<'_, DOT> {
@@ -80,7 +83,7 @@ impl<const DOT: bool> Unpack<'_, DOT> {
         let sub_blocks = packing.sub_blocks();
         let last_group = packing.groups() - 1;
         let second = usize::from(packing.scales_halves());
-        let table = Table::new(packing.table.unwrap_or_default());
+        let table = Table::new(packing.table().unwrap_or_default());
         let mut decoded = RowScales::new(packing);
         let shuffle = packing.shuffle(words, first / packing.shape[1]).unwrap_or_default();
         let x = &x.as_chunks::<SUB_BLOCK>().0[..if DOT { sub_blocks } else { 0 }];
@@ -121,13 +124,13 @@ impl<const DOT: bool> Unpack<'_, DOT> {
                             let high = spread::<HIGH>(&highs[sub_block * HIGH..][..HIGH], side);
                             code = simd.or_u32s(code, bits::<S, HIGH, LOW>(simd, &high, column));
                         }
-                        let code = bytemuck::cast(simd.or_u32s(code, simd.splat_u32s(OFFSET.to_bits())));
+                        let offset = bytemuck::cast(simd.or_u32s(code, simd.splat_u32s(OFFSET.to_bits())));
                         let (zero, scale) = if KIND == SHUFFLED {
                             (lanes(simd, &own_zeros[at..]), lanes(simd, &own_scales[at..]))
                         } else {
                             (simd.splat_f32s(own_zeros[0]), simd.splat_f32s(own_scales[0]))
                         };
-                        let centred = simd.sub_f32s(code, zero);
+                        let centred = if KIND == FP8 { e4m3(simd, code) } else { simd.sub_f32s(offset, zero) };
                         let values = round(
                             simd,
                             simd.mul_add_e_f32s(centred, scale, simd.splat_f32s(minima[side][sub_block])),
@@ -147,6 +150,18 @@ impl<const DOT: bool> Unpack<'_, DOT> {
             }
         }
     }
+}
+
+/// [`e4m3`](crate::packed::definition::e4m3) of the byte in each lane.
+#[inline(always)]
+fn e4m3<S: Simd>(simd: S, bytes: S::u32s) -> S::f32s {
+    let part =
+        |mask, shift| simd.wrapping_dyn_shl_u32s(simd.and_u32s(bytes, simd.splat_u32s(mask)), simd.splat_u32s(shift));
+    let under =
+        |exponent: u32| -> S::f32s { bytemuck::cast(simd.add_u32s(part(127, 20), simd.splat_u32s(exponent << 23))) };
+    // Of the two readings, that as a subnormal is the smaller just for subnormals.
+    let size = simd.min_f32s(under(120), simd.sub_f32s(under(121), simd.splat_f32s(0.015625)));
+    bytemuck::cast(simd.or_u32s(bytemuck::cast(size), part(128, 24)))
 }
 
 #[inline(always)]

@@ -205,10 +205,18 @@ impl<W: Float> Fetched<W> {
     }
 
     /// `sum` plus the dot product of one packed row's piece with activations quantised to [`int16`].
-    pub fn dot_int16(&self, inputs: &Array<Words>, spot: &Spot, sum: f32, #[comptime] row: usize) -> f32 {
+    pub fn dot_int16<N: Size>(
+        &self,
+        values: &[Vector<W, N>],
+        inputs: &Array<Words>,
+        spot: &Spot,
+        sum: f32,
+        #[comptime] row: usize,
+    ) -> f32 {
         let portion = comptime!(self.portion);
         let (at, sub_blocks) = (comptime!(row * portion.words()), comptime!(portion.sub_blocks()));
-        int16::dot(
+        int16::dot::<W, N>(
+            values,
             &self.words,
             spot.piece * sub_blocks,
             inputs,

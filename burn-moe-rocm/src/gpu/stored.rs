@@ -70,9 +70,10 @@ impl View {
         self.packing().map_or(1, |_| SUB_BLOCK_CHUNKS)
     }
 
-    /// The chunks in a piece whose codes fill a 128-bit load.
+    /// The chunks in a piece whose codes fill a 128-bit load, or half of one if they have a single bit: a longer
+    /// piece would need too many registers for its inputs.
     pub fn wide_span(&self) -> usize {
-        self.packing().map_or(1, |packing| SUB_BLOCK_CHUNKS * (4 / packing.bits[0]).max(1))
+        self.packing().map_or(1, |packing| SUB_BLOCK_CHUNKS * (4 / packing.bits[0]).clamp(1, 2))
     }
 
     /// The dtype that a kernel declares `tensor` as.

@@ -1,5 +1,6 @@
 use burn::backend::Dispatch;
 use burn::module::Module;
+use burn::tensor::activation::silu;
 use burn::tensor::{Device, Int, Tensor};
 
 use super::{is_empty, narrow_ids, zeros_like};
@@ -41,7 +42,8 @@ impl Experts {
         Self { gate: copy(&self.gate), up: self.up.as_ref().map(copy), down: copy(&self.down) }
     }
 
-    pub(crate) fn count(&self) -> usize {
+    /// The number of experts.
+    pub fn count(&self) -> usize {
         self.down.dims()[0]
     }
 
@@ -86,7 +88,17 @@ impl Ops {
     /// `x` is `[tokens, in]`, `ids` is `[tokens, top_k]` and the result is `[tokens, top_k, out]`.
     /// An id that names no expert gives zeros and reads nothing.
     pub fn grouped_gemm(&self, x: Tensor<2>, weight: &Weight, ids: Tensor<2, Int>) -> Result<Tensor<3>> {
-        let part = weight.whole();
+        self.grouped_part(x, weight.whole(), ids)
+    }
+
+    /// What [`experts`](Self::experts) multiplies by `down`: `silu(x·Wg)·(x·Wu)` for each token and each of its `ids`, as
+    /// `[tokens, top_k, width]`.
+    pub fn expert_activations(&self, x: Tensor<2>, experts: &Experts, ids: Tensor<2, Int>) -> Result<Tensor<3>> {
+        let [gate, up, _] = experts.parts(Op::GroupedGemm(experts.count()))?;
+        Ok(silu(self.grouped_part(x.clone(), gate, ids.clone())?) * self.grouped_part(x, up, ids)?)
+    }
+
+    fn grouped_part(&self, x: Tensor<2>, part: Part, ids: Tensor<2, Int>) -> Result<Tensor<3>> {
         let [tokens, top_k] = ids.dims();
         let [experts, out, _] = part.dims();
         let op = Op::GroupedGemm(experts);

@@ -2,7 +2,8 @@
 
 use pulp::{Simd, WithSimd};
 
-use super::packing::{BLOCK, Packing, Scales, quad_mask};
+use super::definition::Definition;
+use super::packing::{BLOCK, Packing, quad_mask};
 use super::row::{Quads, Row, quads};
 use crate::Encoding;
 use crate::pages::prefetch;
@@ -10,29 +11,9 @@ use crate::pages::prefetch;
 /// Bytes between what is read and what is prefetched. The processor's own prefetching stops at each page.
 pub const AHEAD: usize = 3072;
 
-/// The bytes in a block, if the encoding is one of GGML's.
-fn block_bytes(encoding: Encoding) -> Option<usize> {
-    Some(match encoding {
-        Encoding::Q4_0 | Encoding::Iq4Nl => 18,
-        Encoding::Q4_1 => 20,
-        Encoding::Q5_0 => 22,
-        Encoding::Q5_1 => 24,
-        Encoding::Q8_0 => 34,
-        Encoding::Q2K => 84,
-        Encoding::Q3K => 110,
-        Encoding::Q4K => 144,
-        Encoding::Q5K => 176,
-        Encoding::Q6K => 210,
-        Encoding::Iq4Xs => 136,
-        Encoding::Mxfp4 => 17,
-        _ => return None,
-    })
-}
-
 /// The bytes in a row of GGML's blocks, if the encoding is one of GGML's.
 pub fn row_bytes(encoding: Encoding, packing: &Packing) -> Option<usize> {
-    let sub_blocks = if matches!(packing.scales, Scales::Nested(_)) { BLOCK } else { 1 };
-    block_bytes(encoding).map(|size| packing.sub_blocks() / sub_blocks * size)
+    Definition::of(encoding)?.block.map(|[values, bytes]| packing.shape[2] / values * bytes)
 }
 
 /// Repacks whole rows of GGML's `blocks` into `words`, in the layout of `packing`.
@@ -53,7 +34,8 @@ impl WithSimd for Rows<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, _: S) {
         let Self { encoding, packing, blocks, words } = self;
-        let (Some(size), Some(length)) = (block_bytes(encoding), row_bytes(encoding, packing)) else { return };
+        let Some([values, size]) = Definition::of(encoding).and_then(|definition| definition.block) else { return };
+        let length = packing.shape[2] / values * size;
         for (blocks, words) in blocks.chunks_exact(length).zip(words.chunks_exact_mut(packing.row_words)) {
             words[packing.fields[0].start..].fill(0);
             let mut row = Row { packing, words };
@@ -67,7 +49,7 @@ impl WithSimd for Rows<'_> {
 
 /// The little-endian number in the first `N` bytes.
 #[inline(always)]
-fn number<const N: usize>(bytes: &[u8]) -> u32 {
+pub fn number<const N: usize>(bytes: &[u8]) -> u32 {
     let mut word = [0; 4];
     word[..N].copy_from_slice(&bytes[..N]);
     u32::from_le_bytes(word)
@@ -83,7 +65,7 @@ fn nibbles(bytes: &[u8]) -> Quads {
 
 /// Spreads `word`, which has one bit of each of 32 codes in order, to the lowest bit of each code's byte.
 #[inline(always)]
-fn bits(word: u32) -> Quads {
+pub fn bits(word: u32) -> Quads {
     std::array::from_fn(|quad| (word >> (4 * quad) & 15) * 0x0020_4081)
 }
 
@@ -172,6 +154,18 @@ fn repack(encoding: Encoding, block: &[u8], at: usize, row: &mut Row) {
                 row.codes::<4>(0, sub_block, nibbles(&block[8 + 16 * j..]));
             }
         }
-        _ => unreachable!("{encoding} has no blocks"),
+        // Four scales, and for each 8 bytes, whose low nibbles are the first 8 codes.
+        Encoding::Nvfp4 => {
+            row.entry(0, 0, 1f32.to_bits());
+            for (sub_block, j) in (2 * at..).zip(0..2) {
+                // GGML reads the code of NaN as zero.
+                let [first, second] =
+                    [0, 1].map(|side| block[2 * j + side]).map(|it| if it == 127 { 0 } else { it & 127 });
+                row.entry(1, sub_block, u16::from_le_bytes([first, second]).into());
+                let [a, b, c, d]: [u32; 4] = bytemuck::pod_read_unaligned(&block[4 + 16 * j..][..16]);
+                row.codes::<4>(0, sub_block, [a, b, a >> 4, b >> 4, c, d, c >> 4, d >> 4]);
+            }
+        }
+        _ => super::grid_blocks::repack(encoding, block, at, row),
     }
 }

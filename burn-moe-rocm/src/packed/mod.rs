@@ -1,6 +1,9 @@
 //! Packed weights on the host: laying them out for the kernels, and dequantising them.
 
 pub mod blocks;
+pub mod definition;
+pub mod grid;
+mod grid_blocks;
 pub mod packing;
 mod row;
 
@@ -75,7 +78,46 @@ impl Packed {
         groups: &[u16],
         row: impl Fn(usize, IntegerRow) + Sync,
     ) -> Result<Self> {
-        let mut packed = Self::fill(Encoding::Integers(format), shape, |index, mut target| {
+        Self::from_groups(Encoding::Integers(format), format, shape, groups, row)
+    }
+
+    /// Packs E4M3 floats of shape `[experts, out, in]`, with an F32 scale for each `group` of a row. `row` fills a row's
+    /// codes and scales, given its number among the rows of all experts.
+    pub fn from_fp8(
+        group: usize,
+        shape: [usize; 3],
+        row: impl Fn(usize, &mut [u8], &mut [f32]) + Sync,
+    ) -> Result<Self> {
+        Self::from_groups(Encoding::Fp8 { group }, Integers::new(8, group, DType::F32), shape, &[], |index, target| {
+            row(index, target.codes, target.scales);
+            for (codes, scale) in target.codes.chunks(group).zip(target.scales) {
+                if codes.iter().fold(false, |has_nan, code| has_nan | (code & 127 == 127)) {
+                    *scale = f32::NAN;
+                }
+            }
+        })
+    }
+
+    /// Sets the factor that multiplies each row of an NVFP4 weight, which is 1 at first. That is how it takes the global
+    /// scale of a matrix or an expert.
+    pub fn with_factors(mut self, factor: impl Fn(usize) -> f32) -> Result<Self> {
+        if self.encoding != Encoding::Nvfp4 {
+            return Err(Error::Weight(format!("{} has no factor for each row", self.encoding)));
+        }
+        for (index, row) in self.words.chunks_exact_mut(self.packing.row_words).enumerate() {
+            row[self.packing.fields[0].start] = factor(index).to_bits();
+        }
+        Ok(self)
+    }
+
+    fn from_groups(
+        encoding: Encoding,
+        format: Integers,
+        shape: [usize; 3],
+        groups: &[u16],
+        row: impl Fn(usize, IntegerRow) + Sync,
+    ) -> Result<Self> {
+        let mut packed = Self::fill(encoding, shape, |index, mut target| {
             let count = target.packing.groups();
             let (mut codes, mut scales) = (vec![0; shape[2]], vec![0.0; count]);
             let mut zeros = vec![0; if format.zeros { count } else { 0 }];
@@ -109,6 +151,9 @@ impl Packed {
         let mut words = crate::pages::zeroed(packing.words());
         let rows = words[..packing.rows_end()].par_chunks_mut(packing.row_words).enumerate();
         rows.with_min_len(64).try_for_each(|(index, words)| write(index, Row { packing: &packing, words }))?;
+        if let Some(grid) = packing.grid() {
+            bytemuck::cast_slice_mut(&mut words[packing.rows_end()..]).copy_from_slice(grid.table());
+        }
         Ok(Self { encoding, packing, words })
     }
 

@@ -1,11 +1,12 @@
 //! The one layout that every packed encoding takes, on every device and in records.
 //!
-//! A value is `(code − zero) · scale + minimum`, where a code may first index a table. A row is cut into
-//! *sub-blocks* of 32 values, and is stored as 32-bit words in four runs, then padded to 128 bits:
+//! A value is `(code − zero) · scale + minimum`, where [`Codes`] says what a code stands for. A row is cut into
+//! *sub-blocks* of 32 values, and is stored as 32-bit words in five runs, then padded to 128 bits:
 //!
 //! 1. the low bits of each sub-block's codes;
 //! 2. their high bits, if codes have 3, 5 or 6;
-//! 3. and 4. two [`Field`]s of scales, as [`Scales`] describes.
+//! 3. and 4. two [`Field`]s of scales, as [`Scales`] describes;
+//! 5. a field of the high bits of a [`Grid`]'s indices.
 //!
 //! A *quad* is four neighbouring codes, one in each byte of a word. A sub-block's `n` bits take `n` words, with
 //! quad `i` in word `i % n`, shifted up by `n · (i / n)`. So one shift and one mask yield four codes.
@@ -13,6 +14,9 @@
 use burn::tensor::DType;
 use half::{bf16, f16};
 
+use super::definition::{Codes, Definition, Fine, Scales, e4m3};
+use super::grid::{self, Grid};
+use super::row::Quads;
 use crate::{Encoding, Error, Integers, Result};
 
 /// Weights in a sub-block: the smallest run of a row that is packed and dequantised as a whole.
@@ -25,37 +29,8 @@ pub const BLOCK: usize = 8;
 #[cfg(any(feature = "gpu", target_arch = "x86_64"))]
 pub const LARGEST_INT16: f32 = 32_512.0;
 
-/// IQ4's values, plus 128.
-const IQ4: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
-/// Twice the values of E2M1, plus 12.
-const FP4: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
-
-/// How an encoding stores its scales, zeros and minima in a row's two [`Field`]s.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Scales {
-    /// For each group: a float, and a zero of one byte if groups have their own.
-    Grouped(Integers),
-    /// For each sub-block: an F16 scale and an F16 minimum, in one word.
-    WithMinimum,
-    /// For each sub-block: a byte `e`, meaning `2^(e − 128)`.
-    Exponent,
-    /// For each block: F16 factors of the scale and of the negated minimum, in one word. For each sub-block:
-    /// the small integers that they multiply.
-    Nested(Fine),
-}
-
-/// The small integers of [`Scales::Nested`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Fine {
-    /// A signed byte.
-    Scale,
-    /// A signed byte for each half of the sub-block.
-    TwoScales,
-    /// A byte of scale and a byte of minimum.
-    ScaleAndMinimum,
-    /// A byte for each half of the sub-block: four bits of scale, then four of minimum.
-    TwoPairs,
-}
+/// [`Field`]s in a row.
+pub const FIELDS: usize = 3;
 
 /// A run of little-endian entries in each packed row, which hold scales, zeros or minima.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,19 +52,20 @@ impl Field {
 }
 
 /// Where everything lies in a packed weight's words. After the last row, shuffled integers have a table of
-/// U16 `[experts, in]`: each column's group.
+/// U16 `[experts, in]`: each column's group. Codes that index a grid have that grid there, for the GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
     /// `[experts, out, in]`.
     pub shape: [usize; 3],
     /// How many low bits a code has, and how many high bits.
     pub bits: [usize; 2],
-    /// The values that 4-bit codes index, in IQ4 and MXFP4.
-    pub table: Option<[u8; 16]>,
+    pub codes: Codes,
+    /// The largest value that a code can have, after any look-up.
+    pub largest_code: u8,
     /// The zero point of every code, unless groups have their own.
     pub zero: u8,
     pub scales: Scales,
-    pub fields: [Field; 2],
+    pub fields: [Field; FIELDS],
     /// 32-bit words in a row, with its padding.
     pub row_words: usize,
 }
@@ -104,52 +80,64 @@ pub struct Affine {
 impl Packing {
     pub fn new(encoding: Encoding, shape @ [experts, out, depth]: [usize; 3]) -> Result<Self> {
         let refuse = |problem: &str| Err(Error::Weight(format!("{encoding} of shape {shape:?} {problem}")));
-        let per_sub_block = Scales::Grouped(Integers::new(8, SUB_BLOCK, DType::F16));
-        let (bits, table, zero, scales) = match encoding {
-            Encoding::Q4_0 => ([4, 0], None, 8, per_sub_block),
-            Encoding::Q4_1 => ([4, 0], None, 0, Scales::WithMinimum),
-            Encoding::Q5_0 => ([4, 1], None, 16, per_sub_block),
-            Encoding::Q5_1 => ([4, 1], None, 0, Scales::WithMinimum),
-            Encoding::Q8_0 => ([8, 0], None, 128, per_sub_block),
-            Encoding::Q2K => ([2, 0], None, 0, Scales::Nested(Fine::TwoPairs)),
-            Encoding::Q3K => ([2, 1], None, 4, Scales::Nested(Fine::TwoScales)),
-            Encoding::Q4K => ([4, 0], None, 0, Scales::Nested(Fine::ScaleAndMinimum)),
-            Encoding::Q5K => ([4, 1], None, 0, Scales::Nested(Fine::ScaleAndMinimum)),
-            Encoding::Q6K => ([4, 2], None, 32, Scales::Nested(Fine::TwoScales)),
-            Encoding::Iq4Nl => ([4, 0], Some(IQ4), 128, per_sub_block),
-            Encoding::Iq4Xs => ([4, 0], Some(IQ4), 128, Scales::Nested(Fine::Scale)),
-            Encoding::Mxfp4 => ([4, 0], Some(FP4), 12, Scales::Exponent),
-            Encoding::Integers(format @ Integers { bits, group, scales, .. }) => {
-                if ![4, 8].contains(&bits) || Encoding::of(scales).is_none() {
-                    return refuse("must have codes of 4 or 8 bits, and F16, BF16 or F32 scales");
-                } else if !(1..=MAX_DEPTH).contains(&group) || !group.is_multiple_of(SUB_BLOCK) {
-                    return refuse("must have groups that are a multiple of 32");
-                }
-                ([bits, 0], None, 1 << (bits - 1), Scales::Grouped(format))
-            }
-            Encoding::F32 | Encoding::F16 | Encoding::Bf16 => return refuse("is not packed"),
+        let Some(Definition { bits, codes, zero, scales, block }) = Definition::of(encoding) else {
+            return refuse("is not packed");
         };
-        let (entries, multiple) = match scales {
-            Scales::Grouped(Integers { group, scales, zeros, .. }) => {
-                ([scales.size(), zeros.into()].map(|bytes| (bytes, group / SUB_BLOCK)), SUB_BLOCK)
+        if let Scales::Grouped(Integers { bits, group, scales, .. }) = scales {
+            if ![4, 8].contains(&bits) || Encoding::of(scales).is_none() {
+                return refuse("must have codes of 4 or 8 bits, and F16, BF16 or F32 scales");
+            } else if !(1..=MAX_DEPTH).contains(&group) || !group.is_multiple_of(SUB_BLOCK) {
+                return refuse("must have groups that are a multiple of 32");
             }
-            Scales::WithMinimum => ([(4, 1), (0, 1)], SUB_BLOCK),
-            Scales::Exponent => ([(1, 1), (0, 1)], SUB_BLOCK),
-            Scales::Nested(fine) => ([(4, BLOCK), (if fine == Fine::Scale { 1 } else { 2 }, 1)], BLOCK * SUB_BLOCK),
-        };
+        }
+        let multiple = block.map_or(SUB_BLOCK, |[values, _]| values);
         if !depth.is_multiple_of(multiple) {
             return refuse(&format!("must have rows that are a multiple of {multiple}"));
         } else if shape.contains(&0) || depth > MAX_DEPTH || experts.saturating_mul(out) > i32::MAX as usize {
             return refuse("is empty or too large");
         }
+        let largest_code = match codes {
+            Codes::Table(table) => table.into_iter().fold(0, u8::max),
+            Codes::Grid(_) => grid::LARGEST_CODE,
+            Codes::Plain | Codes::Fp8 => u8::MAX >> (8 - bits[0] - bits[1]),
+        };
+        let fields = [Field { start: 0, bytes: 0, sub_blocks: 1 }; FIELDS];
+        Ok(Self { shape, bits, codes, largest_code, zero, scales, fields, row_words: 0 }.laid_out())
+    }
 
-        let mut end = depth / SUB_BLOCK * (bits[0] + bits[1]);
-        let fields = entries.map(|(bytes, sub_blocks)| {
+    /// Places the fields, and sizes a row.
+    fn laid_out(self) -> Self {
+        let [first, second] = self.scales.entries(self.sub_blocks());
+        let third = match self.grid().map_or(0, |grid| grid.indices() * grid.stride()) {
+            4 => [1, 2],
+            bits => [bits / 8, 1],
+        };
+        let mut end = self.sub_blocks() * (self.bits[0] + self.bits[1]);
+        let fields = [first, second, third].map(|[bytes, sub_blocks]| {
             let field = Field { start: end, bytes, sub_blocks };
-            end += ((depth / SUB_BLOCK).div_ceil(sub_blocks) * bytes).div_ceil(4);
+            end += (self.sub_blocks().div_ceil(sub_blocks) * bytes).div_ceil(4);
             field
         });
-        Ok(Self { shape, bits, table, zero, scales, fields, row_words: end.next_multiple_of(4) })
+        Self { fields, row_words: end.next_multiple_of(4), ..self }
+    }
+
+    /// The packing that its rows have once their codes have been looked up in their grid, if they have one.
+    pub fn widened(&self) -> Self {
+        if self.grid().is_some() { Self { bits: [8, 0], codes: Codes::Plain, ..*self }.laid_out() } else { *self }
+    }
+
+    pub fn grid(&self) -> Option<Grid> {
+        if let Codes::Grid(grid) = self.codes { Some(grid) } else { None }
+    }
+
+    pub fn table(&self) -> Option<[u8; 16]> {
+        if let Codes::Table(table) = self.codes { Some(table) } else { None }
+    }
+
+    /// Whether relaxed products can multiply its codes as integers, and scale the sums.
+    #[cfg(any(feature = "gpu", target_arch = "x86_64"))]
+    pub fn has_integer_products(&self) -> bool {
+        self.codes != Codes::Fp8 && !self.is_shuffled()
     }
 
     /// Sub-blocks in a row.
@@ -166,15 +154,18 @@ impl Packing {
         matches!(self.scales, Scales::Grouped(format) if format.shuffled)
     }
 
-    /// The largest value that a code can have, after any table look-up.
-    #[cfg(feature = "gpu")]
-    pub fn largest_code(&self) -> u8 {
-        self.table.map_or(u8::MAX >> (8 - self.bits[0] - self.bits[1]), |table| table.into_iter().fold(0, u8::max))
-    }
-
     /// Whether the halves of a sub-block have scales of their own.
     pub fn scales_halves(&self) -> bool {
-        matches!(self.scales, Scales::Nested(Fine::TwoScales | Fine::TwoPairs))
+        matches!(
+            self.scales,
+            Scales::Nested(Fine::TwoScales | Fine::TwoPairs) | Scales::Odd { halves: true, .. } | Scales::SmallFloats
+        )
+    }
+
+    /// Whether groups have zeros of their own.
+    #[cfg(target_arch = "x86_64")]
+    pub fn has_zeros(&self) -> bool {
+        matches!(self.scales, Scales::Grouped(format) if format.zeros)
     }
 
     #[cfg(any(feature = "gpu", target_arch = "x86_64"))]
@@ -194,7 +185,8 @@ impl Packing {
     }
 
     pub fn words(&self) -> usize {
-        self.rows_end() + if self.is_shuffled() { self.shape[0] * self.shape[2] / 2 } else { 0 }
+        let shuffle = if self.is_shuffled() { self.shape[0] * self.shape[2] / 2 } else { 0 };
+        self.rows_end() + shuffle + self.grid().map_or(0, Grid::words)
     }
 
     /// Each column's group in an expert, if they are shuffled. A record can hold any, so readers clamp them.
@@ -222,6 +214,16 @@ impl Packing {
             }
             Scales::WithMinimum => (affine.scale, affine.minimum) = ([half(first); 2], [half(first >> 16); 2]),
             Scales::Exponent => affine.scale = [exponent_scale(first as u8); 2],
+            Scales::Odd { halves, divisor } => {
+                let own = self.fields[1].entry(row, sub_block / self.fields[1].sub_blocks);
+                let nibbles = if halves { [0, 1] } else { [sub_block % 2; 2] };
+                affine.scale =
+                    nibbles.map(|at| half(first) / f32::from(divisor) * (2 * (own >> (4 * at) & 15) + 1) as f32);
+            }
+            Scales::SmallFloats => {
+                let [a, b, ..] = self.fields[1].entry(row, sub_block).to_le_bytes();
+                affine.scale = [a, b].map(|byte| 0.5 * e4m3(byte) * f32::from_bits(first));
+            }
             Scales::Nested(fine) => {
                 let [a, b, ..] = self.fields[1].entry(row, sub_block).to_le_bytes();
                 let (scale, minimum) = match fine {
@@ -240,6 +242,17 @@ impl Packing {
         affine
     }
 
+    /// The 8-bit codes of a sub-block of `row`, whose codes index `grid`.
+    #[inline(always)]
+    pub fn widen(&self, grid: Grid, row: &[u32], sub_block: usize) -> Quads {
+        let [low, high] = grid.bits();
+        let lows = &row[sub_block * low..][..low];
+        let third = if high > 0 { row[self.sub_blocks() * low + sub_block] } else { 0 };
+        let bit = sub_block * grid.indices() * grid.stride();
+        let highs = if grid.stride() > 0 { row[self.fields[2].start + bit / 32] >> (bit % 32) } else { 0 };
+        grid.widen([lows[0], lows[low - 1], third], highs)
+    }
+
     /// Dequantises row `index` to F32, one value at a time. This is the definition of every packed encoding.
     pub fn decode_row(&self, words: &[u32], index: usize, out: &mut [f32]) {
         let row = &words[index * self.row_words..];
@@ -247,13 +260,19 @@ impl Packing {
         let [low, high] = self.bits;
         for (sub_block, out) in out.chunks_mut(SUB_BLOCK).enumerate() {
             let mut affine = self.affine(row, sub_block / self.fields[0].sub_blocks, sub_block);
+            let widened = self.grid().map(|grid| self.widen(grid, row, sub_block)).unwrap_or_default();
             for (column, out) in out.iter_mut().enumerate() {
                 let part = |start: usize, bits: usize| {
                     let (quad, byte) = (column / 4, column % 4);
                     row[start + sub_block * bits + quad % bits] >> (8 * byte + bits * (quad / bits)) & ((1 << bits) - 1)
                 };
                 let code = part(0, low) | if high > 0 { part(self.sub_blocks() * low, high) << low } else { 0 };
-                let code = self.table.map_or(code as u8, |table| table[code as usize]);
+                let code = match self.codes {
+                    Codes::Plain => code as f32,
+                    Codes::Table(table) => table[code as usize].into(),
+                    Codes::Grid(_) => widened[column / 4].to_le_bytes()[column % 4].into(),
+                    Codes::Fp8 => e4m3(code as u8),
+                };
                 if let Some(groups) = shuffle {
                     affine = self.affine(
                         row,
@@ -261,7 +280,7 @@ impl Packing {
                         sub_block,
                     );
                 }
-                *out = (f32::from(code) - affine.zero) * affine.scale[column / 16] + affine.minimum[column / 16];
+                *out = (code - affine.zero) * affine.scale[column / 16] + affine.minimum[column / 16];
             }
         }
     }

@@ -41,6 +41,27 @@ pub enum Encoding {
     Iq4Xs,
     /// MXFP4: 4-bit floats (E2M1), with a power-of-two scale for each 32 weights.
     Mxfp4,
+    /// GGML's IQ3_S: 3.44 bits a weight, as signed runs of four from a fixed codebook.
+    Iq3S,
+    /// GGML's IQ3_XXS: 3.06 bits a weight, as signed runs of four from a fixed codebook.
+    Iq3Xxs,
+    /// GGML's IQ2_S: 2.56 bits a weight, as signed runs of eight from a fixed codebook.
+    Iq2S,
+    /// GGML's IQ2_XS: 2.31 bits a weight, as signed runs of eight from a fixed codebook.
+    Iq2Xs,
+    /// GGML's IQ2_XXS: 2.06 bits a weight, as signed runs of eight from a fixed codebook.
+    Iq2Xxs,
+    /// GGML's IQ1_M: 1.75 bits a weight, as runs of eight ternary values from a fixed codebook.
+    Iq1M,
+    /// GGML's IQ1_S: 1.56 bits a weight, as runs of eight ternary values from a fixed codebook.
+    Iq1S,
+    /// NVFP4: 4-bit floats (E2M1), with an E4M3 scale for each 16 weights and an F32 factor for each row.
+    Nvfp4,
+    /// FP8: E4M3 floats, with an F32 scale for each group of a row.
+    Fp8 {
+        /// Columns in a group: a multiple of 32, though a row's last may be shorter.
+        group: usize,
+    },
     /// The integers of GPTQ, AWQ and compressed-tensors.
     Integers(Integers),
 }
@@ -91,6 +112,14 @@ impl Encoding {
         Self::Iq4Nl,
         Self::Iq4Xs,
         Self::Mxfp4,
+        Self::Iq3S,
+        Self::Iq3Xxs,
+        Self::Iq2S,
+        Self::Iq2Xs,
+        Self::Iq2Xxs,
+        Self::Iq1M,
+        Self::Iq1S,
+        Self::Nvfp4,
     ];
 
     /// The encoding of a plain tensor of `dtype`, if it is one.
@@ -136,6 +165,15 @@ impl fmt::Display for Encoding {
             Self::Iq4Nl => "IQ4_NL",
             Self::Iq4Xs => "IQ4_XS",
             Self::Mxfp4 => "MXFP4",
+            Self::Iq3S => "IQ3_S",
+            Self::Iq3Xxs => "IQ3_XXS",
+            Self::Iq2S => "IQ2_S",
+            Self::Iq2Xs => "IQ2_XS",
+            Self::Iq2Xxs => "IQ2_XXS",
+            Self::Iq1M => "IQ1_M",
+            Self::Iq1S => "IQ1_S",
+            Self::Nvfp4 => "NVFP4",
+            Self::Fp8 { .. } => "FP8_E4M3",
             Self::Integers(Integers { bits, group, zeros, shuffled, .. }) => {
                 let (zeros, shuffled) = (if *zeros { "_ASYM" } else { "" }, if *shuffled { "_SHUFFLED" } else { "" });
                 return write!(f, "INT{bits}_G{group}{zeros}{shuffled}");

@@ -3,9 +3,10 @@
 //! Burn's records check only shapes, which tell neither a square matrix's layout nor one packed
 //! encoding from another. So a weight saves a tag of I32 numbers beside its values:
 //! `[version, packing, layout, value dtype]`, and for packed values also
-//! `[experts, out, in, bits, group, scale dtype, zeros, shuffled]`, of which only integers use the last five.
+//! `[experts, out, in, bits, group, scale dtype, zeros, shuffled]`, of which only integers use the last five,
+//! and FP8 the group.
 //!
-//! Packing 0 is a plain float tensor, whose dtype the record itself holds; 1 is integers; and from 2 on
+//! Packing 0 is a plain float tensor, whose dtype the record itself holds; 1 is integers; −1 is FP8; and from 2 on
 //! it indexes [`Encoding::BLOCKS`]. The others index [`LAYOUTS`] and [`DTYPES`], which may only grow.
 
 use burn::module::{
@@ -18,6 +19,7 @@ use crate::{Encoding, Error, Integers, Layout, Result};
 const VERSION: i32 = 1;
 const PLAIN: i32 = 0;
 const INTEGERS: i32 = 1;
+const FP8: i32 = -1;
 const FIRST_BLOCK: i32 = 2;
 const LAYOUTS: [Layout; 2] = [Layout::OutIn, Layout::InOut];
 const DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
@@ -60,6 +62,9 @@ impl Format {
             if let Encoding::Integers(Integers { bits, group, scales, zeros, shuffled }) = encoding {
                 known[1] = INTEGERS;
                 known.extend([bits as i32, group as i32, code(&DTYPES, scales), zeros.into(), shuffled.into()]);
+            } else if let Encoding::Fp8 { group } = encoding {
+                known[1] = FP8;
+                known.extend([0, group as i32, 0, 0, 0]);
             } else {
                 known[1] = FIRST_BLOCK + code(Encoding::BLOCKS, encoding);
                 known.extend([0; 5]);
@@ -86,6 +91,7 @@ fn parse(tag: &[i32]) -> Option<Format> {
             let format = Integers::new(bits as usize, group as usize, *DTYPES.get(scales as usize)?);
             Encoding::Integers(format.with_zeros(zeros == 1).shuffled(shuffled == 1))
         }
+        (FP8, &[0, group, 0, 0, 0]) => Encoding::Fp8 { group: group as usize },
         (FIRST_BLOCK.., [0, 0, 0, 0, 0]) => *Encoding::BLOCKS.get((packing - FIRST_BLOCK) as usize)?,
         _ => return None,
     };

@@ -239,11 +239,22 @@ fn one_token_loads_packed_rows_once_and_128_bits_at_a_time() {
         let table = if name.ends_with("SHUFFLED") { 2 * depth } else { 0 };
         let (buffer, bytes) = (&launch.buffers[1], encoding.bytes(shape).unwrap() as usize + (out - 1) * table);
         let loaded = buffer.loaded.values().sum::<usize>() + buffer.scalar_loaded;
-        assert_eq!([buffer.loaded["b128"], loaded], [bytes; 2], "{name}: {buffer:?}");
+        // What follows the rows of these is their grid, from which a byte is looked up for each weight.
+        let has_grid = ["IQ1", "IQ2", "IQ3"].iter().any(|family| name.starts_with(family));
+        let rows = (encoding.bytes([2, out, depth]).unwrap() - encoding.bytes(shape).unwrap()) as usize;
+        let expected = if has_grid { [rows, rows + out * depth] } else { [bytes; 2] };
+        assert_eq!([buffer.loaded["b128"], loaded], expected, "{name}: {buffer:?}");
         if ops != on.ops && table == 0 {
             let per_weight = (launch.instructions["vector_alu"] * launch.wave_size) as f64 / (out * depth) as f64;
-            assert!(per_weight <= 5.0, "{name}: {per_weight} vector operations a weight");
             println!("{} {name}: {per_weight:.1} vector operations a weight", launch.target);
+            let limit = if has_grid {
+                8.0
+            } else if name.starts_with("FP8") {
+                14.0
+            } else {
+                5.0
+            };
+            assert!(per_weight <= limit, "{name}: {per_weight} vector operations a weight");
         }
     }
 }

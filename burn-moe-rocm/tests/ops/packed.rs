@@ -16,6 +16,17 @@ fn the_host_decoder_gives_the_exact_values() {
     }
 }
 
+#[test]
+fn a_grid_type_takes_at_most_a_tenth_more_than_in_its_file() {
+    for encoding in Encoding::BLOCKS.iter().copied().filter(|it| it.to_string().starts_with("IQ")) {
+        // In shorter rows, padding takes IQ1_S to 1.12.
+        for depth in [1024, 2048].into_iter().filter(|&depth| depth > 1024 || encoding != Encoding::Iq1S) {
+            let row = crate::samples::blocks(encoding, [1, 1, depth], &mut Random::new(1)).0.len() as u64;
+            assert!(encoding.bytes([256, 512, depth]).unwrap() * 10 <= 256 * 512 * row * 11, "{encoding}, {depth}");
+        }
+    }
+}
+
 fn lookup_gives_the_exact_values(on: &On) {
     for (index, encoding) in encodings().into_iter().enumerate() {
         let (dtype, (packed, table)) =

@@ -18,12 +18,17 @@ const INTEGERS: [(usize, usize, burn::tensor::DType, bool, bool); 5] = [
     (4, 64, F16, true, true),
 ];
 
-/// Every block type, then integers.
+/// Every block type, then integers, then FP8.
 pub fn encodings() -> Vec<Encoding> {
     let format = |(bits, group, scales, zeros, shuffled)| {
         Integers::new(bits, group, scales).with_zeros(zeros).shuffled(shuffled)
     };
-    Encoding::BLOCKS.iter().copied().chain(INTEGERS.map(format).map(Encoding::Integers)).collect()
+    Encoding::BLOCKS
+        .iter()
+        .copied()
+        .chain(INTEGERS.map(format).map(Encoding::Integers))
+        .chain([Encoding::Fp8 { group: 128 }])
+        .collect()
 }
 
 /// Gate, up and down of some layers that between them have every encoding. An interpreted device has time
@@ -37,6 +42,8 @@ pub fn layers() -> Vec<[Encoding; 3]> {
 pub fn sample(encoding: Encoding, shape: [usize; 3], random: &mut Random) -> (Packed, Vec<f64>) {
     if let Encoding::Integers(format) = encoding {
         return integers(format, shape, random);
+    } else if let Encoding::Fp8 { group } = encoding {
+        return fp8(group, shape, random);
     }
     let (bytes, expected) = blocks(encoding, shape, random);
     let row = bytes.len() / shape[0] / shape[1];
@@ -57,6 +64,24 @@ pub fn blocks(encoding: Encoding, [experts, out, depth]: [usize; 3], random: &mu
             .extend(values[block as usize * length..][..length].iter().map(|&it| f64::from(f32::from_le_bytes(it))));
     }
     (bytes, expected)
+}
+
+fn fp8(group: usize, shape @ [experts, out, depth]: [usize; 3], random: &mut Random) -> (Packed, Vec<f64>) {
+    let groups = depth.div_ceil(group);
+    // Every code but NaN's two.
+    let codes: Vec<u8> =
+        random.below(experts * out * depth, 254).iter().map(|code| (code / 2 + code % 2 * 128) as u8).collect();
+    let scales = random.floats(experts * out * groups, 0.01, F32);
+    let value = |at: usize| {
+        let [exponent, mantissa] = [codes[at] >> 3 & 15, codes[at] & 7].map(f64::from);
+        let size = if exponent == 0.0 { mantissa / 512.0 } else { (1.0 + mantissa / 8.0) * (exponent - 7.0).exp2() };
+        round(if codes[at] < 128 { size } else { -size } * scales[at / depth * groups + at % depth / group], F32)
+    };
+    let packed = Packed::from_fp8(group, shape, |row, own_codes, own_scales| {
+        own_codes.copy_from_slice(&codes[row * depth..][..depth]);
+        own_scales.iter_mut().zip(&scales[row * groups..]).for_each(|(to, &from)| *to = from as f32);
+    });
+    (packed.unwrap(), (0..codes.len()).map(value).collect())
 }
 
 fn integers(format: Integers, shape @ [experts, out, depth]: [usize; 3], random: &mut Random) -> (Packed, Vec<f64>) {

@@ -3,7 +3,7 @@
 use crate::Element;
 
 /// The GGML types that can be read: id, name, elements in a block and bytes in a block.
-const READABLE: [(u32, &str, usize, usize); 16] = [
+const READABLE: [(u32, &str, usize, usize); 24] = [
     (0, "F32", 1, 4),
     (1, "F16", 1, 2),
     (2, "Q4_0", 32, 18),
@@ -16,10 +16,18 @@ const READABLE: [(u32, &str, usize, usize); 16] = [
     (12, "Q4_K", 256, 144),
     (13, "Q5_K", 256, 176),
     (14, "Q6_K", 256, 210),
+    (16, "IQ2_XXS", 256, 66),
+    (17, "IQ2_XS", 256, 74),
+    (18, "IQ3_XXS", 256, 98),
+    (19, "IQ1_S", 256, 50),
     (20, "IQ4_NL", 32, 18),
+    (21, "IQ3_S", 256, 110),
+    (22, "IQ2_S", 256, 82),
     (23, "IQ4_XS", 256, 136),
+    (29, "IQ1_M", 256, 56),
     (30, "BF16", 1, 2),
     (39, "MXFP4", 32, 17),
+    (40, "NVFP4", 64, 36),
 ];
 
 /// The element type for a GGML type id and, if it can be read, `[elements, bytes]` of one block.
@@ -47,21 +55,13 @@ fn unreadable_name(id: u32) -> String {
     let name = match id {
         9 => "Q8_1",
         15 => "Q8_K",
-        16 => "IQ2_XXS",
-        17 => "IQ2_XS",
-        18 => "IQ3_XXS",
-        19 => "IQ1_S",
-        21 => "IQ3_S",
-        22 => "IQ2_S",
         24 => "I8",
         25 => "I16",
         26 => "I32",
         27 => "I64",
         28 => "F64",
-        29 => "IQ1_M",
         34 => "TQ1_0",
         35 => "TQ2_0",
-        40 => "NVFP4",
         41 => "Q1_0",
         42 => "Q2_0",
         43 => "F8_E4M3",

@@ -1,18 +1,20 @@
 mod report;
+mod save;
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use burn_moe::Tokenizer;
-use burn_moe::eval::{self, EvalOptions, Item, ItemFile, Progress};
+use burn_moe::eval::{self, EvalOptions, Item, ItemFile, Progress, Reference};
 use burn_moe::hub::Files;
 use burn_moe_rocm::DeviceInfo;
 use clap::{Args, Subcommand};
 
 use crate::options::ModelOptions;
-use crate::progress;
+use crate::{interrupt, progress};
 use report::{Output, Report};
+use save::Save;
 
 #[derive(Args)]
 pub struct Eval {
@@ -28,6 +30,10 @@ enum Measure {
     Kl(Kl),
     /// Its accuracy on multiple-choice items, by log-likelihood
     Choice(Choice),
+    /// Save its predictions on a text, for `kl --against`
+    Reference(Save),
+    /// Save an importance matrix, for `convert --imatrix` or llama.cpp
+    Imatrix(Save),
 }
 
 impl Eval {
@@ -36,6 +42,10 @@ impl Eval {
             Measure::Perplexity(command) => command.run(),
             Measure::Kl(command) => command.run(),
             Measure::Choice(command) => command.run(),
+            Measure::Reference(command) => {
+                command.run(|to, ids, options, bar| eval::save_reference(to, ids, options, bar))
+            }
+            Measure::Imatrix(command) => command.run(|to, ids, options, bar| eval::save_imatrix(to, ids, options, bar)),
         }
     }
 }
@@ -54,9 +64,8 @@ struct Text {
 
 impl Text {
     /// The measurement's options, and the most tokens that a window of `ids` can have.
-    fn options(&self, ids: &[u32], output: &Output, model: &ModelOptions) -> (EvalOptions, usize) {
-        let mut options = output.options(model);
-        (options.window, options.stride) = (self.window, self.stride);
+    fn options(&self, ids: &[u32], mut options: EvalOptions, model: &ModelOptions) -> (EvalOptions, usize) {
+        (options.window, options.stride, options.context) = (self.window, self.stride, model.context());
         (options, room(self.window.unwrap_or(EvalOptions::DEFAULT_WINDOW).min(ids.len()), model))
     }
 }
@@ -79,7 +88,7 @@ impl Perplexity {
         self.output.check_model(&path)?;
         let ids = Tokenizer::load(&path)?.encode(&text, true)?;
         drop(text);
-        let (options, context) = self.text.options(&ids, &self.output, &self.model);
+        let (options, context) = self.text.options(&ids, self.output.options(&self.model), &self.model);
         let model = progress::load(&path, &load.with_room_for(1, context))?;
         let found = with_bar("tokens", |progress| eval::perplexity(&model, &ids, &options, progress))?;
         self.output.write(Report::perplexity(found), &model, &self.text.file)
@@ -90,7 +99,8 @@ impl Perplexity {
 struct Kl {
     #[command(flatten)]
     text: Text,
-    /// The reference, such as the model before it was quantised: a folder, a GGUF file or a hub name
+    /// The reference, such as the model before it was quantised: a folder, a GGUF file, a hub name, or a file
+    /// from `eval reference`
     #[arg(long, value_name = "MODEL")]
     against: PathBuf,
     #[command(flatten)]
@@ -107,9 +117,18 @@ impl Kl {
         self.output.check_model(&path)?;
         let against = self.model.path_of(&self.against, Files::All)?;
         self.output.check_model(&against)?;
+        if let Some(saved) = Reference::open(&against)? {
+            let ids = Tokenizer::load(&path)?.encode(&text, true)?;
+            drop(text);
+            let (options, _) = self.text.options(&ids, self.output.options(&self.model), &self.model);
+            let window = saved.check(&ids, &options)?.window.min(ids.len());
+            let model = progress::load(&path, &load.with_room_for(1, room(window, &self.model)))?;
+            let found = with_bar("tokens", |progress| eval::kl_saved(&model, &saved, &ids, &options, progress))?;
+            return self.output.write(Report::kl(found), &model, &self.text.file);
+        }
         let ids = eval::encode_for_both(&text, &Tokenizer::load(&path)?, &Tokenizer::load(&against)?)?;
         drop(text);
-        let (options, context) = self.text.options(&ids, &self.output, &self.model);
+        let (options, context) = self.text.options(&ids, self.output.options(&self.model), &self.model);
 
         let mut load = load.with_room_for(1, context);
         let model = progress::load(&path, &load)?;
@@ -118,7 +137,8 @@ impl Kl {
             let devices = model.plan().memory.devices.iter().take(1 + load.more_devices.len());
             load.memory_limit = devices.filter_map(|on| Some(on.limit?.saturating_sub(on.total()))).min();
         }
-        let reference = progress::load(&against, &load).context("cannot load the reference beside the model")?;
+        let reference = progress::load(&against, &load)
+            .context("cannot load the reference beside the model; `eval reference` can save its side first")?;
         let found = with_bar("tokens", |progress| eval::kl(&model, &reference, &ids, &options, progress))?;
         self.output.write(Report::kl(found), &model, &self.text.file)
     }
@@ -171,7 +191,7 @@ fn with_bar<T>(unit: &str, measure: impl FnOnce(&mut dyn FnMut(Progress) -> Cont
     let result = measure(&mut |progress: Progress| {
         bar.set_length(progress.total as u64);
         bar.set_position(progress.done as u64);
-        ControlFlow::Continue(())
+        interrupt::go_on()
     });
     bar.finish_and_clear();
     result

@@ -134,6 +134,8 @@ impl Report {
     pub fn kl(found: Divergence) -> Self {
         Self::new(found.experts)
             .headline("KL(reference ‖ model)", "kl", found.kl, 6)
+            .quantile("median", "kl_median", found.median)
+            .quantile("99th percentile", "kl_percentile_99", found.percentile_99)
             .figure("top-1 agreement", "top1_agreement", found.top1_agreement)
             .figure("perplexity", "perplexity", found.perplexity)
             .figure("reference perplexity", "reference_perplexity", found.reference_perplexity)
@@ -163,6 +165,12 @@ impl Report {
         self.lines.push((name, estimate.to_string()));
         self.json[key] = json!(estimate.value);
         self.json[format!("{key}_standard_error")] = json!(estimate.standard_error);
+        self
+    }
+
+    fn quantile(mut self, name: &'static str, key: &str, value: f64) -> Self {
+        self.lines.push((name, format!("{value:.6}")));
+        self.json[key] = json!(value);
         self
     }
 

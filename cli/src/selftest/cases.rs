@@ -46,8 +46,15 @@ pub const CASES: &[Case] = &[
     },
     Case { name: "experts, direct", schedule: Some(Schedule::Direct), prepare: |inputs| experts(inputs, 1) },
     Case { name: "experts, tiled", schedule: Some(Schedule::Tiled), prepare: |inputs| experts(inputs, 10) },
-    Case { name: "packed, direct", schedule: Some(Schedule::Direct), prepare: |inputs| packed(inputs, 1) },
-    Case { name: "packed, tiled", schedule: Some(Schedule::Tiled), prepare: |inputs| packed(inputs, 50) },
+    Case { name: "packed, direct", schedule: Some(Schedule::Direct), prepare: |inputs| packed(inputs, K_QUANTS, 1) },
+    Case { name: "packed, tiled", schedule: Some(Schedule::Tiled), prepare: |inputs| packed(inputs, K_QUANTS, 50) },
+    Case { name: "IQ3 and IQ2_S, direct", schedule: Some(Schedule::Direct), prepare: |inputs| packed(inputs, IQ3, 1) },
+    Case { name: "IQ2 and IQ1_S, tiled", schedule: Some(Schedule::Tiled), prepare: |inputs| packed(inputs, IQ2, 7) },
+    Case {
+        name: "IQ1_M, FP4, FP8, direct",
+        schedule: Some(Schedule::Direct),
+        prepare: |inputs| packed(inputs, SMALL_FLOATS, 1),
+    },
     Case { name: "embedding", schedule: None, prepare: embedding },
     Case { name: "router", schedule: None, prepare: router },
     Case { name: "argmax", schedule: None, prepare: argmax },
@@ -151,22 +158,52 @@ fn experts(inputs: &mut Inputs, routes_per_expert: usize) -> Call {
     Box::new(move |ops| ops.experts(x.clone(), &layer, &routes))
 }
 
-/// An MLP in Q4_K, IQ4_XS and Q6_K. Between them, these three have codes of two parts, a table, and both kinds of
-/// scale.
-fn packed(inputs: &mut Inputs, tokens: usize) -> Call {
-    let [width, hidden] = inputs.size([256, 256], [32_768, 4096]);
-    let mut weight = |encoding: Encoding, [size, factors]: [usize; 2], shape: [usize; 3]| {
-        let mut row: Vec<u8> = (0..(shape[2] / 256 + 63) * size).map(|_| inputs.rng.random()).collect();
-        // A block's F16 factors are near 2⁻¹⁴.
-        row.chunks_mut(size)
-            .for_each(|block| block.iter_mut().skip(factors + 1).step_by(2).take(2).for_each(|high| *high = 4));
-        inputs.bytes += shape[1] * shape[2] / 256 * size;
-        let packed = Packed::from_blocks(encoding, shape, |index| &row[index % 64 * size..][..shape[2] / 256 * size]);
-        packed.expect("whole blocks").into_weight(inputs.dtype, &inputs.device)
+/// An encoding, the bytes that it has for 256 weights, and where among them its F16 factors start, if it has any.
+type Blocks = (Encoding, usize, Option<usize>);
+
+/// Between them, these have codes of two parts, a table, and scales with and without minima.
+const K_QUANTS: [Blocks; 3] =
+    [(Encoding::Q4K, 144, Some(0)), (Encoding::Iq4Xs, 136, Some(0)), (Encoding::Q6K, 210, Some(208))];
+const IQ3: [Blocks; 3] =
+    [(Encoding::Iq3S, 110, Some(0)), (Encoding::Iq3Xxs, 98, Some(0)), (Encoding::Iq2S, 82, Some(0))];
+const IQ2: [Blocks; 3] =
+    [(Encoding::Iq2Xs, 74, Some(0)), (Encoding::Iq2Xxs, 66, Some(0)), (Encoding::Iq1S, 50, Some(0))];
+const SMALL_FLOATS: [Blocks; 3] =
+    [(Encoding::Iq1M, 56, None), (Encoding::Nvfp4, 144, None), (Encoding::Fp8 { group: 128 }, 256, None)];
+
+/// A random matrix, whose values are neither huge nor all tiny.
+fn packed_weight(inputs: &mut Inputs, (encoding, size, factors): Blocks, shape: [usize; 3]) -> Packed {
+    let length = shape[2] / 256 * size;
+    let mut bytes: Vec<u8> = (0..length + 63 * size).map(|_| inputs.rng.random()).collect();
+    for block in bytes.chunks_mut(size) {
+        match (factors, encoding) {
+            // Near 2⁻¹⁴.
+            (Some(first), _) => block.iter_mut().skip(first + 1).step_by(2).take(2).for_each(|high| *high = 4),
+            // The top of its factor, which is then near 2⁻⁷.
+            (None, Encoding::Iq1M) => block[55] = 0x20,
+            // No E4M3 float is then NaN.
+            (None, _) => block.iter_mut().for_each(|byte| *byte &= 0xbf),
+        }
+    }
+    inputs.bytes += shape[1] * length;
+    let row = |index: usize| &bytes[index % 64 * size..][..length];
+    let packed = match encoding {
+        Encoding::Fp8 { group } => Packed::from_fp8(group, shape, |index, codes, scales| {
+            codes.copy_from_slice(row(index));
+            scales.fill(0.05);
+        }),
+        Encoding::Nvfp4 => Packed::from_blocks(encoding, shape, row).and_then(|it| it.with_factors(|_| 0.05)),
+        _ => Packed::from_blocks(encoding, shape, row),
     };
-    let (gate, up) =
-        (weight(Encoding::Q4K, [144, 0], [1, width, hidden]), weight(Encoding::Iq4Xs, [136, 0], [1, width, hidden]));
-    let block = Experts::new(gate, up, weight(Encoding::Q6K, [210, 208], [1, hidden, width]));
+    packed.expect("whole blocks")
+}
+
+/// An MLP whose gate, up and down have these encodings.
+fn packed(inputs: &mut Inputs, [gate, up, down]: [Blocks; 3], tokens: usize) -> Call {
+    let [width, hidden] = inputs.size([256, 256], [32_768, 4096]);
+    let [gate, up, down] = [(gate, [1, width, hidden]), (up, [1, width, hidden]), (down, [1, hidden, width])]
+        .map(|(blocks, shape)| packed_weight(inputs, blocks, shape).into_weight(inputs.dtype, &inputs.device));
+    let block = Experts::new(gate, up, down);
     // It is timed as `--dtype auto` runs it. The definition rounds where that does not, so it is checked without.
     let x = inputs.activations([tokens, hidden]);
     let relaxed = inputs.large;

@@ -3,7 +3,9 @@
 //! A request is charged an estimate before it takes memory. It is admitted only if it leaves as much free as it holds,
 //! so large requests are refused while small ones are still served.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use bytesize::ByteSize;
@@ -15,6 +17,9 @@ pub const PARSED_BYTE: usize = 100;
 /// What a list takes besides, however short its text.
 const PARSED_LIST: usize = 300;
 
+const TRIM_PERIOD: Duration = Duration::from_millis(250);
+const WORTH_TRIMMING: usize = 64 << 20;
+
 /// What some JSON can take once it is parsed and tokenised.
 pub fn parsed_size(json: &[u8]) -> usize {
     PARSED_BYTE * json.len() + PARSED_LIST * json.iter().filter(|&&byte| byte == b'[').count()
@@ -23,6 +28,8 @@ pub fn parsed_size(json: &[u8]) -> usize {
 pub struct Budget {
     limit: usize,
     used: Mutex<usize>,
+    /// The most that has been used since the allocator last gave memory back.
+    peak: AtomicUsize,
 }
 
 /// What one request holds.
@@ -40,11 +47,25 @@ pub struct Charge {
 
 impl Budget {
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, used: Mutex::new(0) })
+        Arc::new(Self { limit, used: Mutex::new(0), peak: AtomicUsize::new(0) })
     }
 
     pub fn used(&self) -> usize {
         *self.used.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has the allocator give back what large requests have freed, for as long as it is polled. glibc would keep that
+    /// for the thread that freed it, while the next request takes as much again on another.
+    pub async fn keep_trimming(&self) {
+        loop {
+            tokio::time::sleep(TRIM_PERIOD).await;
+            if self.peak.load(Ordering::Relaxed) > self.used() + WORTH_TRIMMING {
+                self.peak.store(0, Ordering::Relaxed);
+                // SAFETY: it has no preconditions.
+                #[cfg(all(target_os = "linux", target_env = "gnu"))]
+                drop(tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) }).await);
+            }
+        }
     }
 
     pub fn account(self: &Arc<Self>) -> Account {
@@ -94,6 +115,7 @@ impl Charge {
         }
         *held = own;
         *used = others + own;
+        budget.peak.fetch_max(*used, Ordering::Relaxed);
         self.bytes = bytes;
         Ok(())
     }

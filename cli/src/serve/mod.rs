@@ -157,6 +157,7 @@ impl Serve {
             tokio::select! {
                 () = connections.accept(listener) => (),
                 () = terminated => (),
+                () = server.budget.keep_trimming() => (),
                 () = server.engine.stopped() => bail!("the engine's thread has stopped"),
             }
             connections.drain(Duration::from_secs(self.shutdown_timeout.into())).await;

@@ -127,11 +127,10 @@ fn generating(task: fn(&'static Server, Parameters) -> Result<Task>) -> MethodRo
 }
 
 /// A route that needs only the tokenizer.
-fn answering(answer: fn(&Server, Parameters) -> Result<Value>) -> MethodRouter<&'static Server> {
+fn answering(answer: fn(&Server, Parameters) -> Result<String>) -> MethodRouter<&'static Server> {
     post(move |State(server), context, request| async move {
-        let write = move |parameters, ticket: Ticket| {
-            Ok(outgoing(answer(server, parameters)?.to_string(), ticket.charge, ticket.busy))
-        };
+        let write =
+            move |parameters, ticket: Ticket| Ok(outgoing(answer(server, parameters)?, ticket.charge, ticket.busy));
         accept(server, context, request, write).await.map(json_body)
     })
 }

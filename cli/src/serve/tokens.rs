@@ -1,13 +1,21 @@
 //! `/tokenize` and `/detokenize`, with the parameters of both vLLM and llama.cpp.
 
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 
-use super::choices::object;
 use super::error::{ApiError, Result};
 use super::parameters::Parameters;
 use super::{Server, chat};
 
-pub(super) fn tokenize(server: &Server, mut parameters: Parameters) -> Result<Value> {
+/// Written straight to text, since a JSON value takes many times an id's size.
+#[derive(Serialize)]
+struct Tokens {
+    count: usize,
+    max_model_len: usize,
+    tokens: Vec<u32>,
+}
+
+pub(super) fn tokenize(server: &Server, mut parameters: Parameters) -> Result<String> {
     let tokenizer = server.engine.tokenizer();
     let add_special = parameters.take::<bool>("add_special_tokens")?.or(parameters.take::<bool>("add_special")?);
     // Each spelling has its own server's default.
@@ -20,11 +28,11 @@ pub(super) fn tokenize(server: &Server, mut parameters: Parameters) -> Result<Va
         tokenizer.encode(&parameters.require::<String>("prompt")?, add_special.unwrap_or(true))?
     };
     parameters.finish()?;
-    let [count, context] = [ids.len(), server.engine.size().context].map(Value::from);
-    Ok(object([("tokens", ids.into()), ("count", count), ("max_model_len", context)]))
+    let tokens = Tokens { count: ids.len(), max_model_len: server.engine.size().context, tokens: ids };
+    serde_json::to_string(&tokens).map_err(ApiError::internal)
 }
 
-pub(super) fn detokenize(server: &Server, mut parameters: Parameters) -> Result<Value> {
+pub(super) fn detokenize(server: &Server, mut parameters: Parameters) -> Result<String> {
     let ids = parameters.require::<Vec<u32>>("tokens")?;
     parameters.finish()?;
     let context = server.engine.size().context;
@@ -35,5 +43,5 @@ pub(super) fn detokenize(server: &Server, mut parameters: Parameters) -> Result<
         return Err(ApiError::invalid("tokens", format!("{id} is outside the vocabulary of {}", server.vocab_size)));
     }
     let text = server.engine.tokenizer().decode(&ids)?;
-    Ok(json!({ "prompt": text, "content": text }))
+    Ok(json!({ "prompt": text, "content": text }).to_string())
 }

@@ -68,6 +68,24 @@ fn kl_takes_the_second_model_as_the_reference() {
 }
 
 #[test]
+fn a_saved_reference_stands_for_its_model_and_an_importance_matrix_converts() {
+    let scratch = tempfile::tempdir().unwrap();
+    let [reference, matrix, model] = ["a", "b", "c"].map(|name| format!("{}/{name}.gguf", scratch.path().display()));
+    run("reference", &prompt(), &["--model", "../tests/fixtures/granite_moe", "--out", &reference]);
+    let report = run_json("kl", &prompt(), &["--against", &reference]);
+    assert_near(&report["kl"], 4.3396);
+    assert!(report["kl_median"].as_f64().unwrap() < report["kl_percentile_99"].as_f64().unwrap());
+    assert_fails(&mut eval("imatrix", &prompt(), &["--out", &reference]), "already exists");
+    assert_fails(&mut eval("imatrix", &prompt(), &["--out", "imatrix.dat"]), "must end in .gguf");
+
+    run("imatrix", &prompt(), &["--out", &matrix]);
+    let convert =
+        |matrix| burn_moe(&["convert", "--model", MODEL, "--type", "q3_k_m", "--out", &model, "--imatrix", matrix]);
+    assert_fails(&mut convert(&reference), "not an importance matrix");
+    stdout(convert(&matrix).output().unwrap());
+}
+
+#[test]
 fn choice_reports_both_accuracies() {
     let report = run_json("choice", &file(ITEMS.join("\n")), &[]);
     assert_eq!(report["items"], 2);

@@ -181,6 +181,10 @@ impl<'a> Metadata<'a> {
             ("moe_intermediate_size", "expert_feed_forward_length"),
         ];
         self.copy(&mut config, &keys);
+        // Ollama's way to say that no layer is dense.
+        if config["intermediate_size"] == 0 {
+            config.as_object_mut().map(|settings| settings.remove("intermediate_size"));
+        }
         Ok(config)
     }
 

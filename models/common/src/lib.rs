@@ -7,6 +7,8 @@ pub mod config;
 pub mod convert;
 mod error;
 pub mod gguf;
+#[doc(hidden)]
+pub mod importance;
 pub mod layers;
 mod load;
 mod model;
@@ -18,6 +20,7 @@ mod yarn;
 
 pub use burn_moe_checkpoint::Checkpoint;
 pub use error::{Error, Result};
+pub use importance::Tap;
 pub use load::{
     CpuExperts, DeviceMemory, LoadOptions, Loader, Memory, Plan, PlannedTensor, PoolOptions, Residency, Role,
 };

@@ -1,7 +1,7 @@
 use burn::module::Module;
 use burn::tensor::{Int, Tensor};
 use burn_moe_common::layers::{Linear, RmsNorm};
-use burn_moe_common::{CacheSpec, Result, State};
+use burn_moe_common::{CacheSpec, Result, State, Tap};
 use burn_moe_rocm::{Ops, Places, Weight};
 
 use crate::config::Latent;
@@ -30,6 +30,9 @@ pub struct LatentAttention {
     pub config: Latent,
     #[module(skip)]
     pub ops: Ops,
+    /// Those of `k_b_proj` and `v_b_proj`.
+    #[module(skip)]
+    pub taps: [Tap; 2],
 }
 
 impl LatentAttention {
@@ -48,17 +51,19 @@ impl LatentAttention {
         let [q, q_rotated] = self.ops.split_heads(q, [qk_nope_head_dim, qk_rope_head_dim])?;
         let [latent, k_rotated] = self.ops.split_heads(key, [kv_lora_rank, qk_rope_head_dim])?;
 
-        let q = [self.each_head(q, &self.k_b_proj)?, q_rotated];
+        let q = [self.each_head(q, &self.k_b_proj, &self.taps[0])?, q_rotated];
         let key = [self.kv_a_layernorm.forward_heads(latent)?, k_rotated];
         let ([cache], rotary) = state.layer(self.layer)?;
         let mixed = self.ops.latent_attention(q, key, cache, places, rotary, self.scale)?;
-        self.o_proj.forward(self.each_head(mixed, &self.v_b_proj)?.flatten(1, 2))
+        self.o_proj.forward(self.each_head(mixed, &self.v_b_proj, &self.taps[1])?.flatten(1, 2))
     }
 
     /// Multiplies each head of `[tokens, heads, in]` by its own matrix.
-    fn each_head(&self, x: Tensor<3>, weight: &Weight) -> Result<Tensor<3>> {
+    fn each_head(&self, x: Tensor<3>, weight: &Weight, tap: &Tap) -> Result<Tensor<3>> {
         let ([tokens, heads, _], [_, out, _]) = (x.dims(), weight.dims());
         let ids = self.heads.clone().unsqueeze::<2>().expand([tokens, heads]).reshape([tokens * heads, 1]);
-        Ok(self.ops.grouped_gemm(x.flatten(0, 1), weight, ids)?.reshape([tokens, heads, out]))
+        let x = x.flatten(0, 1);
+        tap.routed(&x, &ids, heads)?;
+        Ok(self.ops.grouped_gemm(x, weight, ids)?.reshape([tokens, heads, out]))
     }
 }

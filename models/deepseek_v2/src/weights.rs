@@ -91,6 +91,7 @@ fn attention(loader: &mut Loader, name: &str, config: &Config, layer: usize) -> 
         scale: config.softmax_scale(),
         config: config.attention,
         ops: loader.ops(),
+        taps: ["k_b_proj.weight", "v_b_proj.weight"].map(|name| loader.tap(&at(name))),
     })
 }
 

@@ -140,7 +140,7 @@ struct Gather {
     /// The first byte to load, and whether the group's runs go on into a second vector.
     start: usize,
     spills: bool,
-    /// See [`splits_words`](super::inputs::splits_words).
+    /// See [`Inputs`] on the order of halves.
     splits: bool,
     /// For both vectors of codes: the loaded word that each word is.
     words: [[u32; 16]; 2],

@@ -4,21 +4,19 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
 use super::vectors::{Bytes, Work};
-use crate::packed::packing::{Fine, LARGEST_INT16, Packing, SUB_BLOCK, Scales};
+use crate::packed::definition::{Fine, Scales};
+use crate::packed::packing::{LARGEST_INT16, Packing, SUB_BLOCK};
 use crate::pages;
 
 /// Vectors that a *group*, [`Bytes::SUB_BLOCKS`] sub-blocks of activations, takes: four of int16 values, one of each
 /// word's scale, and one of what the packing's zero takes from that word's product.
 pub const GROUP: usize = 6;
 
-/// Whether codes of these widths can have a scale for each half of a sub-block. Its second and third eights then change
-/// places, in codes and int16 activations alike, so that two of its words hold one half and two the other.
-pub const fn splits_words([low, high]: [usize; 2]) -> bool {
-    low == 2 || high == 2
-}
-
 /// Rows of activations quantised to int16, laid out for one packing and instruction set. Each row holds its groups, the
 /// sum of the values that each scale of a weight applies to, and its [`pairs`](Self::pairs).
+///
+/// If each half of a sub-block has a scale of its own, its second and third eights change places, in codes and
+/// activations alike, so that two of its words hold one half and two the other.
 pub struct Inputs<B: Bytes> {
     pub bytes: B,
     vectors: Vec<B::Vector>,
@@ -85,7 +83,7 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
                 // Adding 1.5·2²³ rounds to an integer in the low bits.
                 whole[i] = values[i].mul_add(factor, 12_582_912.0).to_bits().wrapping_sub(0x4b40_0000).cast_signed();
             }
-            if splits_words(self.packing.bits) {
+            if self.packing.scales_halves() {
                 whole.as_chunks_mut::<8>().0.swap(1, 2);
             }
             let mut taken = [0.0f32; 4];

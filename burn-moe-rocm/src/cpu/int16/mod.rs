@@ -27,10 +27,10 @@ pub enum Int16Rows {
 }
 
 impl Int16Rows {
-    /// Quantises `x`, F32 `[rows, in]`, for weights of `packing`. `None` if their groups are shuffled, or the processor
-    /// lacks AVX2.
+    /// Quantises `x`, F32 `[rows, in]`, for weights of `packing`. `None` if their codes cannot be multiplied as
+    /// integers, or the processor lacks AVX2.
     pub fn new(x: &[f32], packing: &Packing) -> Option<Self> {
-        if packing.is_shuffled() {
+        if !packing.has_integer_products() {
             return None;
         }
         let best = Vnni::try_new().map(|bytes| Self::Vnni(Inputs::new(bytes, x, packing)));
@@ -71,6 +71,7 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
+    use crate::cpu::grid::with_widened;
     use crate::packed::{Packed, expand, row_bytes};
 
     fn avx2(x: &[f32], packing: &Packing) -> Int16Rows {
@@ -88,9 +89,12 @@ mod tests {
 
     /// Random codes and small integers, with scales that are finite and far from the ends of F32's range.
     fn random_words(packing: &Packing) -> Vec<u32> {
-        let [floats, integers] = packing.fields.map(|field| field.start);
+        let [floats, integers, _] = packing.fields.map(|field| field.start);
         let mut rng = StdRng::seed_from_u64(1);
         let word = |at: usize| match (rng.random::<u32>(), at % packing.row_words) {
+            (_, at) if at == floats && packing.scales == crate::packed::definition::Scales::SmallFloats => {
+                0.3f32.to_bits()
+            }
             (word, at) if (floats..integers).contains(&at) => word & 0x3b3b_3b3b | 0x4040_4040,
             // A minimum has six bits.
             (word, at) if at >= integers && packing.has_minimum() => word & 0x3f3f_3f3f,
@@ -103,17 +107,20 @@ mod tests {
     fn avx2_and_the_best_set_give_the_products_of_the_decoded_rows() {
         use Encoding::*;
         let with_zeros = Integers(crate::Integers { zeros: true, ..crate::Integers::new(8, 32, DType::F16) });
-        let whole = [Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Xs, Iq4Nl, Q4_0, Q5_0, Q8_0].map(|encoding| (encoding, 512));
+        let whole = [Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Xs, Iq4Nl, Q4_0, Q5_0, Q8_0, Nvfp4, Iq2Xs, Iq3Xxs]
+            .map(|encoding| (encoding, 512));
         for (encoding, depth) in whole.into_iter().chain([Q4_1, Q5_0, Q8_0, Mxfp4, with_zeros].map(|odd| (odd, 96))) {
             // Whole panels and part of one, against counts of inputs that take every path.
             let packing = &Packing::new(encoding, [1, 35, depth]).unwrap();
             let words = &random_words(packing);
             let x = (0..11 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>();
-            let sets = [avx2(&x, packing), Int16Rows::new(&x, packing).unwrap()];
+            let sets = [avx2(&x, &packing.widened()), Int16Rows::new(&x, &packing.widened()).unwrap()];
             for (quantised, count) in sets.iter().flat_map(|set| (1..=11).map(move |count| (set, count))) {
                 let (chosen, mut found): (Vec<_>, _) = ((11 - count..11).rev().collect(), vec![0.0; 35 * count]);
                 let rows = PackedRows { packing, words, first: 0, dtype: DType::F32 };
-                quantised.multiply(&chosen, rows, &mut found.chunks_mut(35).collect::<Vec<_>>());
+                with_widened(rows, 35, |rows| {
+                    quantised.multiply(&chosen, rows, &mut found.chunks_mut(35).collect::<Vec<_>>())
+                });
                 for (input, found) in chosen.iter().zip(found.chunks(35)) {
                     assert_products(found, &expand(packing, words, 0..35), &x[input * depth..][..depth], encoding);
                 }

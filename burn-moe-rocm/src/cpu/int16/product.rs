@@ -11,7 +11,8 @@ use super::vectors::{Bytes, Floats, Work};
 use crate::Integers;
 use crate::cpu::scales::RowScales;
 use crate::cpu::unpack::PackedRows;
-use crate::packed::packing::{Fine, SUB_BLOCK, Scales};
+use crate::packed::definition::{Fine, Scales};
+use crate::packed::packing::SUB_BLOCK;
 use crate::pages::prefetch;
 
 /// The fewest words between what is read and what is prefetched.

@@ -5,11 +5,10 @@ use std::borrow::Cow;
 use bytemuck::cast;
 use pulp::Simd;
 
-use super::inputs::splits_words;
 use super::vectors::Bytes;
 use crate::cpu::scales::{OFFSET, RowScales};
 use crate::cpu::unpack::PackedRows;
-use crate::packed::packing::{Packing, Scales, quad_mask};
+use crate::packed::packing::{Packing, quad_mask};
 
 /// Words that a group may read from its start, and so past a row's end.
 const OVERHANG: usize = 32;
@@ -23,7 +22,7 @@ pub trait ByWidth<B>: Sized {
         match packing.bits {
             [2, 0] => self.run::<2, 0, false>(bytes),
             [2, _] => self.run::<2, 1, false>(bytes),
-            [4, 0] if packing.table.is_some() => self.run::<4, 0, true>(bytes),
+            [4, 0] if packing.table().is_some() => self.run::<4, 0, true>(bytes),
             [4, 0] => self.run::<4, 0, false>(bytes),
             [4, 1] => self.run::<4, 1, false>(bytes),
             [4, _] => self.run::<4, 2, false>(bytes),
@@ -50,6 +49,7 @@ pub struct Codes<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE:
     highs: &'a [u32],
     sub_blocks: usize,
     table: B::Vector,
+    scales_halves: bool,
 }
 
 impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes<'a, B, LOW, HIGH, TABLE> {
@@ -57,8 +57,15 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
     #[inline(always)]
     pub fn new(bytes: B, packing: &Packing, words: &'a [u32]) -> Self {
         let sub_blocks = packing.sub_blocks();
-        let table = bytes.repeat(u128::from_le_bytes(packing.table.unwrap_or_default()));
-        Self { lows: words, highs: &words[sub_blocks * LOW..], sub_blocks, table }.narrow(0, sub_blocks)
+        let table = bytes.repeat(u128::from_le_bytes(packing.table().unwrap_or_default()));
+        Self {
+            lows: words,
+            highs: &words[sub_blocks * LOW..],
+            sub_blocks,
+            table,
+            scales_halves: packing.scales_halves(),
+        }
+        .narrow(0, sub_blocks)
     }
 
     /// The codes of `sub_blocks` sub-blocks, from `first` on.
@@ -86,14 +93,19 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
                 *codes = bytes.look_up(self.table, *codes);
             }
         }
-        if splits_words([LOW, HIGH]) { bytes.interleave(codes) } else { codes }
+        // Most widths settle this at compile time.
+        if LOW == 2 || HIGH == 2 || ((LOW == 8 || TABLE) && self.scales_halves) {
+            bytes.interleave(codes)
+        } else {
+            codes
+        }
     }
 }
 
 /// Whether there are minima, or zeros other than the packing's.
 #[inline(always)]
 pub fn has_bases(packing: &Packing) -> bool {
-    packing.has_minimum() || matches!(packing.scales, Scales::Grouped(format) if format.zeros)
+    packing.has_minimum() || packing.has_zeros()
 }
 
 /// Writes, for each sub-block or half of one, its scale and its *base*: what it adds to every value besides.

@@ -7,7 +7,7 @@
 use cubecl::prelude::*;
 
 use super::scales::of_half;
-use super::{Reader, look_up_run, quad};
+use super::{Reader, grid, look_up_run, quad};
 use crate::gpu::intrinsics::{Dialect, dot4, permute, prmt};
 use crate::gpu::launch::{CHUNK, Chunk, Words};
 use crate::packed::packing::LARGEST_INT16;
@@ -96,10 +96,31 @@ fn partners(
     }
 }
 
-/// `sum` plus the dot product of `quantised` and the sub-blocks that were loaded to `words[at..]`, which are not
-/// shuffled. Scales, zeros and minima are applied to the sums.
+/// `sum` plus the dot product of `quantised` and the sub-blocks that were loaded to `words[at..]`, which must
+/// [have integer products](crate::packed::Packing::has_integer_products). Scales, zeros and minima are applied to the
+/// sums.
 #[cube]
-pub fn dot(
+pub fn dot<W: Float, N: Size>(
+    values: &[Vector<W, N>],
+    words: &Array<u32>,
+    sub_block: usize,
+    quantised: &Array<Words>,
+    sum: f32,
+    #[comptime] at: usize,
+    #[comptime] sub_blocks: usize,
+    #[comptime] reader: Reader,
+) -> f32 {
+    if comptime!(reader.packing.grid().is_some()) {
+        let wide = grid::widen::<W, N>(values, words, sub_block, at, sub_blocks, reader);
+        dot_codes(&wide, sub_block, quantised, sum, 0usize, sub_blocks, comptime!(reader.widened()))
+    } else {
+        dot_codes(words, sub_block, quantised, sum, at, sub_blocks, reader)
+    }
+}
+
+/// [`dot`], for codes that index no grid.
+#[cube]
+fn dot_codes(
     words: &Array<u32>,
     sub_block: usize,
     quantised: &Array<Words>,

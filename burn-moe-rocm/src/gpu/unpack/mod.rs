@@ -1,5 +1,6 @@
 //! Dequantising packed weights, whose layout [`Packing`] describes. A thread takes whole sub-blocks of 32 weights.
 
+mod grid;
 pub mod int16;
 mod pairs;
 mod scales;
@@ -11,8 +12,9 @@ use half::bf16;
 use super::intrinsics::{Dialect, in_register, permute, prmt};
 use super::launch::{CHUNK, Chunk};
 use crate::packed::Packing;
+use crate::packed::definition::Codes;
 use crate::packed::packing::{SUB_BLOCK, quad_mask};
-use scales::{of_half, shuffled};
+use scales::{of_half, shuffled, widen};
 pub use words::{load_low, load_tail, load_words, registers};
 
 /// Chunks in a sub-block.
@@ -34,22 +36,27 @@ impl Reader {
         if self.fills_bytes() { 32768.0 } else { 128.0 }
     }
 
+    /// The reader of the plain bytes that [`grid::widen`] gives.
+    fn widened(&self) -> Self {
+        Self { packing: self.packing.widened(), ..*self }
+    }
+
     fn decodes_in_pairs(&self) -> bool {
-        self.relaxed && self.dialect == Dialect::Ptx && !self.fills_bytes() && !self.packing.is_shuffled()
+        self.relaxed && self.dialect == Dialect::Ptx && !self.fills_bytes() && self.packing.has_integer_products()
     }
 
     fn table(&self) -> [u32; 4] {
-        bytemuck::cast(self.packing.table.unwrap_or_default())
+        bytemuck::cast(self.packing.table().unwrap_or_default())
     }
 
     /// Whether its table is read by [`look_up_run`].
     fn looks_up_runs(&self) -> bool {
-        self.packing.table.is_some() && self.dialect == Dialect::Ptx
+        self.packing.table().is_some() && self.dialect == Dialect::Ptx
     }
 
     /// Whether a code, after any table, can pass 127.
     fn fills_bytes(&self) -> bool {
-        self.packing.largest_code() > 127
+        self.packing.largest_code > 127
     }
 }
 
@@ -130,7 +137,7 @@ fn quad(
         let moved = (highs >> comptime!(from.saturating_sub(low) as u32)) << comptime!(low.saturating_sub(from) as u32);
         codes |= moved & comptime!(quad_mask(high) << low);
     }
-    if comptime!(reader.packing.table.is_some()) {
+    if comptime!(reader.packing.table().is_some()) {
         codes = look_up(lows, comptime!(q >= 4), reader);
     }
     codes
@@ -161,6 +168,20 @@ fn codes(
     out
 }
 
+/// One chunk of the E4M3 codes that were loaded to `words[at..]`, each over 256. That is what its bits mean in an F16.
+#[cube]
+fn small_floats(words: &Array<u32>, #[comptime] at: usize, #[comptime] chunk: usize) -> Chunk<f32> {
+    let mut out = Chunk::<f32>::empty();
+    #[unroll]
+    for i in 0..4usize {
+        let high_bytes = words[comptime!(at + 2 * chunk + i / 2)] << comptime!(if i % 2 == 0 { 8u32 } else { 0 });
+        let halves = (high_bytes & 0x8000_8000u32) | ((high_bytes >> 1) & 0x3f80_3f80);
+        out.insert(comptime!(i / 2 * 4 + i % 2), widen(halves, 0usize));
+        out.insert(comptime!(i / 2 * 4 + i % 2 + 2), widen(halves, 1usize));
+    }
+    out
+}
+
 /// Where a thread's sub-blocks are.
 #[derive(CubeType)]
 pub struct Origin {
@@ -182,6 +203,35 @@ pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
     #[comptime] sub_blocks: usize,
     #[comptime] reader: Reader,
 ) {
+    if comptime!(reader.packing.grid().is_some()) {
+        let wide = grid::widen::<W, N>(values, words, origin.sub_block, at, sub_blocks, reader);
+        decode_codes::<F, W, N, T, M>(
+            values,
+            tails,
+            origin,
+            &wide,
+            out,
+            0usize,
+            sub_blocks,
+            comptime!(reader.widened()),
+        );
+    } else {
+        decode_codes::<F, W, N, T, M>(values, tails, origin, words, out, at, sub_blocks, reader);
+    }
+}
+
+/// [`decode`], for codes that index no grid.
+#[cube]
+fn decode_codes<F: Float, W: Float, N: Size, T: Float, M: Size>(
+    values: &[Vector<W, N>],
+    tails: &[Vector<T, M>],
+    origin: &Origin,
+    words: &Array<u32>,
+    out: &mut Array<Chunk<F>>,
+    #[comptime] at: usize,
+    #[comptime] sub_blocks: usize,
+    #[comptime] reader: Reader,
+) {
     let (packing, offset, dialect) = (comptime!(reader.packing), comptime!(reader.offset()), comptime!(reader.dialect));
     let (to, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
     #[unroll]
@@ -193,6 +243,8 @@ pub fn decode<F: Float, W: Float, N: Size, T: Float, M: Size>(
         for chunk in comptime!(2 * half)..comptime!(2 * half + 2) {
             if comptime!(reader.decodes_in_pairs() && to == bf16_type) {
                 out[chunk] = pairs::decode::<F>(words, &shared, at, sub_blocks, chunk, reader);
+            } else if comptime!(packing.codes == Codes::Fp8) {
+                out[chunk] = narrow::<F>(small_floats(words, at, chunk) * Chunk::<f32>::new(scale * 256.0), dialect);
             } else {
                 let mut decoded = codes(words, at, sub_blocks, chunk, reader);
                 if comptime!(packing.is_shuffled()) {

@@ -9,7 +9,7 @@ use super::scales::Affine;
 use super::{Reader, SUB_BLOCK_CHUNKS, look_up_run, quad};
 use crate::gpu::intrinsics::{in_register, prmt};
 use crate::gpu::launch::Chunk;
-use crate::packed::packing::Scales;
+use crate::packed::definition::Scales;
 
 /// `x` twice, as BF16.
 #[cube]
@@ -45,7 +45,7 @@ pub fn decode<F: Float>(
 ) -> Chunk<F> {
     // Around its middle code, what a minimum adds is small, and so is the error of rounding that.
     let middle =
-        comptime!(if reader.packing.has_minimum() { f32::from(reader.packing.largest_code() / 2 + 1) } else { 0.0 });
+        comptime!(if reader.packing.has_minimum() { f32::from(reader.packing.largest_code / 2 + 1) } else { 0.0 });
     let less = -(own.zero + comptime!(128.0 + middle));
     // A power of two scales that exactly, so codes need no centring first. One over 2¹²⁰ overflows.
     let exact = comptime!(reader.packing.scales == Scales::Exponent);

@@ -6,7 +6,8 @@ use half::f16;
 use super::words::{entry, field_word};
 use super::{Origin, Reader, SUB_BLOCK_CHUNKS};
 use crate::packed::Packing;
-use crate::packed::packing::{Fine, Scales};
+use crate::packed::definition::{Fine, Scales};
+use crate::packed::packing::FIELDS;
 
 /// What dequantises half a sub-block: a value is `(code − zero) · scale + minimum`.
 #[derive(CubeType)]
@@ -16,9 +17,15 @@ pub struct Affine {
     pub minimum: f32,
 }
 
+/// One of the two F16 values in a word.
 #[cube]
-fn widen(word: u32, #[comptime] index: usize) -> f32 {
+pub fn widen(word: u32, #[comptime] index: usize) -> f32 {
     f32::cast_from(Vector::<f16, Const<2>>::reinterpret(word).extract(index))
+}
+
+/// What [`Scales::Odd`] counts in, for a packing that has those.
+fn odd_step(packing: Packing) -> Option<f32> {
+    if let Scales::Odd { divisor, .. } = packing.scales { Some(f32::from(divisor).recip()) } else { None }
 }
 
 /// The zero, scale and minimum of one `side` of a sub-block, from its entries in the two fields. The host's counterpart
@@ -34,6 +41,13 @@ fn affine(first: u32, second: u32, #[comptime] side: usize, #[comptime] packing:
         // The first is the larger for the two subnormal powers.
         let exponent = i32::reinterpret(first & 255);
         scale = f32::reinterpret(max((exponent + 1) * 0x20_0000, (exponent - 1) * 0x80_0000));
+    } else if comptime!(odd_step(packing).is_some()) {
+        let step = comptime!(odd_step(packing).unwrap());
+        let nibble = second >> comptime!(if packing.scales_halves() { 4 * side as u32 } else { 0 });
+        scale *= fma(f32::cast_from(nibble & 15), comptime!(2.0 * step), step);
+    } else if comptime!(packing.scales == Scales::SmallFloats) {
+        // In an F16, the bits of an E4M3 float mean a 256th of it.
+        scale = widen(((second >> comptime!(8 * side as u32)) & 127) << 7, 0usize) * 128.0 * f32::reinterpret(first);
     } else if comptime!(packing.scales == Scales::Nested(Fine::ScaleAndMinimum)) {
         scale *= f32::cast_from(second & 255);
         minimum = -widen(first, 1usize) * f32::cast_from((second >> 8) & 255);
@@ -69,14 +83,13 @@ pub fn of_half(
     let (first, second) = (comptime!(packing.fields[0]), comptime!(packing.fields[1]));
     let (own, fields) = (
         sub_block + comptime!(half / 2),
-        comptime!(at + sub_blocks * (packing.bits[0] + packing.bits[1]) + half / 2 * 2),
+        comptime!(at + sub_blocks * (packing.bits[0] + packing.bits[1]) + half / 2 * FIELDS),
     );
-    affine(
-        entry(words[fields], own / first.sub_blocks, first),
-        entry(words[comptime!(fields + 1)], own / second.sub_blocks, second),
-        comptime!(half % 2),
-        packing,
-    )
+    let mut small = entry(words[comptime!(fields + 1)], own / second.sub_blocks, second);
+    if comptime!(odd_step(packing).is_some() && !packing.scales_halves()) {
+        small >>= (own % 2 * 4) as u32;
+    }
+    affine(entry(words[fields], own / first.sub_blocks, first), small, comptime!(half % 2), packing)
 }
 
 /// The scale and zero of one column of a sub-block, found through the table of groups.

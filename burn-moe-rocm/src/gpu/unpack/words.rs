@@ -5,11 +5,11 @@ use cubecl::prelude::*;
 use super::Reader;
 use crate::gpu::intrinsics::Dialect;
 use crate::packed::Packing;
-use crate::packed::packing::Field;
+use crate::packed::packing::{FIELDS, Field};
 
 /// The registers that [`load_low`] and [`load_tail`] fill for each sub-block: its codes, and a word of each field.
 pub fn registers(packing: &Packing) -> usize {
-    packing.bits[0] + packing.bits[1] + 2
+    packing.bits[0] + packing.bits[1] + FIELDS
 }
 
 /// The word at `index` of a packed weight. Kernels declare such a weight as F32, and use only its bits.
@@ -102,7 +102,7 @@ pub fn load_low<W: Float, N: Size>(
 }
 
 /// Loads the rest of the sub-blocks that [`load_low`] began, after their low bits in `out`: their high bits, then a
-/// word of both fields for each.
+/// word of every field for each.
 #[cube]
 pub fn load_tail<W: Float, N: Size>(
     tails: &[Vector<W, N>],
@@ -123,9 +123,9 @@ pub fn load_tail<W: Float, N: Size>(
         reader.dialect,
     );
     #[unroll]
-    for i in 0..comptime!(2 * sub_blocks) {
-        let field = comptime!(reader.packing.fields[i % 2]);
+    for i in 0..comptime!(FIELDS * sub_blocks) {
+        let field = comptime!(reader.packing.fields[i % FIELDS]);
         out[comptime!(at + sub_blocks * (low + high) + i)] =
-            field_word::<W, N>(tails, tail, (sub_block + comptime!(i / 2)) / field.sub_blocks, field, reader);
+            field_word::<W, N>(tails, tail, (sub_block + comptime!(i / FIELDS)) / field.sub_blocks, field, reader);
     }
 }

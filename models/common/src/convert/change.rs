@@ -46,6 +46,11 @@ impl Change {
         Self { functions: Some([to_file, to_hub]), ..self }
     }
 
+    /// Only the permutation of columns, if there is one.
+    pub(crate) fn of_columns(self) -> Self {
+        Self { dealt: self.dealt.filter(|dealt| dealt.along_columns), ..Self::NONE }
+    }
+
     /// Converts `values`, read from the other format, to what `format` holds.
     pub(crate) fn apply(self, mut values: Values, format: Format) -> Values {
         if let Some([to_file, to_hub]) = self.functions {

@@ -81,6 +81,7 @@ pub struct Contents {
     pub notes: Vec<String>,
     /// The settings in `metadata` that llama.cpp would ignore without complaint.
     pub misread: Vec<String>,
+    aliases: Vec<Alias>,
 }
 
 impl Contents {
@@ -131,7 +132,26 @@ impl Contents {
             });
         }
         written.sort_by_key(|(name, _)| layer_of(name));
-        Ok(Self { config, metadata, tensors: written, notes, misread })
+        Ok(Self { config, metadata, tensors: written, notes, misread, aliases })
+    }
+
+    /// Takes one value for each column of each matrix of the hub's tensor `name`, in the order that a model loaded from
+    /// `source` has them. Gives them under each name that the tensor has in these contents or in `source`, in a GGUF
+    /// file's order.
+    #[doc(hidden)]
+    pub fn by_column(&self, source: &Checkpoint, name: &str, rows: Vec<Vec<f32>>) -> Vec<(String, Values)> {
+        let shape = vec![rows.len(), rows[0].len()];
+        let values = Values::stored(shape, move |row, _| Row::Floats(rows[row].clone()));
+        let is_used = |name: &String| source.tensor(name).is_some() || self.tensors.iter().any(|it| it.0 == *name);
+        let ordered = |alias: Alias| {
+            if source.is_gguf() {
+                values.clone()
+            } else {
+                alias.change.of_columns().apply(values.clone(), Format::Gguf)
+            }
+        };
+        let names = candidates(name, &self.aliases).into_iter().filter(|(name, _)| is_used(name));
+        names.map(|(name, alias)| (name, ordered(alias))).collect()
     }
 }
 

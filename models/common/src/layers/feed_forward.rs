@@ -3,6 +3,7 @@ use burn::tensor::Tensor;
 use burn_moe_rocm::{Experts, Op, Ops, Router};
 
 use super::{Branch, Linear};
+use crate::importance::BlockTaps;
 use crate::stage::{Block, sparse_block};
 use crate::{Loader, Result, Role, State};
 
@@ -12,18 +13,23 @@ pub struct Mlp {
     weights: Experts,
     #[module(skip)]
     ops: Ops,
+    #[module(skip)]
+    taps: BlockTaps,
 }
 
 impl Mlp {
     /// Loads `{name}.gate_proj`, `{name}.up_proj` and `{name}.down_proj`.
     pub fn load(loader: &mut Loader, name: &str, hidden: usize, width: usize) -> Result<Self> {
+        let tap = |which| loader.tap(&format!("{name}.{which}.weight"));
+        let taps = BlockTaps { inputs: vec![tap("gate_proj"), tap("up_proj")], down: tap("down_proj") };
         let mut matrix = |which, shape| loader.matrix(&format!("{name}.{which}.weight"), shape, Role::Dense);
         let (gate, up) = (matrix("gate_proj", [width, hidden])?, matrix("up_proj", [width, hidden])?);
-        Ok(Self { weights: Experts::new(gate, up, matrix("down_proj", [hidden, width])?), ops: loader.ops() })
+        Ok(Self { weights: Experts::new(gate, up, matrix("down_proj", [hidden, width])?), ops: loader.ops(), taps })
     }
 
     /// Runs the block on each token of `[tokens, hidden]`.
     pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
+        self.taps.report(self.ops, &x, &self.weights, None)?;
         Ok(self.ops.mlp(x, &self.weights)?)
     }
 }
@@ -88,6 +94,8 @@ pub struct Moe {
     router: Router,
     #[module(skip)]
     ops: Ops,
+    #[module(skip)]
+    taps: BlockTaps,
 }
 
 impl Moe {
@@ -105,7 +113,8 @@ impl Moe {
         // Each route has a result as wide as the input, and an inner value that is seldom wider.
         loader.activations(2 * router.top_k() * shape[1]);
         let gate = Linear::load(loader, gate, shape)?;
-        Ok(Self { gate, experts, shared_expert: None, shared_expert_gate: None, router, ops: loader.ops() })
+        let (ops, taps) = (loader.ops(), loader.expert_taps());
+        Ok(Self { gate, experts, shared_expert: None, shared_expert_gate: None, router, ops, taps })
     }
 
     /// Adds `expert(x)` for every token, times `sigmoid(gate(x))` if there is a gate, which has one output.
@@ -120,7 +129,10 @@ impl Moe {
         let shared_gate = self.shared_expert_gate.as_ref().map(Linear::weight);
         let shared = self.shared_expert.as_ref().map(|mlp| (&mlp.weights, shared_gate));
         let block = Block { scorer: self.gate.weight(), router: self.router, experts: &self.experts, shared };
+        self.shared_expert.iter().try_for_each(|mlp| mlp.taps.report(self.ops, &x, &mlp.weights, None))?;
+        let reported = self.taps.is_on().then(|| x.clone());
         let (branch, routes) = sparse_block(self.ops, x, &block)?;
+        reported.iter().try_for_each(|x| self.taps.report(self.ops, x, &self.experts, Some(routes.ids())))?;
         state.trace_routes(layer, self.gate.weight().dims()[1], &routes);
         Ok(branch)
     }

@@ -14,6 +14,7 @@ use super::upload::{floats, words};
 use super::{CpuExperts, LoadOptions, Plan, PlannedTensor, Residency, Role};
 use crate::convert::{Named, Values};
 use crate::gguf::{Alias, Metadata, Rows, candidates};
+use crate::importance::{BlockTaps, Tap};
 use crate::{Error, LanguageModel, Result};
 
 /// Hands a model its tensors by their Hugging Face names, checking each and deciding how it is held.
@@ -90,6 +91,20 @@ impl<'a> Loader<'a> {
         let loaded = load(self);
         self.site = outer;
         loaded
+    }
+
+    /// Where to report the inputs of the weight `name`, for an importance matrix. The shared layers have their own.
+    pub fn tap(&self, name: &str) -> Tap {
+        Tap::new(self.options.recorder.as_ref(), name)
+    }
+
+    /// The taps of the routed experts of the layer that is being loaded.
+    pub(crate) fn expert_taps(&self) -> BlockTaps {
+        let tap = |which| match self.site.layer {
+            Some(layer) => self.tap(&format!("model.layers.{layer}.mlp.experts.{which}")),
+            None => Tap::default(),
+        };
+        BlockTaps { inputs: ["gate_proj", "up_proj", "gate_up_proj"].map(tap).into(), down: tap("down_proj") }
     }
 
     /// The settings of a GGUF file, if it is loading one.

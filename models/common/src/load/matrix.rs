@@ -13,6 +13,10 @@ use super::quantization_config::Mx;
 
 /// The number of values that share a scale in the microscaling (MX) formats.
 pub const MX_BLOCK: usize = 32;
+/// The same in NVFP4.
+pub const NV_BLOCK: usize = 16;
+/// The values in GGML's block of NVFP4.
+const NV_GGML_BLOCK: usize = 64;
 
 /// The bytes of an unquantised F32, F16 or BF16 tensor, which need not be aligned.
 #[derive(Clone, Debug)]
@@ -61,7 +65,16 @@ pub enum Data {
         codes: Bytes,
         exponents: Bytes,
     },
-    /// Block-scaled FP8: E4M3 codes, and a scale for each `block` of `[rows, columns]`.
+    /// NVFP4 as safetensors hold it: codes packed along each row from the low bits up, an E4M3 scale for each
+    /// [`NV_BLOCK`], and a factor of them all.
+    Nvfp4 {
+        codes: Bytes,
+        scales: Bytes,
+        factor: f32,
+    },
+    /// NVFP4 in GGML's blocks, with a factor for each expert.
+    ScaledBlocks(Bytes, Vec<f32>),
+    /// FP8: E4M3 codes, and a scale for each `block` of `[rows, columns]`.
     Fp8 {
         codes: Bytes,
         scales: Floats,
@@ -70,24 +83,44 @@ pub enum Data {
 }
 
 impl Matrix {
-    /// The encoding that can hold the matrix as it is stored. `None` for MXFP6 and FP8, which must be dequantised.
+    /// The encoding that can hold the matrix as it is stored. `None` for MXFP6, which must be dequantised.
     pub fn encoding(&self) -> Option<Encoding> {
         match &self.data {
             Data::Plain(floats) => Encoding::of(floats.dtype),
             Data::Blocks(encoding, _) => Some(*encoding),
             Data::Integers(integers) => Some(Encoding::Integers(integers.format())),
             Data::Mx { element: Mx::Fp4, .. } => Some(Encoding::Mxfp4),
-            Data::Mx { .. } | Data::Fp8 { .. } => None,
+            Data::Mx { .. } => None,
+            Data::Nvfp4 { .. } | Data::ScaledBlocks(..) => Some(Encoding::Nvfp4),
+            Data::Fp8 { block: [_, width], .. } => Some(Encoding::Fp8 { group: *width }),
         }
     }
 
     /// The name of the stored format, such as `MXFP6_E2M3` or `FP8_E4M3`.
     pub fn name(&self) -> String {
-        match (self.encoding(), &self.data) {
-            (Some(encoding), _) => encoding.to_string(),
-            (None, Data::Mx { element: Mx::Fp6(bits), .. }) => format!("MXFP6_E{bits}M{}", 5 - bits),
-            _ => "FP8_E4M3".into(),
+        match &self.data {
+            Data::Mx { element: Mx::Fp6(bits), .. } => format!("MXFP6_E{bits}M{}", 5 - bits),
+            _ => self.encoding().map(|encoding| encoding.to_string()).unwrap_or_default(),
         }
+    }
+
+    /// What multiplies a row of NVFP4 besides its blocks' scales.
+    pub fn factor(&self, row: usize) -> f32 {
+        match &self.data {
+            Data::Nvfp4 { factor, .. } => *factor,
+            Data::ScaledBlocks(_, factors) => factors[row / (self.rows / factors.len())],
+            _ => 1.0,
+        }
+    }
+
+    /// Copies the codes of a row of FP8, and the scale of each group.
+    pub fn fill_fp8(&self, row: usize, out: &mut [u8], out_scales: &mut [f32]) {
+        let Data::Fp8 { codes, scales, block: [height, _] } = &self.data else {
+            unreachable!("{} is no FP8", self.name())
+        };
+        out.copy_from_slice(self.row_of(codes, row));
+        let first = row / height * out_scales.len();
+        out_scales.iter_mut().zip(first..).for_each(|(out, at)| *out = scales.at(at));
     }
 
     fn row_of<'a>(&self, bytes: &'a [u8], row: usize) -> &'a [u8] {
@@ -95,10 +128,13 @@ impl Matrix {
         &bytes[row * length..][..length]
     }
 
-    /// A row's bytes in [`encoding`](Self::encoding), unless that is integers.
+    /// A row's bytes in [`encoding`](Self::encoding), unless that is integers or FP8. Those of NVFP4 lack its
+    /// [`factor`](Self::factor).
     pub fn bytes(&self, row: usize) -> Cow<'_, [u8]> {
         match &self.data {
-            Data::Plain(Floats { bytes, .. }) | Data::Blocks(_, bytes) => self.row_of(bytes, row).into(),
+            Data::Plain(Floats { bytes, .. }) | Data::Blocks(_, bytes) | Data::ScaledBlocks(bytes, _) => {
+                self.row_of(bytes, row).into()
+            }
             // GGML's block is the exponent, then codes `j` and `j + 16` in each byte.
             Data::Mx { element: Mx::Fp4, codes, exponents } => {
                 let mut blocks = Vec::with_capacity(self.depth / MX_BLOCK * 17);
@@ -106,6 +142,19 @@ impl Matrix {
                     let code = |at: usize| codes[at / 2] >> (at % 2 * 4) & 15;
                     blocks.push(exponent);
                     blocks.extend((0..16).map(|at| code(at) | code(at + 16) << 4));
+                }
+                blocks.into()
+            }
+            // GGML's block is four scales, then for each codes `j` and `j + 8` in each byte. Zeros fill the last.
+            Data::Nvfp4 { codes, scales, .. } => {
+                let mut blocks = vec![0; self.depth.div_ceil(NV_GGML_BLOCK) * 36];
+                for (group, (codes, &scale)) in
+                    self.row_of(codes, row).chunks(8).zip(self.row_of(scales, row)).enumerate()
+                {
+                    let block = &mut blocks[group / 4 * 36..];
+                    let code = |at: usize| codes[at / 2] >> (at % 2 * 4) & 15;
+                    block[group % 4] = scale;
+                    (0..8).for_each(|at| block[4 + group % 4 * 8 + at] = code(at) | code(at + 8) << 4);
                 }
                 blocks.into()
             }
@@ -138,6 +187,13 @@ impl Matrix {
                         *out = if code & 127 == 127 { f32::NAN } else { small_float(code, 4, 3) * scale };
                     }
                 }
+            }
+            Data::Nvfp4 { .. } | Data::ScaledBlocks(..) => {
+                let shape = [1, 1, self.depth.next_multiple_of(NV_GGML_BLOCK)];
+                let packed = Packed::from_blocks(Encoding::Nvfp4, shape, |_| self.bytes(row));
+                let values =
+                    packed.and_then(|it| it.with_factors(|_| self.factor(row))).expect("whole blocks").expand();
+                out.copy_from_slice(&bytemuck::cast_slice(values.as_bytes())[..self.depth]);
             }
             Data::Blocks(..) | Data::Mx { .. } => {
                 let packed = self

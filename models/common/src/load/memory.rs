@@ -271,11 +271,19 @@ impl<'a> Needs<'a> {
     }
 }
 
-/// The host's memory with its swap.
+/// The host's memory with its swap, or less if the process may not map that much.
 fn host_memory() -> Option<u64> {
     let system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
     let memory = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
-    (memory > 0).then(|| memory + system.total_swap())
+    (memory > 0).then(|| mapping_limits().fold(memory + system.total_swap(), u64::min))
+}
+
+/// What `ulimit -v` and `ulimit -d` allow. They count a cache's pages before those are written.
+fn mapping_limits() -> impl Iterator<Item = u64> {
+    #[cfg(unix)]
+    return [rlimit::Resource::AS, rlimit::Resource::DATA].into_iter().filter_map(|resource| resource.get_soft().ok());
+    #[cfg(not(unix))]
+    std::iter::empty()
 }
 
 impl DeviceMemory {

@@ -17,6 +17,8 @@ mod upload;
 use burn::tensor::{DType, Device};
 use burn_moe_rocm::{CacheType, Ops};
 
+use crate::importance::Recorder;
+
 pub use loader::Loader;
 pub use memory::{DeviceMemory, Memory};
 pub use placement::CpuExperts;
@@ -52,6 +54,9 @@ pub struct LoadOptions {
     pub pool: Option<PoolOptions>,
     /// How keys and values are held. `None` is the dtype of activations.
     pub cache_type: Option<CacheType>,
+    /// Where the layers report their inputs, while an importance matrix is made.
+    #[doc(hidden)]
+    pub recorder: Option<Recorder>,
 }
 
 impl LoadOptions {
@@ -69,6 +74,7 @@ impl LoadOptions {
             context: 4096,
             pool: None,
             cache_type: None,
+            recorder: None,
         }
     }
 

@@ -1,10 +1,10 @@
-//! The tensors in which GPTQ, AWQ, compressed-tensors, Quark and FP8 checkpoints store a quantised module. In the
+//! The tensors in which GPTQ, AWQ, compressed-tensors, Quark, ModelOpt and FP8 checkpoints store a quantised module. In the
 //! shapes below, `P` is the number of codes in a 32-bit word, and `G` that of groups in a row.
 
 use burn_moe_checkpoint::Element;
 
 use super::integers::{Along, Fields, IntegerMatrix};
-use super::matrix::{Data, MX_BLOCK};
+use super::matrix::{Data, MX_BLOCK, NV_BLOCK};
 use super::quantization_config::{Method, Mx};
 use super::tensors::Tensors;
 use crate::Result;
@@ -13,19 +13,19 @@ impl Tensors<'_> {
     /// The module whose `.weight` is `name`, if it is stored quantised.
     pub fn quantised_module<'n>(&self, name: &'n str) -> Option<&'n str> {
         let module = name.strip_suffix(".weight")?;
-        let telling = match self.quantization.as_ref()?.method {
-            Method::Gptq { .. } | Method::Awq => "qweight",
-            Method::CompressedTensors => "weight_packed",
-            Method::Quark { .. } => "weight_scale",
-            Method::Fp8(_) => "weight_scale_inv",
+        let telling: &[&str] = match self.quantization.as_ref()?.method {
+            Method::Gptq { .. } | Method::Awq => &["qweight"],
+            Method::CompressedTensors => &["weight_packed", "weight_scale"],
+            Method::Quark { .. } | Method::ModelOpt => &["weight_scale"],
+            Method::Fp8 => &["weight_scale_inv", "weight_scale"],
         };
-        self.has(&format!("{module}.{telling}")).then_some(module)
+        telling.iter().any(|part| self.has(&format!("{module}.{part}"))).then_some(module)
     }
 
-    pub fn quantised(&mut self, module: &str, shape @ [out, depth]: [usize; 2]) -> Result<Data> {
+    pub fn quantised(&mut self, module: &str, shape: [usize; 2]) -> Result<Data> {
         let at = |part| format!("{module}.{part}");
         // What quantised activations would need, and what the configuration already tells.
-        for unused in ["input_scale", "input_zero_point", "output_scale", "weight_shape"] {
+        for unused in ["input_scale", "input_global_scale", "input_zero_point", "output_scale", "weight_shape"] {
             self.optional(&at(unused));
         }
         self.skip_zeros(&at("bias"));
@@ -44,11 +44,15 @@ impl Tensors<'_> {
                 }
                 self.microscaled(module, "weight", element, shape)
             }
-            Some(Method::Fp8(block)) => Ok(Data::Fp8 {
-                codes: self.bytes(&at("weight"), Element::F8E4M3, &shape)?,
-                scales: self.floats(&at("weight_scale_inv"), &[out.div_ceil(block[0]), depth.div_ceil(block[1])])?,
-                block,
-            }),
+            Some(Method::ModelOpt) if self.has(&at("weight_scale_2")) => {
+                let factor = self.scalar(&at("weight_scale_2"))?;
+                self.nvfp4(module, "weight", factor, shape)
+            }
+            _ if !self.has(&at("weight_packed")) => self.fp8(module, shape),
+            _ if self.has(&at("weight_global_scale")) => {
+                let divisor = self.scalar(&at("weight_global_scale"))?;
+                self.nvfp4(module, "weight_packed", divisor.recip(), shape)
+            }
             _ if self.required(&at("weight_packed"))?.element == Element::U8 => {
                 self.microscaled(module, "weight_packed", Mx::Fp4, shape)
             }
@@ -128,6 +132,40 @@ impl Tensors<'_> {
             codes: self.bytes(&codes, Element::U8, &[out, depth * bits / 8])?,
             exponents: self.bytes(&format!("{module}.weight_scale"), Element::U8, &[out, depth / MX_BLOCK])?,
         })
+    }
+
+    fn nvfp4(&mut self, module: &str, codes: &str, factor: f32, [out, depth]: [usize; 2]) -> Result<Data> {
+        let codes = format!("{module}.{codes}");
+        if !depth.is_multiple_of(NV_BLOCK) {
+            return Err(self.fault(&codes, &format!("has rows of {depth}, which are not whole blocks of {NV_BLOCK}")));
+        }
+        Ok(Data::Nvfp4 {
+            codes: self.bytes(&codes, Element::U8, &[out, depth / 2])?,
+            scales: self.bytes(&format!("{module}.weight_scale"), Element::F8E4M3, &[out, depth / NV_BLOCK])?,
+            factor,
+        })
+    }
+
+    /// Reads an FP8 module: `weight [out, in]`, and a scale for the matrix, for each row or for each block. Under either
+    /// of its names, the scale multiplies.
+    fn fp8(&mut self, module: &str, shape @ [out, depth]: [usize; 2]) -> Result<Data> {
+        let at = |part| format!("{module}.{part}");
+        let codes = self.bytes(&at("weight"), Element::F8E4M3, &shape)?;
+        let name = if self.has(&at("weight_scale_inv")) { at("weight_scale_inv") } else { at("weight_scale") };
+        let stored = self.required(&name)?.shape.clone();
+        let blocks = |[height, width]: [usize; 2]| vec![out.div_ceil(height), depth.div_ceil(width)];
+        let (block, expected) = match (self.quantization.as_ref().and_then(|it| it.block), &stored[..]) {
+            (Some(block), _) if blocks(block) == stored => (block, stored),
+            (_, [] | [1] | [1, 1]) => (shape, stored),
+            (_, &[rows] | &[rows, 1]) if rows == out => ([1, depth], stored),
+            (block, _) => (block.unwrap_or([1, depth]), blocks(block.unwrap_or([1, depth]))),
+        };
+        Ok(Data::Fp8 { codes, scales: self.floats(&name, &expected)?, block })
+    }
+
+    fn scalar(&mut self, name: &str) -> Result<f32> {
+        let rank = self.required(name)?.shape.len();
+        self.floats(name, &vec![1; rank]).map(|value| value.at(0))
     }
 
     /// Some writers store a bias or a zero point that is all zeros. Any other is left, to be refused.

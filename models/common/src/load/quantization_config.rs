@@ -6,11 +6,15 @@ use serde_json::Value;
 use crate::config::{check, parse, read, require, setting, with_integers};
 use crate::{Error, Result};
 
+const MODEL_OPT_ALGORITHMS: [&str; 5] = ["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MIXED_PRECISION"];
+
 #[derive(Clone, Debug)]
 pub struct Quantization {
     pub method: Method,
     /// The group sizes that the configuration names, in columns.
     pub groups: Vec<usize>,
+    /// The `[rows, columns]` of a block of FP8 that shares a scale, unless rows or whole matrices do.
+    pub block: Option<[usize; 2]>,
     /// Whether the configuration also declares quantised activations or a quantised KV cache.
     pub activations: bool,
     /// Whether every compressed-tensors module must have zero points (asymmetric quantisation).
@@ -34,8 +38,9 @@ pub enum Method {
         patterns: Vec<(glob::Pattern, Mx)>,
         others: Mx,
     },
-    /// Block-scaled FP8, with the `[rows, columns]` of a block that shares a scale.
-    Fp8([usize; 2]),
+    Fp8,
+    /// NVIDIA's ModelOpt: NVFP4 and FP8.
+    ModelOpt,
 }
 
 /// The element of a microscaling format.
@@ -71,12 +76,28 @@ impl Quantization {
         section.map(|section| Self::from_section(&with_integers(section)).map_err(name_it)).transpose()
     }
 
+    pub fn model_opt() -> Self {
+        Self {
+            method: Method::ModelOpt,
+            groups: Vec::new(),
+            block: None,
+            activations: true,
+            zeros: false,
+            shuffled: false,
+        }
+    }
+
     fn from_section(config: &Value) -> Result<Self> {
+        if config["quant_method"] == "modelopt" || !config["quant_algo"].is_null() {
+            one_of(config, "quant_algo", &MODEL_OPT_ALGORITHMS.map(Value::from))?;
+            return Ok(Self::model_opt());
+        }
         let methods = ["gptq", "awq", "auto-round", "compressed-tensors", "quark", "fp8"].map(Value::from);
         let mut groups = vec![&config["group_size"]];
         let mut activations = false;
         let is_on = |key: &str| read::<bool>(config, key).map(|flag| flag == Some(true));
         let mut zeros = false;
+        let mut block = None;
         let mut shuffled = is_on("desc_act")? && !is_on("static_groups")?;
         let method = match one_of(config, "quant_method", &methods)?.as_str() {
             Some("gptq") => gptq(config)?,
@@ -94,6 +115,7 @@ impl Quantization {
                 compressed_tensors(config)?;
                 for (_, group) in members(&config["config_groups"]) {
                     groups.push(&group["weights"]["group_size"]);
+                    block = block.or(block_size(&group["weights"], "block_structure")?);
                     activations |= !group["input_activations"].is_null() || !group["output_activations"].is_null();
                 }
                 let weights = || members(&config["config_groups"]).map(|(_, group)| &group["weights"]);
@@ -111,9 +133,8 @@ impl Quantization {
             _ => {
                 require(config, "fmt", "e4m3")?;
                 activations = !config["activation_scheme"].is_null();
-                let block = parse::<[usize; 2]>(&config["weight_block_size"]).ok().filter(|block| !block.contains(&0));
-                let problem = || format!("weight_block_size = {} is not supported", config["weight_block_size"]);
-                Method::Fp8(block.ok_or_else(|| Error::Config(problem()))?)
+                block = block_size(config, "weight_block_size")?;
+                Method::Fp8
             }
         };
         let mut sizes = Vec::new();
@@ -122,8 +143,13 @@ impl Quantization {
             // -1 stands for whole rows.
             sizes.extend(size.filter(|&size| size > 0).map(|size| size as usize));
         }
-        Ok(Self { method, groups: sizes, activations, zeros, shuffled })
+        Ok(Self { method, groups: sizes, block, activations, zeros, shuffled })
     }
+}
+
+fn block_size(config: &Value, key: &str) -> Result<Option<[usize; 2]>> {
+    let block = parse::<Option<[usize; 2]>>(&config[key]).ok().filter(|block| block.is_none_or(|it| !it.contains(&0)));
+    block.ok_or_else(|| Error::Config(format!("{key} = {} is not supported", config[key])))
 }
 
 fn gptq(config: &Value) -> Result<Method> {
@@ -166,14 +192,17 @@ pub fn mlx() -> Error {
 }
 
 fn compressed_tensors(config: &Value) -> Result<()> {
-    let formats = [Value::Null, "pack-quantized".into(), "mxfp4-pack-quantized".into(), "mixed-precision".into()];
+    let named =
+        ["pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized", "float-quantized", "mixed-precision"];
+    let formats = [&named.map(Value::from)[..], &[Value::Null]].concat();
     one_of(config, "format", &formats)?;
     refuse_if_set(config, "transform_config")?;
     require(config, "sparsity_config.format", "dense")?;
     for (_, group) in members(&config["config_groups"]).filter(|(_, group)| !group["weights"].is_null()) {
         one_of(group, "format", &formats)?;
         one_of(group, "weights.num_bits", &[4.into(), 8.into()])?;
-        one_of(group, "weights.strategy", &["group".into(), "channel".into()])?;
+        let strategies = ["group", "channel", "tensor_group", "tensor", "block"].map(Value::from);
+        one_of(group, "weights.strategy", &strategies[..if group["weights"]["type"] == "float" { 5 } else { 2 }])?;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! From stored matrices to the values of one weight.
 
 use burn::tensor::{AllocationProperty, Bytes, DType, TensorData};
-use burn_moe_rocm::{Encoding, Packed};
+use burn_moe_rocm::{Encoding, Integers, Packed};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
@@ -77,7 +77,10 @@ impl Source {
     /// Reads one row: as it is stored if that is the `wanted` encoding, and otherwise dequantised to F32.
     pub fn row(&self, row: usize, wanted: Option<Encoding>) -> Row {
         let (piece, row) = self.locate(row);
-        if wanted.is_some() && wanted == piece.encoding() && !matches!(piece.data, Data::Integers(_)) {
+        if wanted.is_some()
+            && wanted == piece.encoding()
+            && matches!(piece.data, Data::Plain(_) | Data::Blocks(..) | Data::Mx { .. })
+        {
             return Row::Encoded(piece.bytes(row).into_owned());
         }
         let mut values = vec![0.0; piece.depth];
@@ -97,12 +100,28 @@ impl Source {
     }
 
     fn pack(&self, encoding: Encoding) -> burn_moe_rocm::Result<Packed> {
-        let Encoding::Integers(format) = encoding else {
-            return Packed::from_blocks(encoding, self.shape, |row| {
+        match encoding {
+            Encoding::Integers(format) => self.pack_integers(format),
+            Encoding::Fp8 { group } => Packed::from_fp8(group, self.shape, |row, codes, scales| {
                 let (piece, row) = self.locate(row);
-                piece.bytes(row)
-            });
-        };
+                piece.fill_fp8(row, codes, scales);
+            }),
+            Encoding::Nvfp4 => self.pack_blocks(encoding)?.with_factors(|row| {
+                let (piece, row) = self.locate(row);
+                piece.factor(row)
+            }),
+            _ => self.pack_blocks(encoding),
+        }
+    }
+
+    fn pack_blocks(&self, encoding: Encoding) -> burn_moe_rocm::Result<Packed> {
+        Packed::from_blocks(encoding, self.shape, |row| {
+            let (piece, row) = self.locate(row);
+            piece.bytes(row)
+        })
+    }
+
+    fn pack_integers(&self, format: Integers) -> burn_moe_rocm::Result<Packed> {
         let [experts, out, depth] = self.shape;
         let mut groups = Vec::new();
         let locate = |row| match self.locate(row) {

@@ -26,9 +26,12 @@ impl<'a> Tensors<'a> {
             false => Quantization::from_json(checkpoint.config()),
         };
         let quantization = quantization.map_err(|error| error.in_file(&checkpoint.config_file()))?;
+        // Older versions of ModelOpt keep their settings in a file of their own, and the tensors tell enough.
+        let is_nvfp4 = || checkpoint.names().any(|name| name.ends_with(".weight_scale_2"));
+        let quantization = quantization.or_else(|| is_nvfp4().then(Quantization::model_opt));
         // The scales of a quantised KV cache are ignored, since the cache is not quantised here.
         let of_cache = |name: &&str| {
-            let kind = name.rsplit_once(".self_attn.").and_then(|(_, last)| last.split_once('_'));
+            let kind = name.rsplit_once(".self_attn.").and_then(|(_, rest)| rest.rsplit('.').next()?.split_once('_'));
             matches!(kind, Some(("q" | "k" | "v" | "prob", "scale" | "zero_point" | "output_scale")))
         };
         let seen =
@@ -107,7 +110,18 @@ impl<'a> Tensors<'a> {
         let data = if let Some(module) = self.quantised_module(name).filter(|_| shape.len() == 2) {
             self.quantised(module, [rows, depth])?
         } else if let Some(encoding) = self.checkpoint.tensor(name).and_then(blocks) {
-            Data::Blocks(encoding, self.shaped(name, shape)?.bytes.clone())
+            let bytes = self.shaped(name, shape)?.bytes.clone();
+            let module = name.trim_end_matches(".weight");
+            let scale = format!("{module}.scale");
+            if encoding == Encoding::Nvfp4 && self.has(&scale) {
+                // That is for quantised activations.
+                self.optional(&format!("{module}.input_scale"));
+                let experts = if shape.len() == 3 { shape[0] } else { 1 };
+                let factors = self.floats(&scale, &[experts])?;
+                Data::ScaledBlocks(bytes, (0..experts).map(|expert| factors.at(expert)).collect())
+            } else {
+                Data::Blocks(encoding, bytes)
+            }
         } else {
             Data::Plain(self.floats(name, shape)?)
         };

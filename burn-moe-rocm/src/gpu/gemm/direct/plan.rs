@@ -39,7 +39,8 @@ impl Plan {
     pub fn new(problem: Problem, items: usize, hardware: &Hardware) -> Option<Self> {
         let views = [problem.weight, problem.up];
         let span = problem.weight.wide_span().max(problem.up.wide_span());
-        let relaxed = views.iter().all(|view| view.reader().is_some_and(|it| it.relaxed) && !view.is_shuffled());
+        let relaxed =
+            views.iter().all(|view| view.reader().is_some_and(|it| it.relaxed && it.packing.has_integer_products()));
         let mut plan = Self { problem, span, team: 1, rows: 1, splits: 1, int16: relaxed };
 
         // Ranks that do not divide a workgroup leave fewer lanes idle in small teams.

@@ -188,7 +188,7 @@ impl Inputs {
             let at = comptime!(operand * plan.rows + row);
             fetched.load_tail::<f32, Const<4>>(staged, tail, spot, row);
             if comptime!(plan.int16) {
-                sums[at] = fetched.dot_int16(&self.quantised, spot, sums[at], row);
+                sums[at] = fetched.dot_int16::<N>(values, &self.quantised, spot, sums[at], row);
             } else {
                 let decoded = fetched.decode_with::<F, N, f32, Const<4>>(values, staged, tail, spot, row);
                 #[unroll]

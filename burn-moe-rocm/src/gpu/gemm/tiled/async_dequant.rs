@@ -2,7 +2,7 @@
 //! the packed words through shared memory by NVIDIA's asynchronous copies.
 //!
 //! A lane needs a few scattered words of each row. Loaded one by one, they would make more requests than the L2 cache
-//! can look up. So each *strip* of a row (its low bits, its high bits, either field) is copied a *window* at a time,
+//! can look up. So each *strip* of a row (its low bits, its high bits, each field) is copied a *window* at a time,
 //! which serves one step or several.
 
 use cubecl::prelude::*;
@@ -16,11 +16,13 @@ use crate::gpu::launch::{Chunk, Words};
 use crate::gpu::staging::{commit, copy, copy_alone, wait};
 use crate::gpu::stored::View;
 use crate::gpu::unpack::{self, Origin, SUB_BLOCK_CHUNKS};
+use crate::packed::packing::FIELDS;
 
 /// The fewest words in a window: a sector of the cache.
 const SECTOR: usize = 8;
+const STRIPS: usize = 2 + FIELDS;
 
-/// One of a packed row's four runs of words, and how shared memory buffers it.
+/// One of a packed row's five runs of words, and how shared memory buffers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Strip {
     /// Its first word in a row.
@@ -41,23 +43,25 @@ struct Strip {
 }
 
 /// The strips of a weight, `rows` rows at a time. Absent ones have no bytes and take no room.
-fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; 4] {
+fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; STRIPS] {
     let packing = view.packing().expect("only packed weights are streamed");
     let per_step = tile.cores.parts();
     let [low, high] = packing.bits;
     let fields = packing.fields.map(|field| (field.start, field.bytes, field.sub_blocks));
     let mut next = 0;
-    [(0, 4 * low, 1), (packing.tail(), 4 * high, 1), fields[0], fields[1]].map(|(start, bytes, sub_blocks)| {
-        let window = (per_step * bytes / 4).max(SECTOR);
-        let words = (packing.sub_blocks().div_ceil(sub_blocks) * bytes).div_ceil(4);
-        let period = 4 * window * sub_blocks / (per_step * bytes.max(1));
-        let width = if bytes == 0 { 0 } else { (start % 4 + window.min(words)).div_ceil(4) };
-        let buffers = ((tile.stages - 1).div_ceil(period) + 1).min(words.div_ceil(window));
-        let end = start / 4 + words.saturating_sub(1) / window * window / 4 + width;
-        let first = next;
-        next += buffers * rows * width;
-        Strip { start, bytes, sub_blocks, window, period, width, end, buffers, first }
-    })
+    [(0, 4 * low, 1), (packing.tail(), 4 * high, 1), fields[0], fields[1], fields[2]].map(
+        |(start, bytes, sub_blocks)| {
+            let window = (per_step * bytes / 4).max(SECTOR);
+            let words = (packing.sub_blocks().div_ceil(sub_blocks) * bytes).div_ceil(4);
+            let period = 4 * window * sub_blocks / (per_step * bytes.max(1));
+            let width = if bytes == 0 { 0 } else { (start % 4 + window.min(words)).div_ceil(4) };
+            let buffers = ((tile.stages - 1).div_ceil(period) + 1).min(words.div_ceil(window));
+            let end = start / 4 + words.saturating_sub(1) / window * window / 4 + width;
+            let first = next;
+            next += buffers * rows * width;
+            Strip { start, bytes, sub_blocks, window, period, width, end, buffers, first }
+        },
+    )
 }
 
 /// The tile's rows of one packed weight, as windows of their strips in shared memory.
@@ -65,7 +69,7 @@ fn strips(view: &View, rows: usize, tile: &Tile) -> [Strip; 4] {
 struct Stream {
     staged: Shared<[Words]>,
     #[cube(comptime)]
-    strips: [Strip; 4],
+    strips: [Strip; STRIPS],
     #[cube(comptime)]
     rows: usize,
     #[cube(comptime)]
@@ -86,7 +90,7 @@ impl Stream {
     fn request(&mut self, values: &[Words], work: &Work, step: usize) {
         let threads = comptime!(self.tile.threads());
         #[unroll]
-        for nth in 0..4usize {
+        for nth in 0..STRIPS {
             let strip = comptime!(self.strips[nth]);
             let count = comptime!(self.rows * strip.width);
             if step % strip.period == 0 {
@@ -147,8 +151,11 @@ impl Stream {
             let row = first_row + own_row(nth, tile);
             let mut words = Array::<u32>::new(comptime!(unpack::registers(&reader.packing)));
             #[unroll]
-            for part in 0..4usize {
-                let (strip, at) = (comptime!(self.strips[part]), comptime!([0, low, low + high, low + high + 1][part]));
+            for part in 0..STRIPS {
+                let (strip, at) = (
+                    comptime!(self.strips[part]),
+                    comptime!([0, low, low + high, low + high + 1, low + high + 2][part]),
+                );
                 if comptime!(strip.bytes > 0) {
                     let buffer = step / strip.period % strip.buffers;
                     let vector = strip.first + (buffer * comptime!(self.rows) + row) * strip.width;
