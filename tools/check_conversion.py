@@ -1,6 +1,6 @@
 """Check burn-moe's conversions against llama.cpp and transformers.
 
-The trained model needs about 7 GB in the temporary folder.
+The trained model needs about 9 GB in the temporary folder.
 """
 
 import argparse
@@ -56,10 +56,10 @@ class Tools:
     llama_cpp: Path
     scratch: Path
 
-    def convert(self, source: object, name: str, kind: str) -> Path:
+    def convert(self, source: object, name: str, kind: str, *more: object) -> Path:
         """Convert a model with burn-moe."""
         out = self.scratch / name
-        run(self.program, "convert", "--model", source, "--out", out, "--type", kind, "--device", "cpu")
+        run(self.program, "convert", "--model", source, "--out", out, "--type", kind, "--device", "cpu", *more)
         return out
 
     def logits(self, model: object, ids: list[int], dtype: str = "f32") -> Any:
@@ -91,9 +91,9 @@ class Tools:
         result = run(self.llama_cpp / "llama-perplexity", "-m", model, "-f", text, *sizes)
         return float(re.findall(r"Final estimate: PPL = ([0-9.]+)", result.stdout + result.stderr)[0])
 
-    def kl(self, exact: Path, quantised: Path, text: Path) -> float:
+    def kl(self, reference: Path, quantised: Path, text: Path) -> float:
         """Return what a quantisation costs."""
-        models = ["--model", exact, "--against", quantised]
+        models = ["--model", quantised, "--against", reference]
         return float(
             json.loads(run(self.program, "eval", "kl", text, *models, "--dtype", "f32", "--json").stdout)["kl"]
         )
@@ -133,26 +133,37 @@ def check_round_trip(tools: Tools, source: str, exact: Path, known: dict[str, An
     shutil.rmtree(back)
 
 
-def check_quantised(tools: Tools, exact: Path, text: Path, windows: int) -> Iterator[Finding]:
-    """Compare perplexity with llama.cpp's on our files, and our q4_k_m with its own."""
+def check_perplexity(tools: Tools, name: str, file: Path, text: Path, windows: int) -> Iterator[Finding]:
+    """Compare our perplexity on a file with llama.cpp's."""
     plain = ["--ids", "--no-escape", "--no-parse-special", "--log-disable"]
-    ids = json.loads(run(tools.llama_cpp / "llama-tokenize", "-m", exact, "-f", text, *plain).stdout)
+    ids = json.loads(run(tools.llama_cpp / "llama-tokenize", "-m", file, "-f", text, *plain).stdout)
     if len(ids) <= windows * WINDOW:
         sys.exit(f"{text} has {len(ids)} tokens, and needs more than {windows * WINDOW}")
-    files = {kind: tools.convert(exact, f"granite-{kind}.gguf", kind) for kind in ["q8_0", "q4_k_m"]}
-    for kind, file in files.items():
-        theirs = tools.llama_cpp_perplexity(file, text, windows)
-        for dtype in ["f32", "auto"]:
-            ours = tools.perplexity(file, ids[: windows * WINDOW], dtype)
-            what = f"granite {kind}, {dtype}: perplexity {ours:.4f} against llama.cpp's {theirs:.4f}"
-            yield what, abs(theirs / ours - 1), PERPLEXITY_TOLERANCE
+    theirs = tools.llama_cpp_perplexity(file, text, windows)
+    for dtype in ["f32", "auto"]:
+        ours = tools.perplexity(file, ids[: windows * WINDOW], dtype)
+        what = f"granite {name}, {dtype}: perplexity {ours:.4f} against llama.cpp's {theirs:.4f}"
+        yield what, abs(theirs / ours - 1), PERPLEXITY_TOLERANCE
 
-    rival, start = tools.scratch / "granite-llama-cpp.gguf", tools.scratch / "start.txt"
-    run(tools.llama_cpp / "llama-quantize", exact, rival, "Q4_K_M")
-    whole = text.read_text(encoding="utf-8")
-    start.write_text(whole[: len(whole) * windows * WINDOW // len(ids)], encoding="utf-8")
-    ours, theirs = (tools.kl(exact, file, start) for file in [files["q4_k_m"], rival])
-    yield f"granite q4_k_m: KL {ours:.5f} against llama-quantize's {theirs:.5f}", ours / theirs, KL_RATIO
+
+def check_quantised(tools: Tools, exact: Path, text: Path, sample: Path, windows: int) -> Iterator[Finding]:
+    """Run our files in llama.cpp and its files here, and compare the two quantisers."""
+    for kind in ["q8_0", "q4_k_m"]:
+        yield from check_perplexity(tools, kind, tools.convert(exact, f"granite-{kind}.gguf", kind), text, windows)
+
+    matrix, reference, rival = (tools.scratch / f"{name}.gguf" for name in ["imatrix", "reference", "rival"])
+    run(tools.program, "eval", "imatrix", sample, "--model", exact, "--out", matrix)
+    run(tools.program, "eval", "reference", text, "--model", exact, "--out", reference, "--dtype", "f32")
+    weighted = ["--imatrix", matrix]
+    for kind, more in [("q4_k_m", []), ("q4_k_m", weighted), ("iq4_xs", weighted)]:
+        run(tools.llama_cpp / "llama-quantize", *more, exact, rival, kind)
+        own = tools.convert(exact, "own.gguf", kind, "--force", *more)
+        ours, theirs = (tools.kl(reference, file, text) for file in [own, rival])
+        name = f"{kind} with an importance matrix" if more else kind
+        yield f"granite {name}: KL {ours:.5f} against llama-quantize's {theirs:.5f}", ours / theirs, KL_RATIO
+    for kind in ["iq3_xxs", "iq2_xs"]:
+        run(tools.llama_cpp / "llama-quantize", *weighted, exact, rival, kind)
+        yield from check_perplexity(tools, kind, rival, text, windows)
 
 
 def findings(tools: Tools, arguments: argparse.Namespace) -> Iterator[Finding]:
@@ -162,7 +173,7 @@ def findings(tools: Tools, arguments: argparse.Namespace) -> Iterator[Finding]:
     exact = tools.convert(arguments.model, "granite-bf16.gguf", "bf16")
     known = json.loads((arguments.data / "granite.json").read_text(encoding="utf-8"))
     yield from check_round_trip(tools, arguments.model, exact, known)
-    yield from check_quantised(tools, exact, arguments.text, arguments.windows)
+    yield from check_quantised(tools, exact, arguments.text, arguments.sample, arguments.windows)
 
 
 def main() -> None:
@@ -172,6 +183,7 @@ def main() -> None:
     parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("data", type=Path, help="the folder that BURN_MOE_DATA names")
     parser.add_argument("text", type=Path, help="a file of prose")
+    parser.add_argument("sample", type=Path, help="another, for the importance matrix")
     parser.add_argument("--model", default=GRANITE, help="where Granite is (default: the hub)")
     parser.add_argument("--windows", type=int, default=4, help=f"how many of {WINDOW} tokens to score; 2 or more")
     arguments = parser.parse_args()

@@ -27,7 +27,7 @@ pub struct Saving<'a> {
     pub load: &'a LoadOptions,
     /// The file to write, whose name must end in `.gguf`.
     pub out: &'a Path,
-    /// Whether to replace a file that is there.
+    /// Whether to replace an earlier file of the same kind. No other is ever replaced.
     pub force: bool,
 }
 
@@ -43,12 +43,16 @@ impl<'a> Saving<'a> {
         Self { force, ..self }
     }
 
-    fn open(&self) -> Result<(Checkpoint, Destination)> {
+    /// `kind` is the new file's `general.type`.
+    fn open(&self, kind: &str) -> Result<(Checkpoint, Destination)> {
         if !Destination::is_gguf(self.out) {
             return Err(Error::Input(format!("cannot write {}: its name must end in .gguf", self.out.display())));
         }
         let source = Checkpoint::open(self.source)?;
         let destination = Destination::new(self.out, self.force, &source)?;
+        if self.out.exists() && !Checkpoint::open(self.out).is_ok_and(|old| old.config()["general.type"] == kind) {
+            return Err(Error::Input(format!("cannot replace {}: it is another kind of file", self.out.display())));
+        }
         Ok((source, destination))
     }
 }
@@ -61,7 +65,7 @@ pub fn save_reference(
     options: &EvalOptions,
     progress: impl FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<Windows> {
-    let (_, destination) = saving.open()?;
+    let (_, destination) = saving.open(KIND)?;
     let model = Model::load(saving.source, saving.load)?;
     let models = [model.erased()];
     let windows = divide(ids.len(), options.limit(&models), options)?;
@@ -90,7 +94,7 @@ pub fn save_imatrix(
     options: &EvalOptions,
     progress: impl FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<Windows> {
-    let (source, destination) = saving.open()?;
+    let (source, destination) = saving.open(importance::KIND)?;
     let contents = (Family::of(source.config(), source.is_gguf())?.arrange)(&source, Format::Gguf)?;
     let (recorded, windows) = record(saving, ids, options, progress)?;
 

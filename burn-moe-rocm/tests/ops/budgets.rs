@@ -243,14 +243,20 @@ fn one_token_loads_packed_rows_once_and_128_bits_at_a_time() {
         let has_grid = ["IQ1", "IQ2", "IQ3"].iter().any(|family| name.starts_with(family));
         let rows = (encoding.bytes([2, out, depth]).unwrap() - encoding.bytes(shape).unwrap()) as usize;
         let expected = if has_grid { [rows, rows + out * depth] } else { [bytes; 2] };
-        assert_eq!([buffer.loaded["b128"], loaded], expected, "{name}: {buffer:?}");
+        // A lane's codes of IQ1 are only 64 bits.
+        let wide = if name.starts_with("IQ1") {
+            buffer.loaded["b128"] + buffer.loaded["b64"] - out * depth
+        } else {
+            buffer.loaded["b128"]
+        };
+        assert_eq!([wide, loaded], expected, "{name}: {buffer:?}");
         if ops != on.ops && table == 0 {
             let per_weight = (launch.instructions["vector_alu"] * launch.wave_size) as f64 / (out * depth) as f64;
             println!("{} {name}: {per_weight:.1} vector operations a weight", launch.target);
             let limit = if has_grid {
-                8.0
+                5.5
             } else if name.starts_with("FP8") {
-                14.0
+                9.5
             } else {
                 5.0
             };

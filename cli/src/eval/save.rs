@@ -21,7 +21,7 @@ pub struct Save {
     /// The file to write, whose name ends in .gguf
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Replace the file
+    /// Replace an earlier file of this kind
     #[arg(long)]
     force: bool,
     #[command(flatten)]

@@ -76,6 +76,8 @@ fn a_saved_reference_stands_for_its_model_and_an_importance_matrix_converts() {
     assert_near(&report["kl"], 4.3396);
     assert!(report["kl_median"].as_f64().unwrap() < report["kl_percentile_99"].as_f64().unwrap());
     assert_fails(&mut eval("imatrix", &prompt(), &["--out", &reference]), "already exists");
+    assert_fails(&mut eval("imatrix", &prompt(), &["--out", &reference, "--force"]), "another kind of file");
+    run("reference", &prompt(), &["--out", &reference, "--force"]);
     assert_fails(&mut eval("imatrix", &prompt(), &["--out", "imatrix.dat"]), "must end in .gguf");
 
     run("imatrix", &prompt(), &["--out", &matrix]);
