@@ -26,7 +26,11 @@ pub fn quantise(values: &[f32], width: usize) -> Vec<f32> {
         for ((values, codes), scale) in values.chunks(BLOCK).zip(codes.chunks_mut(BLOCK)).zip(scales) {
             let largest = values.iter().fold(f32::MIN_POSITIVE * 127.0, |largest, value| largest.max(value.abs()));
             *scale = f16::from_f32(largest / 127.0);
-            codes.iter_mut().zip(values).for_each(|(code, value)| *code = (value * (127.0 / largest)).round() as i8);
+            // The exact product is rounded once, as a GPU's fused multiply-add does it. Half-precision values often tie.
+            let factor = f64::from(127.0 / largest);
+            for (code, &value) in codes.iter_mut().zip(values) {
+                *code = (f64::from(value) * factor).round_ties_even() as i8;
+            }
         }
     }
     words

@@ -159,6 +159,7 @@ fn relaxed_layers_match(on: &On) {
     let layers = [
         ([Encoding::Q4K, Encoding::Q2K, Encoding::Q8_0], [2, 96, 256], 3),
         ([Encoding::Mxfp4, Encoding::Q5_1, Encoding::Q6K], [2, 256, 160], 1),
+        ([Encoding::Nvfp4, Encoding::Iq3Xxs, Encoding::Fp8 { group: 32 }], [2, 96, 256], 1),
     ];
     for ([gate, up, down], shape @ [experts, width, hidden], top_k) in layers {
         let mut random = Random::new(46);

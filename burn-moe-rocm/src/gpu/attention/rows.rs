@@ -149,9 +149,10 @@ fn convert_rows<F: Float, C: Float, N: Size>(
                     largest = max(largest, values.extract(i).abs());
                 }
             }
+            let factor = 127.0 / largest;
             for chunk in first..end {
-                let values = Chunk::<f32>::cast_from(rows[from + chunk]) * Chunk::<f32>::new(127.0 / largest);
-                cache[to + chunk] = words::<C, N>(codes(values, 0usize), codes(values, 4usize));
+                let values = Chunk::<f32>::cast_from(rows[from + chunk]);
+                cache[to + chunk] = words::<C, N>(codes(values, factor, 0usize), codes(values, factor, 4usize));
             }
             let scale = u32::reinterpret(Vector::<f16, Const<2>>::new(f16::cast_from(largest / 127.0))) & 0xffffu32;
             let placed = scale << (block % 2 * 16) as u32;
@@ -162,14 +163,14 @@ fn convert_rows<F: Float, C: Float, N: Size>(
     }
 }
 
-/// Four values from `first` on, each rounded to a signed byte.
+/// Four values from `first` on, each times `factor` and rounded to a signed byte.
 #[cube]
-fn codes(values: Chunk<f32>, #[comptime] first: usize) -> u32 {
+fn codes(values: Chunk<f32>, factor: f32, #[comptime] first: usize) -> u32 {
     let mut word = 0u32;
     #[unroll]
     for i in 0..4usize {
         // Adding 1.5·2²³ rounds to an integer, and leaves it in the low bits.
-        let rounded = u32::reinterpret(values.extract(comptime!(first + i)) + 12_582_912.0f32);
+        let rounded = u32::reinterpret(fma(values.extract(comptime!(first + i)), factor, 12_582_912.0f32));
         word |= (rounded & 0xffu32) << comptime!(8 * i as u32);
     }
     word

@@ -82,7 +82,7 @@ fn partners(
     #[comptime] q: usize,
     #[comptime] reader: Reader,
 ) -> u32 {
-    if comptime!(reader.looks_up_runs()) {
+    if comptime!(reader.multiplies_runs()) {
         // A run alternates between the halves. Activations serve several rows, so it is cheaper to reorder them.
         let (early, late) =
             (quantised[first].extract(comptime!(q % 4)), quantised[first + 2].extract(comptime!(q % 4)));
@@ -144,7 +144,7 @@ fn dot_codes(
         let mut low = 0i32;
         #[unroll]
         for q in comptime!(first % 2 * 4)..comptime!((first % 2 + halves) * 4) {
-            let codes = if comptime!(reader.looks_up_runs()) {
+            let codes = if comptime!(reader.multiplies_runs()) {
                 look_up_run(words[comptime!(at + 4 * nth + q % 4)], comptime!(q >= 4), reader)
             } else {
                 quad(words, at, sub_blocks, nth, q, reader)

@@ -54,6 +54,11 @@ impl Reader {
         self.packing.table().is_some() && self.dialect == Dialect::Ptx
     }
 
+    /// Whether integer products take such runs as they are. A run has codes of both halves, which must share a scale.
+    fn multiplies_runs(&self) -> bool {
+        self.looks_up_runs() && !self.packing.scales_halves()
+    }
+
     /// Whether a code, after any table, can pass 127.
     fn fills_bytes(&self) -> bool {
         self.packing.largest_code > 127
