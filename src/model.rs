@@ -113,6 +113,7 @@ impl<A: Architecture> Model<A> {
         let total = plan.weight_bytes();
         let go_on = |done: u64| progress(LoadProgress { done, total }).is_continue() && files.check().is_ok();
         let whole = self.erased().with_weights(Turn::Devices, || Ok(plan.upload_while(&self.network, go_on)?))?;
+        files.release_pages();
         if whole { Ok(self) } else { Err(Error::Cancelled) }
     }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -26,16 +26,27 @@ impl MappedFiles {
     pub(crate) fn map(&mut self, path: &Path) -> Result<Bytes> {
         let file = open(path)?;
         let stamp = stamp_of(&file).map_err(Error::io(path))?;
-        let map = map_open(&file, path)?;
+        let map = Arc::new(map_open(&file, path)?);
         let changed = Arc::new(AtomicBool::new(false));
         let region = Region::new(&map, changed.clone());
-        let watched = Arc::new(Watched { path: path.to_owned(), stamp, file: Mutex::new(Some(file)), changed });
+        let file = Mutex::new(Some(file));
+        let watched = Arc::new(Watched { path: path.to_owned(), stamp, file, changed, map: Arc::downgrade(&map) });
         self.0.push(watched.clone());
         Ok(Bytes::from_owner(Mapping { _region: region, map, watched }))
     }
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
         self.0.iter().map(|watched| watched.path.as_path())
+    }
+
+    /// Takes the pages that have been read out of the process's resident memory. One small tensor keeps a whole file
+    /// mapped, with the pages of all those that were copied. What is used again comes back from the system's cache.
+    pub fn release_pages(&self) {
+        #[cfg(unix)]
+        for map in self.0.iter().filter_map(|watched| watched.map.upgrade()) {
+            // SAFETY: the map is of a file and read-only, so its contents stay the same. A failure only keeps the pages.
+            drop(unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) });
+        }
     }
 
     /// Fails with the name of a file that has changed. It costs one system call for each file that is still mapped.
@@ -73,6 +84,8 @@ struct Watched {
     file: Mutex<Option<File>>,
     /// Whether the file has changed. It stays set, since copies and caches may have been made from the wrong bytes.
     changed: Arc<AtomicBool>,
+    #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix releases pages"))]
+    map: Weak<Mmap>,
 }
 
 impl Watched {
@@ -92,7 +105,7 @@ impl Watched {
 struct Mapping {
     /// Declared before `map`, so that it is dropped before those addresses can be used for something else.
     _region: Region,
-    map: Mmap,
+    map: Arc<Mmap>,
     watched: Arc<Watched>,
 }
 
