@@ -1,6 +1,6 @@
 """Check burn-moe's conversions against llama.cpp and transformers.
 
-The trained model needs about 9 GB in the temporary folder.
+The trained model needs about 14 GB in the temporary folder.
 """
 
 import argparse
@@ -133,13 +133,15 @@ def check_round_trip(tools: Tools, source: str, exact: Path, known: dict[str, An
     shutil.rmtree(back)
 
 
-def check_perplexity(tools: Tools, name: str, file: Path, text: Path, windows: int) -> Iterator[Finding]:
-    """Compare our perplexity on a file with llama.cpp's."""
+def check_perplexity(
+    tools: Tools, name: str, file: Path, text: Path, windows: int, twin: Path | None = None
+) -> Iterator[Finding]:
+    """Compare our perplexity on a file with llama.cpp's on it, or on a twin with the same values."""
     plain = ["--ids", "--no-escape", "--no-parse-special", "--log-disable"]
     ids = json.loads(run(tools.llama_cpp / "llama-tokenize", "-m", file, "-f", text, *plain).stdout)
     if len(ids) <= windows * WINDOW:
         sys.exit(f"{text} has {len(ids)} tokens, and needs more than {windows * WINDOW}")
-    theirs = tools.llama_cpp_perplexity(file, text, windows)
+    theirs = tools.llama_cpp_perplexity(twin or file, text, windows)
     for dtype in ["f32", "auto"]:
         ours = tools.perplexity(file, ids[: windows * WINDOW], dtype)
         what = f"granite {name}, {dtype}: perplexity {ours:.4f} against llama.cpp's {theirs:.4f}"
@@ -161,9 +163,14 @@ def check_quantised(tools: Tools, exact: Path, text: Path, sample: Path, windows
         ours, theirs = (tools.kl(reference, file, text) for file in [own, rival])
         name = f"{kind} with an importance matrix" if more else kind
         yield f"granite {name}: KL {ours:.5f} against llama-quantize's {theirs:.5f}", ours / theirs, KL_RATIO
-    for kind in ["iq3_xxs", "iq2_xs"]:
-        run(tools.llama_cpp / "llama-quantize", *weighted, exact, rival, kind)
-        yield from check_perplexity(tools, kind, rival, text, windows)
+    run(tools.llama_cpp / "llama-quantize", *weighted, exact, rival, "iq3_xxs")
+    yield from check_perplexity(tools, "iq3_xxs", rival, text, windows)
+
+    # llama.cpp multiplies these weights by 8-bit activations, which moves its own perplexity by over 2%.
+    expanded = tools.scratch / "expanded.gguf"
+    run(tools.llama_cpp / "llama-quantize", *weighted, exact, rival, "iq2_xs")
+    run(tools.llama_cpp / "llama-quantize", "--allow-requantize", rival, expanded, "f32")
+    yield from check_perplexity(tools, "iq2_xs", rival, text, windows, expanded)
 
 
 def findings(tools: Tools, arguments: argparse.Namespace) -> Iterator[Finding]:

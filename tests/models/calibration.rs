@@ -41,6 +41,10 @@ fn assert_near(name: &str, found: &[f32], expected: &[f32]) {
     }
 }
 
+fn widened(bf16: &[u8]) -> Vec<f32> {
+    bf16.as_chunks().0.iter().map(|&[low, high]| f32::from_le_bytes([0, 0, low, high])).collect()
+}
+
 fn quantise(source: &Path, out: &Path, options: &ConvertOptions) -> Result<(), String> {
     convert(source, out, options, |_| ControlFlow::Continue(())).map(drop).map_err(|error| error.to_string())
 }
@@ -52,7 +56,7 @@ fn the_first_matrix_has_the_squares_of_the_normalised_embeddings() {
     let shards = [1, 2].map(|shard| read_tensors(&folder.join(format!("model-0000{shard}-of-00002.safetensors"))));
     let weights: BTreeMap<_, _> = shards.into_iter().flatten().collect();
     let [table, gains] =
-        ["model.embed_tokens.weight", "model.layers.0.input_layernorm.weight"].map(|it| weights[it].floats());
+        ["model.embed_tokens.weight", "model.layers.0.input_layernorm.weight"].map(|it| widened(&weights[it].bytes));
     let mut expected = [0.0f32; 64];
     for id in ids() {
         let row = &table[64 * id as usize..][..64];
