@@ -81,6 +81,7 @@ fn the_fewest_layers_that_fit_are_taken(on: &On) {
 tests!(the_fewest_layers_that_fit_are_taken on [| gpu_native]);
 
 /// On the CPU itself, the option only leaves them mapped.
+#[cfg(feature = "gguf")]
 fn packed_experts_stay_mapped(on: &On) {
     use burn::store::{BurnpackStore, ModuleSnapshot};
     use burn_moe::PlannedTensor;
@@ -111,6 +112,7 @@ fn packed_experts_stay_mapped(on: &On) {
     assert_close(&all_logits(&Model::load(&path, &options).unwrap().to_device(&on.device), ids), &expected);
 }
 
+#[cfg(feature = "gguf")]
 tests!(packed_experts_stay_mapped on [cpu_native | gpu_native]);
 
 #[test]
