@@ -166,7 +166,7 @@ def check_quantised(tools: Tools, exact: Path, text: Path, sample: Path, windows
     run(tools.llama_cpp / "llama-quantize", *weighted, exact, rival, "iq3_xxs")
     yield from check_perplexity(tools, "iq3_xxs", rival, text, windows)
 
-    # llama.cpp multiplies these weights by 8-bit activations, which moves its own perplexity by over 2%.
+    # llama.cpp multiplies these weights by 8-bit activations, which can move a short text's perplexity by 2%.
     expanded = tools.scratch / "expanded.gguf"
     run(tools.llama_cpp / "llama-quantize", *weighted, exact, rival, "iq2_xs")
     run(tools.llama_cpp / "llama-quantize", "--allow-requantize", rival, expanded, "f32")
