@@ -180,15 +180,15 @@ impl<const N: usize, const LEN: usize> Groups<N, LEN> {
             }
         } else {
             // The largest value near the lowest code, which has no opposite. IQ4's two sides differ throughout.
-            let spread = |from: f32, to: f32, count: u8| {
+            let spans: &[(f32, f32, u8)] = if self.is_iq4 {
+                &[(0.8 * lowest, 1.1 * lowest, 14), (0.85 * highest, 1.1 * highest, 9)]
+            } else {
+                &[(0.78 * lowest, lowest - 0.95, 21)]
+            };
+            let spread = |&(from, to, count): &(f32, f32, u8)| {
                 (0..count).map(move |step| from + (to - from) * f32::from(step) / f32::from(count - 1))
             };
-            let tried = if self.is_iq4 {
-                spread(0.8 * lowest, 1.1 * lowest, 14).chain(spread(0.85 * highest, 1.1 * highest, 9))
-            } else {
-                spread(0.78 * lowest, lowest - 0.95, 21).chain(spread(0.0, 0.0, 0))
-            };
-            for code in tried {
+            for code in spans.iter().flat_map(spread) {
                 refit(&mut best, ends.map(|ends| Grid { scale: largest(ends) / code, offset: 0.0 }));
             }
         }
