@@ -68,10 +68,10 @@ mod turn;
 
 pub use burn;
 pub use burn_moe_common::{
-    CpuExperts, DeviceMemory, LoadOptions, Memory, Plan, PlannedTensor, PoolOptions, Residency, Role, Snapshot,
-    StateSize,
+    CpuExperts, DeviceMemory, ExpertCacheSize, LoadOptions, Memory, Plan, PlannedTensor, PoolOptions, Residency, Role,
+    Snapshot, StateSize,
 };
-pub use burn_moe_rocm::{CacheType, Encoding, Implementation, Integers, Op, Ops, Policy, Schedule};
+pub use burn_moe_rocm::{CacheType, CacheUse, Encoding, Implementation, Integers, Op, Ops, Policy, Schedule};
 pub use constraint::{Constraint, Format};
 pub use device::DeviceChoice;
 pub use error::{Error, Result};

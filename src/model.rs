@@ -5,6 +5,7 @@ use burn::module::Module;
 use burn::tensor::{DType, Device, StreamId};
 use burn_moe_checkpoint::MappedFiles;
 use burn_moe_common::{Architecture, Checkpoint, LanguageModel, Loader, stage};
+use burn_moe_rocm::{CacheUse, ExpertCache};
 use serde_json::Value;
 
 use crate::families::architecture_key;
@@ -57,7 +58,7 @@ impl Model {
 
     /// [`load`](Self::load), for an [architecture of your own](crate::architecture).
     pub fn load_as<A: Architecture>(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model<A>> {
-        Self::open_as(path, options)?.upload(|_| ControlFlow::Continue(()))
+        Model::open_and_upload(path.as_ref(), options, &mut |_| ControlFlow::Continue(()))
     }
 
     /// [`load`](Self::load), calling `progress` after each tensor. If that breaks, the load ends with
@@ -65,9 +66,9 @@ impl Model {
     pub fn load_with_progress(
         path: impl AsRef<Path>,
         options: &LoadOptions,
-        progress: impl FnMut(LoadProgress) -> ControlFlow<()>,
+        mut progress: impl FnMut(LoadProgress) -> ControlFlow<()>,
     ) -> Result<Self> {
-        Self::open(path, options)?.upload(progress)
+        Self::open_and_upload(path.as_ref(), options, &mut progress)
     }
 
     /// Checks a checkpoint and makes its [`plan`](Self::plan), but reads no weight until it is used. This is
@@ -106,6 +107,19 @@ impl<A: Architecture> Model<A> {
         let (is_tapped, files) = (options.recorder.is_some(), MappedFiles::default());
         let runtime = Runtime { plan, ops, dry_run_sizes, architecture, stream, is_tapped, files };
         Ok(Self { network, runtime })
+    }
+
+    fn open_and_upload(
+        path: &Path,
+        options: &LoadOptions,
+        progress: &mut dyn FnMut(LoadProgress) -> ControlFlow<()>,
+    ) -> Result<Self> {
+        match Model::open_as(path, options)?.upload(&mut *progress) {
+            Err(Error::Model(error)) if let Some(options) = options.without_cache(&error) => {
+                Self::open_and_upload(path, &options, progress)
+            }
+            loaded => loaded,
+        }
     }
 
     fn upload(self, mut progress: impl FnMut(LoadProgress) -> ControlFlow<()>) -> Result<Self> {
@@ -147,6 +161,15 @@ impl<A: Architecture> Model<A> {
         self.erased().device()
     }
 
+    /// How its caches of experts have done since it was loaded, if it has any. This waits for the GPU.
+    ///
+    /// # Errors
+    ///
+    /// If the device has failed.
+    pub fn expert_cache_use(&self) -> Result<Option<CacheUse>> {
+        self.erased().expert_cache_use()
+    }
+
     pub(crate) fn erased(&self) -> ModelRef<'_> {
         ModelRef { network: &self.network, runtime: &self.runtime }
     }
@@ -179,6 +202,16 @@ impl ModelRef<'_> {
     /// Runs `work`, which reads the weights, in its turn. Fails if a mapped file changed before or during it.
     pub fn with_weights<T>(self, turn: Turn, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.in_turn(turn, || self.runtime.files.while_unchanged(work))
+    }
+
+    pub fn has_expert_cache(self) -> bool {
+        self.runtime.plan.expert_caches().next().is_some()
+    }
+
+    pub fn expert_cache_use(self) -> Result<Option<CacheUse>> {
+        let read = || self.runtime.plan.expert_caches().map(ExpertCache::usage).sum::<burn_moe_rocm::Result<_>>();
+        let counts = self.has_expert_cache().then(|| self.in_turn(Turn::Devices, read));
+        Ok(counts.transpose().map_err(burn_moe_common::Error::from)?)
     }
 
     /// Whether a pass is all GPU kernels. Composable ops and taps read back to the host, which a graph cannot hold.

@@ -8,7 +8,7 @@ use burn_cubecl::CubeDevice;
 use crate::{Api, Gpu, GpuMemory};
 
 /// The interface and the index that a device goes by, if it is a GPU that has them.
-fn address(device: &Device) -> Option<(Api, usize)> {
+pub(crate) fn address(device: &Device) -> Option<(Api, usize)> {
     let device = device.clone().without_autodiff();
     match device.as_dispatch() {
         #[cfg(feature = "vulkan")]

@@ -15,6 +15,7 @@ use burn::tensor::{DType, Shape};
 
 pub use crate::cache_layout::{CacheLayout, PassShape, Run};
 use crate::packed::Packing;
+use crate::store::CachedBlock;
 use crate::{Encoding, KeySharing, Ops, Router, Schedule};
 
 /// The output rows of a stored weight that an op reads.
@@ -59,6 +60,15 @@ pub struct Block<B: Backend> {
     pub up: Operand<B>,
     #[extension_type]
     pub down: Operand<B>,
+}
+
+/// A layer's routed experts.
+#[derive(ExtensionType)]
+#[extension_type(fusion: cfg(feature = "gpu"))]
+pub enum Routed<B: Backend> {
+    Resident(#[extension_type] Block<B>),
+    /// On the host, behind a cache on the GPU.
+    Cached(CachedBlock),
 }
 
 /// A layer's shared expert.
@@ -199,7 +209,7 @@ pub trait MoeOps: Backend {
     #[fusion(dtype = x, shape = Shape::new([x[0], *out]))]
     fn experts(
         x: FloatTensor<Self>,
-        #[extension_type] block: Block<Self>,
+        #[extension_type] experts: Routed<Self>,
         ids: IntTensor<Self>,
         route_weights: FloatTensor<Self>,
         out: usize,
@@ -215,7 +225,7 @@ pub trait MoeOps: Backend {
     fn sparse_block(
         x: FloatTensor<Self>,
         #[extension_type] scorer: Operand<Self>,
-        #[extension_type] experts: Block<Self>,
+        #[extension_type] experts: Routed<Self>,
         #[extension_type] shared: Shared<Self>,
         router: Router,
         out: usize,

@@ -161,4 +161,16 @@ pub(crate) trait Driver {
 
     /// The free memory of the GPU at `index`, or `None` if the driver cannot say.
     fn memory(&self, index: usize) -> Option<GpuMemory>;
+
+    /// Pins whole pages of the host's memory, and returns the address at which kernels on that GPU read them.
+    ///
+    /// # Safety
+    ///
+    /// The pages must stay mapped until they are [unpinned](Self::unpin).
+    unsafe fn pin(&self, _index: usize, _pages: &[u8]) -> Result<u64> {
+        Err(Error::Unavailable("this driver cannot pin memory".into()))
+    }
+
+    /// Undoes [`pin`](Self::pin).
+    fn unpin(&self, _index: usize, _pages: &[u8]) {}
 }

@@ -56,6 +56,7 @@ mod pages;
 mod policy;
 mod q8_0;
 mod sampling;
+mod store;
 mod weight;
 
 pub use device::{DeviceInfo, compile_ahead, device_name, gpu_memory, gpu_of};
@@ -81,4 +82,5 @@ pub use ops::sparse::SparseBlock;
 pub use packed::{IntegerRow, Packed};
 pub use policy::{Implementation, Op, Ops, Policy, Schedule};
 pub use sampling::{Draw, top_logits};
+pub use store::{CacheUse, ExpertCache, SlotPlan};
 pub use weight::{Encoding, Integers, Layout, Weight};

@@ -200,7 +200,7 @@ fn native(op: Op, dtype: DType, device: &Device) -> std::result::Result<Implemen
     }
 }
 
-fn warn_once(message: String) {
+pub(crate) fn warn_once(message: String) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(message.clone()) {
         tracing::warn!("{message}");

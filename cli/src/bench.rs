@@ -1,10 +1,10 @@
 use std::io::Write;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use burn_moe::engine::{EngineOptions, Scheduler};
-use burn_moe::{GenerateOptions, Model};
+use burn_moe::{CacheUse, GenerateOptions, Model};
 use clap::Args;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -31,7 +31,11 @@ pub struct Bench {
     /// Timed runs of each test, after one to warm up; the figure is their median
     #[arg(short, long, value_name = "N", default_value = "3")]
     repetitions: NonZeroUsize,
-    /// Print a JSON list of {"test", "tokens_per_second", "first_run_seconds"}
+    /// Draw every token from the first N ids. On random weights routes then repeat, and a smaller N gives a cache of
+    /// experts more hits
+    #[arg(long, value_name = "N", conflicts_with_all = ["temperature", "top_k", "top_p", "min_p"])]
+    distinct_ids: Option<NonZeroU32>,
+    /// Print a JSON list of {"test", "tokens_per_second", "first_run_seconds"}, with "hit_rate" if experts are cached
     #[arg(long)]
     json: bool,
     #[command(flatten, next_help_heading = "Sampling (by default, greedy)")]
@@ -46,18 +50,27 @@ struct Measurement {
     tokens_per_second: f64,
     /// The warm-up, which compiles any kernels that no earlier test needed.
     first_run_seconds: f64,
+    /// Of the cache of experts, in the timed runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hit_rate: Option<f64>,
 }
 
 impl Bench {
     pub fn run(self) -> Result<()> {
         let longest = self.prompt.iter().fold(self.decode, |longest, &tokens| longest.max(tokens));
-        let sampling = self.sampling.alone()?;
+        let mut sampling = self.sampling.alone()?;
         self.model.fit(self.depth as usize + longest as usize)?;
         let start = Instant::now();
         let (path, options) = self.model.prepare()?;
         let engine = self.engine(longest as usize, Model::open(&path, &options)?.max_context());
         let model = progress::load(&path, &options.with_pool(&engine.pool))?;
         let loading = start.elapsed().as_secs_f64();
+        if let Some(count) = self.distinct_ids {
+            ensure!(count.get() as usize <= model.vocab_size(), "the model has only {} ids", model.vocab_size());
+            // At this temperature the model's own logits hardly count, and the bias still rules out all other ids.
+            sampling.temperature = 20.0;
+            sampling.logit_bias = (0..count.get()).map(|id| (id, 1000.0)).collect();
+        }
         let prompts = self.prompt.iter().map(|&tokens| (format!("pp{tokens}"), tokens, 1));
         let tests = prompts.chain([(format!("tg{}", self.decode), 1, self.decode)]);
 
@@ -67,11 +80,16 @@ impl Bench {
         }
         for (test, prompt, generated) in tests.filter(|&(_, prompt, generated)| prompt > 0 && generated > 0) {
             let options = GenerateOptions::new(generated as usize).with_sampling(&sampling);
-            let (tokens_per_second, first_run_seconds) = self.measure(&model, prompt as usize, options)?;
+            let Measurement { test, tokens_per_second, first_run_seconds, hit_rate } =
+                measurements.push_mut(self.measure(test, &model, prompt as usize, options)?);
             if !self.json {
-                writeln!(out, "{test:<8} {tokens_per_second:>10.1} tokens/s    first run {first_run_seconds:.1} s")?;
+                let hits =
+                    hit_rate.map(|rate| format!("    {:.1}% of experts cached", 100.0 * rate)).unwrap_or_default();
+                writeln!(
+                    out,
+                    "{test:<8} {tokens_per_second:>10.1} tokens/s    first run {first_run_seconds:.1} s{hits}"
+                )?;
             }
-            measurements.push(Measurement { test, tokens_per_second, first_run_seconds });
         }
         if self.json {
             writeln!(out, "{}", serde_json::to_string(&measurements)?)?;
@@ -92,9 +110,14 @@ impl Bench {
         options
     }
 
-    /// Has the scheduler continue random prompts of `prompt` tokens, after the depth. Returns the tokens that it feeds
-    /// the model each second, and the seconds until the first run had ended.
-    fn measure(&self, model: &Model, mut prompt: usize, mut options: GenerateOptions) -> Result<(f64, f64)> {
+    /// Has the scheduler continue random prompts of `prompt` tokens, after the depth.
+    fn measure(
+        &self,
+        test: String,
+        model: &Model,
+        mut prompt: usize,
+        mut options: GenerateOptions,
+    ) -> Result<Measurement> {
         let depth = self.depth as usize;
         let sequences = self.sequences.get();
         // The last token that is chosen needs a position too, so a test that fills the context feeds one fewer.
@@ -106,10 +129,10 @@ impl Bench {
         let mut scheduler = Scheduler::new(model, &self.engine(tokens, model.max_context()))?;
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
 
-        let (mut rates, mut first_run) = (Vec::new(), None);
+        let vocabulary = self.distinct_ids.map_or(model.vocab_size() as u32, NonZeroU32::get);
+        let (mut rates, mut first_run, mut cache_uses) = (Vec::new(), None, Vec::new());
         for repetition in 0..=self.repetitions.get() {
-            let ids: Vec<u32> =
-                (0..sequences * (depth + prompt)).map(|_| rng.random_range(0..model.vocab_size() as u32)).collect();
+            let ids: Vec<u32> = (0..sequences * (depth + prompt)).map(|_| rng.random_range(0..vocabulary)).collect();
             let mut run = |length: usize, options: &mut GenerateOptions, cached: usize| -> Result<()> {
                 for (index, ids) in ids.chunks(depth + prompt).enumerate() {
                     // Each sequence reuses its own depth, and nothing else.
@@ -126,13 +149,20 @@ impl Bench {
             if depth > 0 {
                 run(depth, &mut GenerateOptions::new(1), 0)?;
             }
+            let before = model.expert_cache_use()?.filter(|_| repetition > 0);
             let start = Instant::now();
             run(depth + prompt, &mut options, depth)?;
             rates.push((sequences * tokens) as f64 / start.elapsed().as_secs_f64());
             first_run.get_or_insert(begun.elapsed());
+            cache_uses.extend(model.expert_cache_use()?.zip(before).map(|(now, before)| now.since(before)));
         }
         let timed = &mut rates[1..];
         timed.sort_by(f64::total_cmp);
-        Ok((timed[timed.len() / 2], first_run.unwrap_or_default().as_secs_f64()))
+        Ok(Measurement {
+            test,
+            tokens_per_second: timed[timed.len() / 2],
+            first_run_seconds: first_run.unwrap_or_default().as_secs_f64(),
+            hit_rate: cache_uses.into_iter().sum::<CacheUse>().hit_rate(),
+        })
     }
 }

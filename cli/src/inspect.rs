@@ -33,6 +33,7 @@ struct Row<'a> {
     residency: String,
     device: String,
     mapped: bool,
+    cached: bool,
     implementation: String,
     bytes: u64,
 }
@@ -48,6 +49,7 @@ impl<'a> Row<'a> {
             residency: format!("{:?}", tensor.residency).to_lowercase(),
             device: device_name(&tensor.device),
             mapped: tensor.mapped,
+            cached: tensor.cached,
             implementation: format!("{:?}", tensor.implementation).to_lowercase(),
             bytes: tensor.bytes,
         }
@@ -59,6 +61,7 @@ impl<'a> Row<'a> {
             "keep" => "keep".into(),
             _ => format!("expand to {}", self.held_as),
         };
+        let held = if self.cached { format!("{held}, pinned") } else { held };
         let (shape, size) = (format!("{:?}", self.shape), ByteSize(self.bytes).to_string());
         [self.name.clone(), shape, self.encoding.into(), held, self.device.clone(), self.implementation.clone(), size]
     }
@@ -80,6 +83,8 @@ impl Inspect {
                 json!({
                     "device": device_name(&on.device),
                     "weight_bytes": on.weights,
+                    "expert_cache_bytes": on.expert_cache,
+                    "expert_slots": on.expert_slots,
                     "state_bytes": on.state,
                     "scratch_bytes": on.scratch,
                     "total_bytes": on.total(),
@@ -130,6 +135,7 @@ fn totals(on: &DeviceMemory, rows: &[Row], tokens: usize) -> Vec<[String; 3]> {
         .for_each(|row| *by_encoding.entry(&row.held_as).or_insert(0) += row.bytes);
     let mut totals: Vec<_> =
         by_encoding.into_iter().map(|(name, bytes)| (format!("weights in {name}"), bytes)).collect();
+    totals.extend((on.expert_slots > 0).then(|| (format!("{} expert slots", on.expert_slots), on.expert_cache)));
     totals.push((format!("state for {tokens} tokens"), on.state));
     totals.extend([("scratch".into(), on.scratch), ("total".into(), on.total())]);
     totals.extend(on.limit.map(|limit| ("limit".into(), limit)));

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use burn::tensor::DType;
 use burn_moe::hub::{self, Files};
-use burn_moe::{CacheType, CpuExperts, DeviceChoice, LoadOptions, Ops, Policy, PoolOptions, Residency};
+use burn_moe::{
+    CacheType, CpuExperts, DeviceChoice, ExpertCacheSize, LoadOptions, Ops, Policy, PoolOptions, Residency,
+};
 use burn_moe_checkpoint::strip_bom;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
@@ -22,9 +24,12 @@ pub struct ModelOptions {
     /// auto, cpu, rocm:N, cuda:N or vulkan:N. The layers are divided among several GPUs, as in rocm:0,rocm:1
     #[arg(long, value_delimiter = ',', default_value = "auto")]
     device: Vec<DeviceChoice>,
-    /// Layers whose routed experts stay on the CPU [default: the fewest that let the model fit]
+    /// Layers whose routed experts run on the CPU [default: none, or if the model does not fit and the GPU cannot cache them, the fewest that let it]
     #[arg(long, value_name = "N|all", value_parser = cpu_experts)]
     cpu_experts: Option<CpuExperts>,
+    /// The cache on each GPU of experts that stay in the host's memory [default: what is left, if the model does not fit]
+    #[arg(long, value_name = "SIZE|off", value_parser = expert_cache, conflicts_with = "cpu_experts")]
+    expert_cache: Option<ExpertCacheSize>,
     /// The dtype of activations; auto is bf16 on ROCm and CUDA, and f32 elsewhere
     #[arg(long, value_enum, default_value_t)]
     dtype: DtypeChoice,
@@ -139,6 +144,7 @@ impl ModelOptions {
         let (first, more) = devices.split_first().context("no device is named")?;
         let mut options = LoadOptions::new(first).with_more_devices(more);
         options.cpu_experts = self.cpu_experts.unwrap_or_default();
+        options.expert_cache = self.expert_cache.unwrap_or_default();
         options.dtype = match self.dtype {
             DtypeChoice::Auto => None,
             DtypeChoice::F32 => Some(DType::F32),
@@ -180,6 +186,13 @@ fn cpu_experts(text: &str) -> Result<CpuExperts> {
         return Ok(CpuExperts::ALL);
     }
     text.parse().ok().map(CpuExperts::Layers).context("use a number of layers, or all")
+}
+
+fn expert_cache(text: &str) -> Result<ExpertCacheSize> {
+    if text == "off" {
+        return Ok(ExpertCacheSize::Off);
+    }
+    text.parse().ok().map(|ByteSize(bytes)| ExpertCacheSize::Bytes(bytes)).context("use a size like 8GiB, or off")
 }
 
 /// A text argument, or standard input for `-`.

@@ -8,7 +8,7 @@ use super::scheduler::Limits;
 use super::worker::{self, Job, stopped};
 use super::{EngineOptions, Reply, Request, Scheduler};
 use crate::chat::ChatTemplate;
-use crate::{Error, Model, Result, Tokenizer};
+use crate::{CacheUse, Error, Model, Result, Tokenizer};
 
 /// What the main thread of a program gets on Linux. Kernels are described by deeply nested calls.
 const STACK_BYTES: usize = 8 << 20;
@@ -33,7 +33,7 @@ struct Shared {
     _thread: Joined,
 }
 
-/// An engine's sequences.
+/// An engine's sequences, and its model's caches of experts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Load {
@@ -41,6 +41,8 @@ pub struct Load {
     pub running: usize,
     /// Those that wait for a slot or for pages.
     pub waiting: usize,
+    /// How the model's caches of experts have done, if it has any.
+    pub expert_cache: Option<CacheUse>,
 }
 
 /// A thread that is waited for, so that no process exits while it frees a GPU's memory.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use burn_moe_common::{Architecture, StateSize};
-use burn_moe_rocm::DeviceInfo;
+use burn_moe_rocm::{CacheUse, DeviceInfo};
 
 use super::batch::{Batch, Part};
 use super::pool::Pool;
@@ -63,9 +63,10 @@ impl<'m> Scheduler<'m> {
         (one_page.pages, one_page.slots) = (1, 0);
         let page_bytes = layout.bytes(&one_page, model.network.vocabulary().dtype()).max(1);
         let most_idle_pages = if device.is_host { (HOST_PREFIX_BYTES / page_bytes) as usize } else { usize::MAX };
+        let pace = Pace::new(device, options.step_time, options.queued_steps);
         Ok(Self {
             pool: Pool::new(&size, layout.is_recurrent(), options.pool.reuse_prefixes, most_idle_pages)?,
-            pace: Pace::new(device, options.step_time, options.queued_steps),
+            pace: if model.has_expert_cache() { pace.with_expert_cache() } else { pace },
             executor,
             size,
             running: Vec::new(),
@@ -154,6 +155,11 @@ impl<'m> Scheduler<'m> {
             Err(error) => self.fail_all(error, &mut steps),
         }
         steps
+    }
+
+    /// [`Model::expert_cache_use`], unless the device has failed.
+    pub(super) fn expert_cache_use(&self) -> Option<CacheUse> {
+        self.executor.model.expert_cache_use().ok()?
     }
 
     pub(super) fn limits(&self) -> Limits {

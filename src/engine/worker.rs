@@ -27,8 +27,9 @@ pub fn stopped() -> Error {
 pub fn serve(mut scheduler: Scheduler, tokenizer: &Tokenizer, groups: &Receiver<Vec<Job>>, load: &Mutex<Load>) {
     let mut clients: HashMap<SequenceId, (ReplyReader, Sender<Result<Event>>)> = HashMap::new();
     let report = |scheduler: &Scheduler| {
+        let expert_cache = scheduler.expert_cache_use();
         if let Ok(mut load) = load.lock() {
-            *load = Load { running: scheduler.running(), waiting: scheduler.waiting() };
+            *load = Load { running: scheduler.running(), waiting: scheduler.waiting(), expert_cache };
         }
     };
     loop {

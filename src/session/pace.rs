@@ -10,11 +10,14 @@ pub const STEP_TIME: Duration = Duration::from_millis(40);
 const DECODE_STEPS: u32 = 6;
 /// A smaller piece takes hardly less time.
 const FEWEST_TOKENS: usize = 16;
+/// The same through a cache of experts, where any piece waits for the link to carry most of the absent ones.
+const FEWEST_TOKENS_CACHED: usize = 512;
 
 #[derive(Clone, Debug)]
 pub struct Pace {
     budget: Duration,
     most_steps: usize,
+    fewest_tokens: usize,
     pub most_tokens: usize,
     /// What a decode step last took.
     decode_time: Option<Duration>,
@@ -25,7 +28,19 @@ pub struct Pace {
 impl Pace {
     pub fn new(device: DeviceInfo, budget: Duration, most_steps: Option<usize>) -> Self {
         let most_steps = most_steps.unwrap_or(device.queued_steps).max(1);
-        Self { budget, most_steps, most_tokens: device.prefill_tokens, decode_time: None, piece: FEWEST_TOKENS }
+        Self {
+            budget,
+            most_steps,
+            fewest_tokens: FEWEST_TOKENS,
+            most_tokens: device.prefill_tokens,
+            decode_time: None,
+            piece: FEWEST_TOKENS,
+        }
+    }
+
+    /// The pace of a model whose experts go through a cache.
+    pub fn with_expert_cache(self) -> Self {
+        Self { fewest_tokens: FEWEST_TOKENS_CACHED, piece: FEWEST_TOKENS_CACHED, ..self }
     }
 
     /// The decode steps to queue at once.
@@ -51,7 +66,7 @@ impl Pace {
         // A pass has a fixed cost too, so a small one says little about how large another may be.
         let is_informative = fitting > self.piece || prompt_tokens >= self.piece;
         if is_informative || time > budget {
-            self.piece = fitting.clamp(FEWEST_TOKENS, self.most_tokens);
+            self.piece = fitting.clamp(self.fewest_tokens, self.most_tokens);
         }
     }
 }

@@ -17,6 +17,7 @@ mod control_tokens;
 mod convert;
 mod engine;
 mod eval;
+mod expert_cache;
 mod fixtures;
 mod gguf;
 mod loading;

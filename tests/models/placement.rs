@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use burn::module::Module;
 use burn::tensor::DType::F32;
 use burn::tensor::Device;
-use burn_moe::{CpuExperts, DeviceChoice, LoadOptions, Logits, Model, Session};
+use burn_moe::{CpuExperts, DeviceChoice, ExpertCacheSize, LoadOptions, Logits, Model, Session};
 
 use crate::support::{Copy, On, Reference, assert_close, data, fixture};
 
@@ -63,7 +63,8 @@ fn a_long_prompt_streams_the_experts(on: &On) {
 tests!(a_long_prompt_streams_the_experts on [| gpu_native]);
 
 fn the_fewest_layers_that_fit_are_taken(on: &On) {
-    let (folder, options) = (fixture("qwen3_5_moe"), on.options(F32).with_room_for(1, 8));
+    let (folder, options) =
+        (fixture("qwen3_5_moe"), on.options(F32).with_room_for(1, 8).with_expert_cache(ExpertCacheSize::Off));
     let open = |options: &LoadOptions| Model::open(&folder, options).unwrap().plan().clone();
     let needed = |layers| open(&options.clone().with_cpu_experts(layers)).memory.devices[0].total();
     let [none, one, all] = [CpuExperts::Layers(0), CpuExperts::Layers(1), CpuExperts::ALL].map(needed);
@@ -135,6 +136,7 @@ mod two_devices {
     fn give_the_same_logits() {
         let (on, options) = options();
         check(&on, MODELS.map(fixture), &options, 2);
+        check(&on, [fixture("qwen3_5_moe")], &options.clone().with_expert_cache(ExpertCacheSize::Bytes(0)), 3);
         check(&on, [fixture("qwen3_5_moe")], &options.with_cpu_experts(CpuExperts::ALL), 3);
     }
 

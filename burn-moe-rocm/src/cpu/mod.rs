@@ -26,7 +26,7 @@ use burn::tensor::{DType, TensorData};
 use burn_flex::{Flex, FlexTensor};
 use rayon::prelude::*;
 
-use crate::extension::{Attend, Block, Delta, HeadNorms, MoeOps, Operand, PassShape, Region, Shared};
+use crate::extension::{Attend, Block, Delta, HeadNorms, MoeOps, Operand, PassShape, Region, Routed, Shared};
 use crate::{Ops, Router};
 use gemm::Routing;
 use stack::Stack;
@@ -100,7 +100,7 @@ impl MoeOps for Flex {
 
     fn experts(
         x: FlexTensor,
-        Block { gate, up, down }: Block<Self>,
+        experts: Routed<Self>,
         ids: FlexTensor,
         route_weights: FlexTensor,
         out: usize,
@@ -109,6 +109,7 @@ impl MoeOps for Flex {
     ) -> FlexTensor {
         let [tokens, top_k] = ids.shape().dims();
         let dtype = x.dtype();
+        let Routed::Resident(Block { gate, up, down }) = experts else { unreachable!("only a GPU has a cache") };
         let [gate, up, down] = [gate, up, down].map(|weight| Stack::new(weight, dtype));
         let routing = Routing::sorted(&integers(ids), down.experts, ops);
         let weights = floats(&route_weights);
@@ -120,7 +121,7 @@ impl MoeOps for Flex {
     fn sparse_block(
         x: FlexTensor,
         scorer: Operand<Self>,
-        experts: Block<Self>,
+        experts: Routed<Self>,
         shared: Shared<Self>,
         router: Router,
         out: usize,

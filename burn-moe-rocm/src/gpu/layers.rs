@@ -4,9 +4,9 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
 use super::gemm::{Addend, Epilogue, Product, Routing, multiply};
-use super::router;
 use super::stored::Stored;
-use crate::extension::{Block, Operand, Shared};
+use super::{router, store};
+use crate::extension::{Block, Operand, Routed, Shared};
 use crate::{Ops, Router};
 
 type Weight = Operand<CubeBackend>;
@@ -20,8 +20,18 @@ fn swiglu<'a>(routing: &'a Routing, x: &CubeTensor, gate_up: [Weight; 2], ops: O
     routing.product(x.clone(), gate_up.map(|weight| Stored::weight(weight, ops.relaxed)).into(), Epilogue::SwiGlu)
 }
 
-fn combined(routing: &Routing, inner: CubeTensor, down: Weight, ops: Ops) -> Product<'_> {
-    routing.product(inner, vec![Stored::weight(down, ops.relaxed)], Epilogue::Combine)
+/// The routing of `ids`, and the gate, up and down that it reads. Cached experts are first brought into slots.
+fn routed(x: &CubeTensor, ids: CubeTensor, experts: Routed<CubeBackend>, ops: Ops) -> (Routing, [Stored; 3]) {
+    match experts {
+        Routed::Resident(Block { gate, up, down }) => {
+            let weights = [gate, up, down].map(|weight| Stored::weight(weight, ops.relaxed));
+            (Routing::routed(x, ids, weights[0].experts, ops), weights)
+        }
+        Routed::Cached(block) => {
+            let (weights, slots) = store::admit(&block, ids, ops.relaxed);
+            (Routing::routed(x, slots, block.cache.plan().layers[block.tenant.layer].experts(), ops), weights)
+        }
+    }
 }
 
 pub fn linears<const N: usize>(x: CubeTensor, weights: [Weight; N], ops: Ops) -> [CubeTensor; N] {
@@ -38,16 +48,15 @@ pub fn mlp(x: CubeTensor, Block { gate, up, down }: Block<CubeBackend>, ops: Ops
 /// A layer of SwiGLU experts. Route weights scale the gate and up products if `on_input`, otherwise the down product.
 pub fn experts(
     x: CubeTensor,
-    Block { gate, up, down }: Block<CubeBackend>,
+    experts: Routed<CubeBackend>,
     [ids, route_weights]: [CubeTensor; 2],
     on_input: bool,
     ops: Ops,
 ) -> CubeTensor {
     let (first, second) = if on_input { (Some(route_weights), None) } else { (None, Some(route_weights)) };
-    let routing = Routing::routed(&x, ids, ops);
-    combined(&routing, swiglu(&routing, &x, [gate, up], ops).weighted(first).launch(), down, ops)
-        .weighted(second)
-        .launch()
+    let (routing, [gate, up, down]) = routed(&x, ids, experts, ops);
+    let inner = routing.product(x, vec![gate, up], Epilogue::SwiGlu).weighted(first).launch();
+    routing.product(inner, vec![down], Epilogue::Combine).weighted(second).launch()
 }
 
 /// A whole MoE block: router, routed experts and any shared expert. The shared expert runs one step ahead of the routed
@@ -56,7 +65,7 @@ pub fn experts(
 pub fn sparse_block(
     x: CubeTensor,
     scorer: Weight,
-    Block { gate, up, down }: Block<CubeBackend>,
+    experts: Routed<CubeBackend>,
     shared: Shared<CubeBackend>,
     router: Router,
     ops: Ops,
@@ -71,12 +80,16 @@ pub fn sparse_block(
     let early = multiply(&products);
     let (ids, route_weights) = router::launch(early[0].clone(), router);
 
-    let routed = Routing::routed(&x, ids.clone(), ops);
-    let mut products = vec![swiglu(&routed, &x, [gate, up], ops)];
+    let (routed, [gate, up, down]) = routed(&x, ids.clone(), experts, ops);
+    let mut products = vec![routed.product(x, vec![gate, up], Epilogue::SwiGlu)];
     products.extend(shared_down.map(|weight| plain(&dense, &early[1], weight, ops)));
     let late = multiply(&products);
 
     let addend = late.get(1).map(|values| Addend { values: values.clone(), gate: early.get(2).cloned() });
-    let out = combined(&routed, late[0].clone(), down, ops).weighted(Some(route_weights.clone())).plus(addend).launch();
+    let out = routed
+        .product(late[0].clone(), vec![down], Epilogue::Combine)
+        .weighted(Some(route_weights.clone()))
+        .plus(addend)
+        .launch();
     (out, ids, route_weights)
 }

@@ -1,10 +1,10 @@
 //! Adding AMD instructions to CubeCL's LLVM compiler, as ops of its IR that lower to LLVM's intrinsics.
 
 /// Defines the module `$module`, whose `register` emits an op of three operands with the type of the last.
-/// `$lower` gives the intrinsic's name and arguments. The op is not marked pure, since some involve a whole plane
+/// `$lower` inserts LLVM's ops and gives the result. The op is not marked pure, since some involve a whole plane
 /// and must not be moved into or out of a branch.
-macro_rules! amd_instruction {
-    ($module:ident, $name:literal, |$ctx:ident, $rewriter:ident, $operands:pat_param| $lower:expr) => {
+macro_rules! amd_op {
+    ($module:ident, $name:literal, |$ctx:ident, $rewriter:ident, $operands:pat_param, $result_type:ident| $lower:expr) => {
         #[cfg(feature = "rocm")]
         #[allow(dead_code, reason = "`cube_op` also defines accessors that nothing needs")]
         mod $module {
@@ -32,10 +32,8 @@ macro_rules! amd_instruction {
                     _: &OperandsInfo,
                 ) -> Result<()> {
                     let $operands = [self.a($ctx), self.b($ctx), self.c($ctx)];
-                    let (name, arguments) = $lower;
-                    let result_type = cube_type_to_llvm($ctx, self.get_result($ctx).get_type($ctx));
-                    let call = call_op($ctx, name, result_type, arguments);
-                    let result = insert($ctx, $rewriter, &call);
+                    let $result_type = cube_type_to_llvm($ctx, self.get_result($ctx).get_type($ctx));
+                    let result = $lower;
                     $rewriter.replace_operation_with_values($ctx, self.get_operation(), vec![result]);
                     Ok(())
                 }
@@ -51,4 +49,15 @@ macro_rules! amd_instruction {
     };
 }
 
-pub(super) use amd_instruction;
+/// An [`amd_op`] that calls one of LLVM's intrinsics. `$lower` gives its name and arguments.
+macro_rules! amd_instruction {
+    ($module:ident, $name:literal, |$ctx:ident, $rewriter:ident, $operands:pat_param| $lower:expr) => {
+        crate::gpu::lowering::amd_op!($module, $name, |$ctx, $rewriter, $operands, result_type| {
+            let (name, arguments) = $lower;
+            let call = call_op($ctx, name, result_type, arguments);
+            insert($ctx, $rewriter, &call)
+        });
+    };
+}
+
+pub(super) use {amd_instruction, amd_op};

@@ -38,22 +38,30 @@ mod router;
 mod sample;
 mod split;
 mod staging;
+pub mod store;
 mod stored;
 mod sums;
 mod unpack;
 
-use burn::backend::TensorMetadata;
-use burn::tensor::DType;
-use burn_cubecl::CubeBackend;
+use burn::backend::{DispatchDevice, TensorMetadata};
+use burn::tensor::{DType, Device};
 use burn_cubecl::ops::reshape;
 use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeBackend, CubeDevice};
 
-use crate::extension::{Attend, Block, Delta, HeadNorms, MoeOps, Operand, PassShape, Region, Shared};
+use crate::extension::{Attend, Block, Delta, HeadNorms, MoeOps, Operand, PassShape, Region, Routed, Shared};
 use crate::{Ops, Router};
 use attention::Past;
-use gemm::Routing;
+use gemm::{Epilogue, Routing};
 pub use hardware::supports;
 use stored::Stored;
+
+/// CubeCL's device, if `device` is one.
+pub fn cube_device(device: &Device) -> Option<CubeDevice> {
+    let device = device.clone().without_autodiff();
+    let DispatchDevice::Cube(device) = device.as_dispatch() else { return None };
+    Some(device.clone())
+}
 
 impl MoeOps for CubeBackend {
     fn linear(x: CubeTensor, weight: Operand<Self>, _: usize, ops: Ops) -> CubeTensor {
@@ -99,12 +107,14 @@ impl MoeOps for CubeBackend {
 
     fn grouped_gemm(x: CubeTensor, weight: Operand<Self>, ids: CubeTensor, out: usize, ops: Ops) -> CubeTensor {
         let [tokens, top_k] = ids.shape().dims();
-        reshape(layers::plain(&Routing::routed(&x, ids, ops), &x, weight, ops).launch(), [tokens, top_k, out].into())
+        let weight = Stored::weight(weight, ops.relaxed);
+        let routing = Routing::routed(&x, ids, weight.experts, ops);
+        reshape(routing.product(x, vec![weight], Epilogue::Plain).launch(), [tokens, top_k, out].into())
     }
 
     fn experts(
         x: CubeTensor,
-        experts: Block<Self>,
+        experts: Routed<Self>,
         ids: CubeTensor,
         route_weights: CubeTensor,
         _: usize,
@@ -117,7 +127,7 @@ impl MoeOps for CubeBackend {
     fn sparse_block(
         x: CubeTensor,
         scorer: Operand<Self>,
-        experts: Block<Self>,
+        experts: Routed<Self>,
         shared: Shared<Self>,
         router: Router,
         _: usize,

@@ -5,15 +5,18 @@ use burn::tensor::DType;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::{into_contiguous, untile};
 use burn_cubecl::tensor::CubeTensor;
+use cubecl::zspace::metadata::Metadata;
 
 use super::hardware::{dialect, is_vulkan};
 use super::launch::CHUNK;
 use super::unpack::{Reader, SUB_BLOCK_CHUNKS};
 use crate::extension::{Operand, Rows};
 use crate::packed::Packing;
+use crate::store::slots::{PoolLayout, StackForm};
 
 /// Which way vector loads run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(clippy::large_enum_variant, reason = "a kernel's settings must be `Copy`")]
 pub enum Access {
     /// `[out, in]` with aligned rows: one load is one chunk.
     AlongDepth,
@@ -95,6 +98,31 @@ impl View {
     }
 }
 
+/// The view of some packed rows, whose first expert starts at the word `start`.
+fn packed(reader: Reader, rows: Rows, start: usize, expert_stride: usize) -> View {
+    let Packing { shape: [.., depth], row_words, .. } = reader.packing;
+    View {
+        access: Access::Packed(reader),
+        disguised: false,
+        rows: rows.count,
+        depth,
+        start: start + rows.first * row_words,
+        expert_stride,
+        row_stride: row_words,
+        depth_stride: 1,
+    }
+}
+
+/// Where a stack lies in the first slot of a cache's pool.
+pub struct SlotPlace<'a> {
+    pub buffer: &'a CubeTensor,
+    pub pool: &'a PoolLayout,
+    pub form: StackForm,
+    /// The bytes at which its rows start, and any table of groups.
+    pub rows: usize,
+    pub groups: Option<usize>,
+}
+
 /// A tensor as a kernel reads it: in place, whatever its strides.
 pub struct Stored {
     pub tensor: CubeTensor,
@@ -108,19 +136,28 @@ impl Stored {
             Operand::Plain(tensor, rows) => Self::plain(tensor, rows),
             Operand::Blocks(..) => unreachable!("blocks are read in place only on the CPU"),
             Operand::Packed(words, rows, packing @ Packing { shape: [experts, out, depth], row_words, .. }) => {
-                let view = View {
-                    access: Access::Packed(Reader { packing, dialect: dialect(&words), relaxed }),
-                    disguised: false,
-                    rows: rows.count,
-                    depth,
-                    start: rows.first * row_words,
-                    expert_stride: out * row_words,
-                    row_stride: row_words,
-                    depth_stride: 1,
-                };
-                Self { tensor: into_contiguous(words), experts, view }
+                let (table, table_stride) = (packing.rows_end(), depth / 2);
+                let reader = Reader { packing, dialect: dialect(&words), relaxed, table, table_stride };
+                Self { tensor: into_contiguous(words), experts, view: packed(reader, rows, 0, out * row_words) }
             }
         }
+    }
+
+    /// Some rows of a stack whose experts are in a cache, as a stack of all its pool's slots.
+    pub fn in_slots(place: &SlotPlace, rows: Rows, relaxed: bool) -> Self {
+        let SlotPlace { buffer, pool, form: (encoding, shape @ [_, out, depth]), .. } = *place;
+        let mut tensor = buffer.clone();
+        if let Some(dtype) = encoding.dtype() {
+            tensor.dtype = dtype;
+            tensor.handle = tensor.handle.offset_start(place.rows as u64);
+            *tensor.meta = Metadata::new([pool.slots, out, depth], [pool.stride / dtype.size(), depth, 1]);
+            return Self::plain(tensor, rows);
+        }
+        let packing = Packing::new(encoding, shape).expect("the plan has checked the shape");
+        let grid = pool.grids.iter().position(|&grid| Some(grid) == packing.grid());
+        let table = grid.map(|index| pool.grid_start(index)).or(place.groups).unwrap_or(0) / 4;
+        let reader = Reader { packing, dialect: dialect(buffer), relaxed, table, table_stride: pool.stride / 4 };
+        Self { tensor, experts: pool.slots, view: packed(reader, rows, place.rows / 4, pool.stride / 4) }
     }
 
     fn plain(tensor: CubeTensor, rows: Rows) -> Self {

@@ -5,9 +5,11 @@ use burn::tensor::{Device, Int, Tensor};
 
 use super::{is_empty, narrow_ids, zeros_like};
 use crate::error::require;
-use crate::extension::{Block, MoeOps};
+use crate::extension::{Block, MoeOps, Routed};
+use crate::policy::warn_once;
+use crate::store::{CachedBlock, Tenant};
 use crate::weight::Part;
-use crate::{Op, Ops, Result, Routes, Weight, composable};
+use crate::{Encoding, ExpertCache, Op, Ops, Result, Routes, Weight, composable};
 
 /// The weights of a layer of SwiGLU experts. A dense block is the case of one expert.
 #[derive(Module, Debug)]
@@ -16,18 +18,21 @@ pub struct Experts {
     gate: Weight,
     up: Option<Weight>,
     down: Weight,
+    /// The cache that serves these experts, and their layer in it.
+    #[module(skip)]
+    seat: Option<(ExpertCache, usize)>,
 }
 
 impl Experts {
     /// Experts from separate `gate` and `up`, `[experts, width, in]`, and `down`, `[experts, out, width]`.
     pub fn new(gate: Weight, up: Weight, down: Weight) -> Self {
-        Self { gate, up: Some(up), down }
+        Self { gate, up: Some(up), down, seat: None }
     }
 
     /// Experts from a fused `gate_up`, `[experts, 2·width, in]` with the gate's rows first, and `down`,
     /// `[experts, out, width]`.
     pub fn fused(gate_up: Weight, down: Weight) -> Self {
-        Self { gate: gate_up, up: None, down }
+        Self { gate: gate_up, up: None, down, seat: None }
     }
 
     /// The device that holds the experts' weights.
@@ -39,7 +44,53 @@ impl Experts {
     #[must_use]
     pub fn copied_to(&self, device: &Device) -> Self {
         let copy = |weight: &Weight| weight.copied_to(device);
-        Self { gate: copy(&self.gate), up: self.up.as_ref().map(copy), down: copy(&self.down) }
+        Self { gate: copy(&self.gate), up: self.up.as_ref().map(copy), down: copy(&self.down), seat: None }
+    }
+
+    fn stacks(&self) -> Vec<&Weight> {
+        [&self.gate].into_iter().chain(&self.up).chain([&self.down]).collect()
+    }
+
+    /// The encoding and shape of each stack, as [`SlotPlan::new`](crate::SlotPlan::new) takes them.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Weight::encoding`].
+    pub fn forms(&self) -> Result<Vec<(Encoding, [usize; 3])>> {
+        self.stacks().into_iter().map(|stack| Ok((stack.encoding()?, stack.dims()))).collect()
+    }
+
+    /// Makes experts on the host the layer of that index in `cache`. Their values move to pinned memory when they are
+    /// first used. [`Ops::experts`] and [`Ops::sparse_block`] then take inputs on the cache's GPU.
+    #[must_use]
+    pub fn cached(self, cache: &ExpertCache, layer: usize) -> Self {
+        let pin = |weight: Weight| weight.pinned_for(cache);
+        Self { gate: pin(self.gate), up: self.up.map(pin), down: pin(self.down), seat: Some((cache.clone(), layer)) }
+    }
+
+    /// Whether ops can run these experts on inputs that are on `device`: they are there, or a cache there serves them.
+    pub fn run_on(&self, device: &Device) -> bool {
+        self.device() == *device || self.tenant(device).is_some()
+    }
+
+    fn tenant(&self, device: &Device) -> Option<(&ExpertCache, Tenant)> {
+        let serves = |(cache, _): &&(ExpertCache, usize)| cache.device() == device && self.device() != *device;
+        let (cache, layer) = self.seat.as_ref().filter(serves)?;
+        let tenant = cache.tenant(*layer, &self.stacks());
+        if tenant.is_none() {
+            let changed = "they have changed since their cache was planned".into();
+            let reason = cache.failure().map_or(changed, ToString::to_string);
+            warn_once(format!("some experts cannot go through their cache on the GPU: {reason}"));
+        }
+        Some((cache, tenant?))
+    }
+
+    /// How the cache on `device` runs these experts, if there is one that does.
+    pub(crate) fn through_cache(&self, parts: &[Part; 3], device: &Device) -> Option<CachedBlock> {
+        let (cache, tenant) = self.tenant(device)?;
+        let up = usize::from(self.up.is_some());
+        let parts = [(0, parts[0].rows), (up, parts[1].rows), (up + 1, parts[2].rows)];
+        Some(CachedBlock { cache: cache.clone(), tenant, parts })
     }
 
     /// The number of experts.
@@ -67,6 +118,18 @@ impl Experts {
 
 pub(super) fn block([gate, up, down]: [Part; 3]) -> Block<Dispatch> {
     Block { gate: gate.operand(), up: up.operand(), down: down.operand() }
+}
+
+/// Calls `op` with the operand of some routed experts, on the stream of their cache if they have one.
+pub(super) fn with_routed<T>(
+    parts: [Part; 3],
+    cached: Option<CachedBlock>,
+    op: impl FnOnce(Routed<Dispatch>) -> T,
+) -> T {
+    match cached {
+        Some(cached) => cached.cache.clone().on_stream(|| op(Routed::Cached(cached))),
+        None => op(Routed::Resident(block(parts))),
+    }
 }
 
 /// Checks that `ids` has a row for each token, and few enough routes to number them in 32 bits.
@@ -130,19 +193,15 @@ impl Ops {
         let (ids, weights) = (routes.ids.dims(), routes.weights.dims());
         require!(op, ids == weights, "expert ids are {ids:?}, but route weights are {weights:?}");
         check_ids(op, &x, &routes.ids)?;
-        let native = self.multiplies_natively(op, &x, &parts, &[routes.ids.device(), routes.weights.device()])?;
+        let cached = experts.through_cache(&parts, &x.device());
+        let others = [routes.ids.device(), routes.weights.device()];
+        let native = self.routes_natively(op, &x, &parts, cached.is_some(), &others)?;
         Ok(if ids[1] == 0 || is_empty(&x, &parts) {
             zeros_like(&x, [ids[0], down.rows.count])
         } else if native {
-            Tensor::from_dispatch(Dispatch::experts(
-                x.into_dispatch(),
-                block(parts),
-                routes.ids().into_dispatch(),
-                routes.weights().into_dispatch(),
-                down.rows.count,
-                routes.on_input,
-                *self,
-            ))
+            let (x, ids, weights) = (x.into_dispatch(), routes.ids().into_dispatch(), routes.weights().into_dispatch());
+            let run = |experts| Dispatch::experts(x, experts, ids, weights, down.rows.count, routes.on_input, *self);
+            Tensor::from_dispatch(with_routed(parts, cached, run))
         } else {
             composable::experts(x, parts, routes)
         })

@@ -26,6 +26,11 @@ use crate::{Op, Ops, Result};
 impl Ops {
     /// Checks that `x` can be multiplied by `parts`, and says whether native code does it.
     fn multiplies_natively(&self, op: Op, x: &Tensor<2>, parts: &[Part], others: &[Device]) -> Result<bool> {
+        self.routes_natively(op, x, parts, false, others)
+    }
+
+    /// [`multiplies_natively`](Self::multiplies_natively), for weights that may be `cached` on the device of `x`.
+    fn routes_natively(&self, op: Op, x: &Tensor<2>, parts: &[Part], cached: bool, others: &[Device]) -> Result<bool> {
         let (width, depth) = (x.dims()[1], parts[0].dims()[2]);
         require!(op, width == depth, "the input is {width} wide, but the weight takes {depth}");
         let mut devices = [&[x.device()], others].concat();
@@ -39,9 +44,11 @@ impl Ops {
                 found.name(),
                 expected.name()
             );
-            devices.push(part.weight.device());
+            devices.extend((!cached).then(|| part.weight.device()));
         }
-        self.runs_native(op, Some(parts[0].weight.encoding()?), x.dtype(), &devices)
+        let native = self.runs_native(op, Some(parts[0].weight.encoding()?), x.dtype(), &devices)?;
+        require!(op, native || !cached, "only native ops can run experts through a cache");
+        Ok(native)
     }
 }
 

@@ -1,7 +1,7 @@
 use burn::backend::Dispatch;
 use burn::tensor::Tensor;
 
-use super::experts::block;
+use super::experts::{block, with_routed};
 use super::is_empty;
 use crate::error::require;
 use crate::extension::{MoeOps, Shared};
@@ -41,7 +41,8 @@ impl Ops {
         let routed = experts.parts(op)?;
         let dense = mlp.map(|mlp| mlp.parts(op)).transpose()?;
         let out = routed[2].rows.count;
-        let mut native = self.multiplies_natively(op, &x, &routed, &[])? && !is_empty(&x, &routed);
+        let cached = experts.through_cache(&routed, &x.device());
+        let mut native = self.routes_natively(op, &x, &routed, cached.is_some(), &[])? && !is_empty(&x, &routed);
         let others = [
             ("the router's weight", count, Some(vec![scorer.whole()])),
             ("the shared expert", out, dense.map(Vec::from)),
@@ -63,7 +64,9 @@ impl Ops {
             };
             let x = x.into_dispatch();
             let scorer = scorer.whole().operand();
-            let (result, ids, weights) = Dispatch::sparse_block(x, scorer, block(routed), shared, router, out, *self);
+            let (result, ids, weights) = with_routed(routed, cached, |experts| {
+                Dispatch::sparse_block(x, scorer, experts, shared, router, out, *self)
+            });
             return Ok((
                 Tensor::from_dispatch(result),
                 Routes::new(Tensor::from_dispatch(ids), Tensor::from_dispatch(weights)),

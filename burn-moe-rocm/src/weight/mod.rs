@@ -3,6 +3,7 @@
 mod encoding;
 mod format;
 mod mapped;
+mod pinned;
 
 use burn::backend::Dispatch;
 use burn::module::{Module, Param};

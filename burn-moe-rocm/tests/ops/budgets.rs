@@ -6,7 +6,9 @@ use std::path::Path;
 use burn::module::{Param, ParamId};
 use burn::tensor::DType::{self, BF16, F16, F32};
 use burn::tensor::Tensor;
-use burn_moe_rocm::{Cache, CacheType, Draw, Draws, Encoding, Experts, KeySharing, Layout, Rotary, Router, Weight};
+use burn_moe_rocm::{
+    Cache, CacheType, Draw, Draws, Encoding, ExpertCache, Experts, KeySharing, Layout, Rotary, Router, SlotPlan, Weight,
+};
 use serde::Deserialize;
 
 use crate::samples::{encodings, layers};
@@ -78,6 +80,15 @@ fn packed_layer(
 ) -> Tensor<2> {
     let [gate, up] = [gate, up].map(|encoding| packed(on, encoding, [experts, width, hidden]));
     run(on, &Experts::new(gate, up, packed(on, down, [experts, hidden, width])), sizes, tokens, BF16)
+}
+
+/// One layer of a cache for eight, whose slots are as many as a pool has at most.
+fn cached_layer(on: &On, tokens: usize) -> Tensor<2> {
+    let sizes @ [experts, _, width, hidden] = [512, 10, 32, 32];
+    let stack = |shape| Weight::stack(Param::from_tensor(unwritten(&On::cpu_native(), shape, BF16)), BF16);
+    let layer = Experts::fused(stack([experts, 2 * width, hidden]), stack([experts, hidden, width]));
+    let plan = SlotPlan::new(&vec![layer.forms().unwrap(); 8], u64::MAX, u64::MAX).unwrap();
+    run(on, &layer.cached(&ExpertCache::new(plan, &on.device).unwrap(), 0), sizes, tokens, BF16)
 }
 
 fn run(on: &On, layer: &Experts, [experts, top_k, _, hidden]: [usize; 4], tokens: usize, dtype: DType) -> Tensor<2> {
@@ -185,6 +196,7 @@ fn no_kernel_spills_or_crowds_out_a_second_workgroup() {
             launches_of(&on, || (dense_layers(&on, tokens, [BF16, dtype]), other_ops(&on, tokens, dtype))),
         ));
     }
+    cases.push((BF16, launches_of(&on, || cached_layer(&on, 1))));
     // Every encoding, and the commonest file's, on the direct schedule and in the tallest tiles.
     for encodings in layers().into_iter().chain([[Encoding::Q4K, Encoding::Q4K, Encoding::Q6K]]) {
         let relaxed = On { ops: on.ops.relaxed(), ..On::gpu_native() };

@@ -30,3 +30,4 @@ mod samples;
 mod sampling;
 mod shapes;
 mod sparse;
+mod store;

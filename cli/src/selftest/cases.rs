@@ -5,8 +5,8 @@ use std::ops::Range;
 use burn::module::Param;
 use burn::tensor::{DType, Device, Distribution, Int, Tensor, TensorData};
 use burn_moe_rocm::{
-    Cache, CacheType, Draw, Draws, Encoding, Experts, Ids, KeySharing, Layout, Ops, Packed, Place, Places, Result,
-    Rotary, Router, Routes, Schedule, Weight,
+    Cache, CacheType, Draw, Draws, Encoding, ExpertCache, Experts, Ids, KeySharing, Layout, Ops, Packed, Place, Places,
+    Result, Rotary, Router, Routes, Schedule, SlotPlan, Weight,
 };
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -46,6 +46,7 @@ pub const CASES: &[Case] = &[
     },
     Case { name: "experts, direct", schedule: Some(Schedule::Direct), prepare: |inputs| experts(inputs, 1) },
     Case { name: "experts, tiled", schedule: Some(Schedule::Tiled), prepare: |inputs| experts(inputs, 10) },
+    Case { name: "experts from the host", schedule: None, prepare: cached_experts },
     Case { name: "packed, direct", schedule: Some(Schedule::Direct), prepare: |inputs| packed(inputs, K_QUANTS, 1) },
     Case { name: "packed, tiled", schedule: Some(Schedule::Tiled), prepare: |inputs| packed(inputs, K_QUANTS, 50) },
     Case { name: "IQ3 and IQ2_S, direct", schedule: Some(Schedule::Direct), prepare: |inputs| packed(inputs, IQ3, 1) },
@@ -156,6 +157,24 @@ fn experts(inputs: &mut Inputs, routes_per_expert: usize) -> Call {
     let x = inputs.activations([tokens, hidden]);
     let routes = Routes::new(inputs.ids([tokens, 4], count), inputs.floats([tokens, 4], 1.0, DType::F32));
     Box::new(move |ops| ops.experts(x.clone(), &layer, &routes))
+}
+
+/// Two layers that take turns in the least cache, so that every expert crosses the link. A device that can have no cache
+/// holds them itself.
+fn cached_experts(inputs: &mut Inputs) -> Call {
+    let [count, width, hidden] = inputs.size([4, 32, 64], [16, 768, 2048]);
+    let mut layers = [(); 2].map(|()| {
+        let [gate_up, down] = [[count, 2 * width, hidden], [count, hidden, width]]
+            .map(|shape| Weight::stack(inputs.weights(shape), inputs.dtype));
+        Experts::fused(gate_up, down)
+    });
+    let forms = layers.iter().map(Experts::forms).collect::<Result<Vec<_>>>().unwrap_or_default();
+    if let Some(Ok(cache)) = SlotPlan::new(&forms, 0, u64::MAX).map(|plan| ExpertCache::new(plan, &inputs.device)) {
+        layers = [0, 1].map(|index| layers[index].copied_to(&Device::flex()).cached(&cache, index));
+    }
+    let x = inputs.activations([count / 4, hidden]);
+    let routes = Routes::new(inputs.ids([count / 4, 4], count), inputs.floats([count / 4, 4], 1.0, DType::F32));
+    Box::new(move |ops| Ok(ops.experts(x.clone(), &layers[0], &routes)? + ops.experts(x.clone(), &layers[1], &routes)?))
 }
 
 /// An encoding, the bytes that it has for 256 weights, and where among them its F16 factors start, if it has any.

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use burn_moe::engine::{Load, Usage};
 use prometheus::core::Collector;
-use prometheus::{Histogram, HistogramOpts, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{
+    GaugeVec, Histogram, HistogramOpts, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+};
 
 use crate::speed::Tally;
 
@@ -25,6 +27,8 @@ pub struct Reporter {
     duration: Histogram,
     sequences: IntGaugeVec,
     memory: IntGauge,
+    experts: IntCounterVec,
+    hit_rate: GaugeVec,
 }
 
 impl Reporter {
@@ -58,6 +62,18 @@ impl Reporter {
                 IntGaugeVec::new(Opts::new("sequences", "Sequences in the engine."), &["state"]),
             )?,
             memory: add(&registry, IntGauge::new("request_memory_bytes", "What open requests are charged."))?,
+            experts: counter(
+                "cached_experts_total",
+                "Experts that passes needed, and those fetched for it.",
+                &["kind"],
+            )?,
+            hit_rate: add(
+                &registry,
+                GaugeVec::new(
+                    Opts::new("expert_cache_hit_rate", "The share of needed experts that were on the GPU."),
+                    &[],
+                ),
+            )?,
             registry,
         })
     }
@@ -72,6 +88,16 @@ impl Reporter {
         self.sequences.with_label_values(&["running"]).set(load.running as i64);
         self.sequences.with_label_values(&["waiting"]).set(load.waiting as i64);
         self.memory.set(memory as i64);
+        if let Some(used) = load.expert_cache {
+            // Two requests for the metrics must not both add the same difference.
+            static UPDATING: Mutex<()> = Mutex::new(());
+            let _alone = UPDATING.lock();
+            for (kind, count) in [("needed", used.needed), ("fetched", used.fetched)] {
+                let counter = self.experts.with_label_values(&[kind]);
+                counter.inc_by(count.saturating_sub(counter.get()));
+            }
+            self.hit_rate.with_label_values::<&str>(&[]).set(used.hit_rate().unwrap_or(f64::NAN));
+        }
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }
 }

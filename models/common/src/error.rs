@@ -32,6 +32,10 @@ pub enum Error {
     /// The model does not fit its device, with the sizes and what to try.
     #[error("{0}")]
     Memory(String),
+    /// The driver would not pin the experts for a cache. [`LoadOptions::without_cache`](crate::LoadOptions::without_cache)
+    /// gives options that do not need it to.
+    #[error("{0}")]
+    Pinning(String),
     /// A device failed while it ran the model.
     #[error("{0}")]
     Device(String),

@@ -22,7 +22,8 @@ pub use burn_moe_checkpoint::Checkpoint;
 pub use error::{Error, Result};
 pub use importance::Tap;
 pub use load::{
-    CpuExperts, DeviceMemory, LoadOptions, Loader, Memory, Plan, PlannedTensor, PoolOptions, Residency, Role,
+    CpuExperts, DeviceMemory, ExpertCacheSize, LoadOptions, Loader, Memory, Plan, PlannedTensor, PoolOptions,
+    Residency, Role,
 };
 pub use model::{Architecture, LanguageModel};
 pub use pass::Pass;

@@ -83,8 +83,9 @@ pub trait Architecture: LanguageModel + Module {
     fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
         let planned = Self::plan(checkpoint.config(), Loader::new(checkpoint, options)?);
         let (model, plan) = planned.map_err(|error| error.in_file(&checkpoint.config_file()))?;
-        checkpoint.files().while_unchanged(|| plan.upload(&model))?;
-        Ok(model)
+        let Err(error) = checkpoint.files().while_unchanged(|| plan.upload(&model)) else { return Ok(model) };
+        drop((model, plan));
+        options.without_cache(&error).map_or(Err(error), |options| Self::load(checkpoint, &options))
     }
 
     /// A model whose weights are zeros that take no memory until used, to load a Burn record into.

@@ -13,7 +13,7 @@ use std::{
     },
 };
 
-use crate::memory::Span;
+use crate::{memory::Span, pinned};
 
 // The windows. The image comes first, because RDNA4 code keeps only 48 bits of its program counter.
 pub const IMAGE: usize = 0;
@@ -90,6 +90,8 @@ struct Window {
 /// Plain loads and stores are plain on the host too. Workgroups that race with each other on the device race here.
 pub struct Global {
     windows: Vec<Window>,
+    /// Reads of registered host memory, which belong to no argument.
+    pinned: Traffic,
 }
 
 impl Global {
@@ -102,7 +104,7 @@ impl Global {
             };
             Window { start, bytes: bytes as u64, backing: backing.clone(), traffic: Traffic::default() }
         };
-        Self { windows: backings.iter().map(window).collect() }
+        Self { windows: backings.iter().map(window).collect(), pinned: Traffic::default() }
     }
 
     /// For each buffer argument.
@@ -115,7 +117,10 @@ impl Global {
     fn locate(&mut self, address: u64, bytes: usize, access: Access) -> Result<(usize, &mut Traffic), String> {
         let index = (address >> WINDOW_BITS) as usize;
         let offset = address.wrapping_sub(self::address(index));
-        let Some(window) = self.windows.get_mut(index) else { return Err(stray(address, bytes, access)) };
+        let Some(window) = self.windows.get_mut(index) else {
+            let host = pinned::host_address(address, bytes).filter(|_| access == Access::Read);
+            return host.map(|host| (host, &mut self.pinned)).ok_or_else(|| stray(address, bytes, access));
+        };
         let end = offset.saturating_add(bytes as u64);
         if end > window.bytes || (access != Access::Read && matches!(window.backing, Backing::Constant(_))) {
             return Err(match index.checked_sub(FIRST_BUFFER) {

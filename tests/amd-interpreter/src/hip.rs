@@ -15,6 +15,7 @@ use std::{
 use crate::{
     code_object::{self, Kernel},
     memory::{self, Span},
+    pinned::{self, Refusal},
     report,
     settings::{Device, MAX_GRID, MAX_SHARED_BYTES, MAX_WORKGROUP_SIZE, SETTINGS},
     stream::{self, Graph, Stream},
@@ -153,6 +154,28 @@ pub extern "C" fn hipFree(address: usize) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn hipFreeHost(address: usize) -> Status {
     hipFree(address)
+}
+
+/// # Safety
+///
+/// The range must stay valid until it is unregistered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipHostRegister(start: usize, bytes: usize, _flags: u32) -> Status {
+    match pinned::register(start, bytes) {
+        Ok(()) => Status::Success,
+        Err(Refusal::Overlap) => Status::InvalidValue,
+        Err(Refusal::OverLimit) => Status::OutOfMemory,
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipHostGetDevicePointer(out: Out<'_, u64>, host: usize, _flags: u32) -> Status {
+    pinned::device_address(host).map_or(Status::InvalidValue, |address| give(out, address))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipHostUnregister(start: usize) -> Status {
+    if pinned::unregister(start) { Status::Success } else { Status::InvalidValue }
 }
 
 // The values of `hipMemcpyKind`.

@@ -16,6 +16,7 @@ mod matrix;
 mod memory;
 mod ops;
 mod parse;
+mod pinned;
 mod program;
 mod report;
 mod scalar;

@@ -66,6 +66,8 @@ pub struct Settings {
     pub devices: Vec<Device>,
     /// As `hipRuntimeGetVersion` gives it.
     pub version: i32,
+    /// The bytes of host memory that may be registered at a time.
+    pub pinnable: usize,
     pub compile_only: bool,
     pub dump: Option<PathBuf>,
     pub report: Option<PathBuf>,
@@ -75,6 +77,7 @@ pub struct Settings {
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     devices: devices(),
     version: variable("AMD_INTERPRETER_VERSION").unwrap_or(70_226_015),
+    pinnable: variable("AMD_INTERPRETER_PINNABLE").unwrap_or(usize::MAX),
     compile_only: variable::<u8>("AMD_INTERPRETER_COMPILE_ONLY").is_some_and(|value| value != 0),
     dump: variable("AMD_INTERPRETER_DUMP"),
     report: variable("AMD_INTERPRETER_REPORT"),

@@ -9,12 +9,13 @@ mod stand_in;
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use burn::backend::DispatchDevice;
 use burn::tensor::{Device, StreamId};
 use burn_cubecl::CubeDevice;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use cubecl::device::DeviceId;
 use cubecl::prelude::Client;
+
+use super::cube_device;
 
 #[derive(Default)]
 struct DryRuns {
@@ -42,12 +43,6 @@ pub fn dry_run(devices: &[Device], work: impl FnOnce()) {
     drop(dry_run);
     // A kernel that failed here fails again when it is launched, with its cause.
     stand_ins.iter().for_each(|stand_in| drop(stand_in.flush()));
-}
-
-fn cube_device(device: &Device) -> Option<CubeDevice> {
-    let device = device.clone().without_autodiff();
-    let DispatchDevice::Cube(device) = device.as_dispatch() else { return None };
-    Some(device.clone())
 }
 
 /// The device's stand-in, if it can have one. A second Vulkan server would open the device again.

@@ -5,7 +5,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
     CU_DEVICE_ATTRIBUTE_INTEGRATED,
 };
-use cudarc::driver::{CudaContext, DriverError, result as driver};
+use cudarc::driver::{CudaContext, DriverError, result as driver, sys};
 use cudarc::nvrtc::sys as nvrtc;
 
 use super::{kernel_cache, unified};
@@ -32,14 +32,40 @@ impl Driver for Cuda {
     }
 
     fn memory(&self, index: usize) -> Option<GpuMemory> {
-        // The driver answers for the calling thread's current context, which the application may rely on.
-        let ask = move || {
-            let context = CudaContext::new(index)?;
-            Ok::<_, DriverError>((driver::mem_get_info()?.0 as u64, context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)?))
+        let ask = |context: &CudaContext| {
+            Ok((driver::mem_get_info()?.0 as u64, context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)?))
         };
-        let (free, integrated) = std::thread::spawn(ask).join().ok()?.ok()?;
+        let (free, integrated) = in_context(index, ask).ok()?;
         Some(if integrated == 0 { GpuMemory { free, is_hosts: false } } else { unified::memory(free, None) })
     }
+
+    unsafe fn pin(&self, index: usize, pages: &[u8]) -> Result<u64> {
+        let pinned = in_context(index, |_| {
+            let (start, mut address) = (pages.as_ptr().cast_mut().cast(), 0);
+            // SAFETY: the caller keeps the pages mapped, and the driver writes nothing to them.
+            unsafe {
+                sys::cuMemHostRegister_v2(start, pages.len(), sys::CU_MEMHOSTREGISTER_DEVICEMAP).result()?;
+                let found = sys::cuMemHostGetDevicePointer_v2(&mut address, start, 0).result();
+                found.inspect_err(|_| _ = sys::cuMemHostUnregister(start))?;
+            }
+            Ok(address)
+        });
+        pinned.map_err(|error| Error::Unavailable(format!("NVIDIA's driver cannot pin {} bytes: {error}", pages.len())))
+    }
+
+    fn unpin(&self, index: usize, pages: &[u8]) {
+        // SAFETY: the driver refuses an address that it has not pinned.
+        _ = in_context(index, |_| unsafe { sys::cuMemHostUnregister(pages.as_ptr().cast_mut().cast()) }.result());
+    }
+}
+
+/// Runs `work` in a GPU's context, on a thread of its own: the application may rely on its threads' current contexts.
+fn in_context<T: Send>(
+    index: usize,
+    work: impl FnOnce(&CudaContext) -> std::result::Result<T, DriverError> + Send,
+) -> std::result::Result<T, DriverError> {
+    let ended = std::thread::scope(|scope| scope.spawn(|| work(&*CudaContext::new(index)?)).join());
+    ended.unwrap_or(Err(DriverError(sys::CUresult::CUDA_ERROR_UNKNOWN)))
 }
 
 fn describe(index: usize) -> std::result::Result<Gpu, DriverError> {

@@ -73,14 +73,12 @@ impl Driver for Rocm {
 
     fn memory(&self, index: usize) -> Option<GpuMemory> {
         RUNTIME.as_ref().ok()?;
-        // HIP answers for the calling thread's current device, which the application may rely on.
-        let ask = move || {
+        let ask = || {
             let (mut free, mut total) = (0, 0);
             // SAFETY: the library is loaded.
-            let statuses = unsafe { [hip::hipSetDevice(index as c_int), hip::hipMemGetInfo(&mut free, &mut total)] };
-            (statuses == [hip::HIP_SUCCESS; 2]).then_some(free as u64)
+            checked(unsafe { hip::hipMemGetInfo(&mut free, &mut total) }).map(|()| free as u64)
         };
-        let free = std::thread::spawn(ask).join().ok()??;
+        let free = on_device(index, ask).ok()?;
         let properties = properties(index).ok()?;
         if properties.integrated == 0 {
             return Some(GpuMemory { free, is_hosts: false });
@@ -88,6 +86,41 @@ impl Driver for Rocm {
         let [domain, bus, slot] = [properties.pciDomainID, properties.pciBusID, properties.pciDeviceID];
         Some(unified::memory(free, unified::AmdPools::of(&format!("{domain:04x}:{bus:02x}:{slot:02x}.0"))))
     }
+
+    unsafe fn pin(&self, index: usize, pages: &[u8]) -> Result<u64> {
+        RUNTIME.clone()?;
+        let pinned = on_device(index, || {
+            let (start, mut address) = (pages.as_ptr().cast_mut().cast(), std::ptr::null_mut());
+            // SAFETY: the library is loaded, the caller keeps the pages mapped, and HIP writes nothing to them.
+            unsafe {
+                checked(hip::hipHostRegister(start, pages.len(), hip::hipHostRegisterMapped))?;
+                let found = checked(hip::hipHostGetDevicePointer(&mut address, start, 0));
+                found.inspect_err(|_| _ = hip::hipHostUnregister(start))?;
+            }
+            Ok(address.addr() as u64)
+        });
+        pinned
+            .map_err(|status| Error::Unavailable(format!("ROCm cannot pin {} bytes (HIP error {status})", pages.len())))
+    }
+
+    fn unpin(&self, index: usize, pages: &[u8]) {
+        // SAFETY: `pin` has loaded the library, which refuses an address that it has not pinned.
+        _ = on_device(index, || checked(unsafe { hip::hipHostUnregister(pages.as_ptr().cast_mut().cast()) }));
+    }
+}
+
+type Status<T> = std::result::Result<T, hip::hipError_t>;
+
+fn checked(status: hip::hipError_t) -> Status<()> {
+    if status == hip::HIP_SUCCESS { Ok(()) } else { Err(status) }
+}
+
+/// Runs `work` with a GPU selected, on a thread of its own: the application may rely on its threads' current devices.
+/// HIP must be loaded.
+fn on_device<T: Send>(index: usize, work: impl FnOnce() -> Status<T> + Send) -> Status<T> {
+    // SAFETY: the library is loaded.
+    let selected = || checked(unsafe { hip::hipSetDevice(index as c_int) }).and_then(|()| work());
+    std::thread::scope(|scope| scope.spawn(selected).join()).unwrap_or(Err(hip::hipError_t_hipErrorUnknown))
 }
 
 fn properties(index: usize) -> Result<hip::hipDeviceProp_tR0600> {

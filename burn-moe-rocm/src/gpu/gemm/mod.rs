@@ -71,6 +71,8 @@ pub struct Routing {
     top_k: usize,
     /// The expert ids, unless the layer is dense.
     ids: Option<CubeTensor>,
+    /// The layer's experts, from which schedules and tiles are chosen. Through a cache, ids are slots and go higher.
+    experts: usize,
     /// The routes sorted by expert, cached for each tile size (in routes) that a product has asked for.
     sorted: RefCell<BTreeMap<usize, Sorted>>,
     /// The last activations that cooperative matrices took, and their scaled F16 copy. Most layers multiply them again.
@@ -97,15 +99,16 @@ impl Routing {
             routes: x.shape()[0],
             top_k: 1,
             ids: None,
+            experts: 1,
             sorted: RefCell::default(),
             scaled: RefCell::default(),
         }
     }
 
     /// The routing of an expert layer, from I32 expert `ids` of shape `[tokens, top_k]`.
-    pub fn routed(x: &CubeTensor, ids: CubeTensor, ops: Ops) -> Self {
+    pub fn routed(x: &CubeTensor, ids: CubeTensor, experts: usize, ops: Ops) -> Self {
         let [tokens, top_k] = ids.shape().dims();
-        Self { routes: tokens * top_k, top_k, ids: Some(into_contiguous(ids)), ..Self::dense(x, ops) }
+        Self { routes: tokens * top_k, top_k, ids: Some(into_contiguous(ids)), experts, ..Self::dense(x, ops) }
     }
 
     /// `x`, which has a row for each token or for each route, times one weight, or gate and up.
@@ -194,7 +197,7 @@ impl Product<'_> {
         let tokens = routes / top_k;
         let bytes = self.weights.iter().map(Stored::bytes).sum::<usize>();
         // The direct schedule beats sorting while few experts are chosen twice.
-        let few = *routes <= problem.experts.max(FEW_TOKENS);
+        let few = *routes <= self.routing.experts.max(FEW_TOKENS);
         let small = ids.is_none()
             && (problem.weight.rows <= FEW_ROWS || tokens * bytes <= hardware.multiprocessors * DIRECT_BYTES);
         // Plans know only whether there are few tokens or many, so that two kernels serve every number.
@@ -206,13 +209,13 @@ impl Product<'_> {
 
     /// Launches this product on the tiled schedule, with the sort before it and the combine after it if it needs them.
     fn in_tiles(&self) -> CubeTensor {
-        let Routing { hardware, routes, top_k, ids, sorted, .. } = self.routing;
+        let Routing { hardware, routes, top_k, ids, experts, sorted, .. } = self.routing;
         let problem = self.problem(|it| it.view);
-        let tokens = tiled::tile::tokens(hardware, routes.div_ceil(problem.experts), &problem);
+        let tokens = tiled::tile::tokens(hardware, routes.div_ceil(*experts), &problem);
         let mut known = sorted.borrow_mut();
-        let sorted = ids
-            .as_ref()
-            .map(|ids| &*known.entry(tokens).or_insert_with(|| sort::launch(ids, problem.experts, tokens, hardware)));
+        let sorted = ids.as_ref().map(|ids| {
+            &*known.entry(tokens).or_insert_with(|| sort::launch(ids, problem.experts, *experts, tokens, hardware))
+        });
         let rows = match self.routing.matrices {
             Some(matrices) => tiled::cooperative::launch(self, sorted, tokens, problem, matrices),
             None => tiled::launch(self, sorted, tokens, problem),

@@ -27,14 +27,15 @@ pub struct Sorted {
     pub tiles: CubeTensor,
 }
 
-/// Sorts the routes of `ids`, `[tokens, top_k]`, into tiles of at most `tile` routes.
-pub fn launch(ids: &CubeTensor, experts: usize, tile: usize, hardware: &Hardware) -> Sorted {
+/// Sorts the routes of `ids`, `[tokens, top_k]`, into tiles of at most `tile` routes. At most `distinct` of the
+/// `experts` occur among them.
+pub fn launch(ids: &CubeTensor, experts: usize, distinct: usize, tile: usize, hardware: &Hardware) -> Sorted {
     let routes = ids.shape().num_elements();
-    let tiles = routes.min(experts + routes.div_ceil(tile));
+    let tiles = routes.min(distinct + routes.div_ceil(tile));
     let sorted = Sorted { order: empty(ids, [routes], DType::U32), tiles: empty(ids, [tiles, 4], DType::U32) };
     let threads = hardware.max_threads.min(if routes > 2048 { 1024 } else { 256 });
     // SAFETY: ids are clamped to a bucket; the counts add up to `routes`; and at most one tile of each
-    // of the `experts + 1` buckets is not full, so `tiles` is enough.
+    // of the `distinct + 1` buckets with routes is not full, so `tiles` is enough.
     unsafe {
         sort::launch_unchecked(
             &client(ids),

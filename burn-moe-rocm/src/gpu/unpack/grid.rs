@@ -35,7 +35,7 @@ pub fn widen<W: Float, N: Size>(
             if comptime!(grid.high_bits > 0) {
                 index |= (own & comptime!((1u32 << grid.high_bits) - 1)) << 8;
             }
-            let place = comptime!(reader.packing.rows_end()) + index as usize * grid.quads;
+            let place = comptime!(reader.table) + index as usize * grid.quads;
             load_words::<W, N>(values, place, &mut wide, first, grid.quads, reader.dialect);
             #[unroll]
             for q in first..comptime!(first + grid.quads) {

@@ -27,6 +27,10 @@ pub struct Reader {
     pub dialect: Dialect,
     /// Whether to use the faster, less exact arithmetic that [`Ops::relaxed`](crate::Ops::relaxed) allows.
     pub relaxed: bool,
+    /// The word of the buffer at which the grid starts, or the first expert's table of groups.
+    pub table: usize,
+    /// The words from one expert's table of groups to the next.
+    pub table_stride: usize,
 }
 
 impl Reader {

@@ -104,8 +104,8 @@ pub fn shuffled<W: Float, N: Size, T: Float, M: Size>(
 ) -> Affine {
     let packing = comptime!(reader.packing);
     let (first, second) = (comptime!(packing.fields[0]), comptime!(packing.fields[1]));
-    let table = comptime!(packing.rows_end() / 4)
-        + (origin.expert * comptime!(packing.sub_blocks()) + sub_block) * SUB_BLOCK_CHUNKS;
+    let table =
+        comptime!(reader.table / 4) + origin.expert * comptime!(reader.table_stride / 4) + sub_block * SUB_BLOCK_CHUNKS;
     let pair = u32::reinterpret(values[table + comptime!(column / 8)].extract(comptime!(column % 8 / 2)));
     let group = min(((pair >> comptime!(column as u32 % 2 * 16)) & 0xffff) as usize, comptime!(packing.groups() - 1));
     affine(

@@ -3,7 +3,9 @@ use std::collections::BTreeMap;
 use burn::module::Param;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_moe_checkpoint::Checkpoint;
-use burn_moe_rocm::{DeviceInfo, Encoding, Implementation, Layout, Op, Ops, Weight, device_name};
+use burn_moe_rocm::{
+    DeviceInfo, Encoding, ExpertCache, Experts, Implementation, Layout, Op, Ops, SlotPlan, Weight, device_name,
+};
 use bytesize::ByteSize;
 use serde_json::Value;
 
@@ -11,7 +13,7 @@ use super::placement::{Placement, Site};
 use super::source::{RowMap, Source};
 use super::tensors::Tensors;
 use super::upload::{floats, words};
-use super::{CpuExperts, LoadOptions, Plan, PlannedTensor, Residency, Role};
+use super::{CpuExperts, ExpertCacheSize, LoadOptions, Plan, PlannedTensor, Residency, Role};
 use crate::convert::{Named, Values};
 use crate::gguf::{Alias, Metadata, Rows, candidates};
 use crate::importance::{BlockTaps, Tap};
@@ -28,6 +30,8 @@ pub struct Loader<'a> {
     plan: Plan,
     /// Where in the model the tensors that are now being asked for belong, which decides their device.
     site: Site,
+    /// For each sparse block so far, the stage whose cache serves it, if one does.
+    blocks: Vec<Option<usize>>,
     /// The size of the weights that cannot stay as they are stored, by the name of that encoding.
     expanded: BTreeMap<String, u64>,
 }
@@ -62,6 +66,7 @@ impl<'a> Loader<'a> {
             options: LoadOptions { ops, ..options.clone() },
             plan,
             site: Site::default(),
+            blocks: Vec::new(),
             expanded: BTreeMap::new(),
         })
     }
@@ -78,12 +83,20 @@ impl<'a> Loader<'a> {
 
     /// Loads a model's layers by their indices, each on the device that the plan gives it.
     pub fn layers<T>(&mut self, count: usize, layer: impl Fn(&mut Self, usize) -> Result<T>) -> Result<Vec<T>> {
-        (0..count).map(|index| self.at(Site { layer: Some(index), routed: false }, |it| layer(it, index))).collect()
+        (0..count).map(|index| self.at(Site { layer: Some(index), routed: None }, |it| layer(it, index))).collect()
     }
 
     /// Loads a layer's routed experts.
-    pub(crate) fn routed<T>(&mut self, load: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.at(Site { routed: true, ..self.site }, load)
+    pub(crate) fn routed(&mut self, load: impl FnOnce(&mut Self) -> Result<Experts>) -> Result<Experts> {
+        let site = Site { routed: Some(self.blocks.len()), ..self.site };
+        let experts = self.at(site, load)?;
+        let stage = self.plan.placement.is_cached(site).then(|| self.plan.placement.stage(site.layer));
+        let earlier = self.blocks.iter().filter(|&&other| other == stage).count();
+        self.blocks.push(stage);
+        Ok(match stage.and_then(|stage| self.plan.caches[stage].as_ref()) {
+            Some(cache) => experts.cached(cache, earlier),
+            None => experts,
+        })
     }
 
     fn at<T>(&mut self, site: Site, load: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
@@ -255,12 +268,32 @@ impl<'a> Loader<'a> {
             Some(pool) => self.plan.memory_for_pool(model, pool)?,
             None => self.plan.memory_for(model, self.options.sequences, context),
         };
-        if let (CpuExperts::AsNeeded, layers @ 1..) = (self.options.cpu_experts, self.plan.cpu_expert_layers()) {
-            let size = ByteSize(self.plan.memory.devices.last().map_or(0, |it| it.weights));
-            let all = self.plan.sparse_layers().len();
-            self.note(format!("to make room, the routed experts of {layers} of {all} layers ({size}) stay on the CPU"));
-        }
+        self.plan.notes.extend(self.placement_note());
         Ok(self.plan.clone())
+    }
+
+    /// What the user should know about where the experts went, unless the options put them there.
+    fn placement_note(&self) -> Option<String> {
+        let Self { plan, options, .. } = self;
+        let chosen =
+            options.cpu_experts != CpuExperts::AsNeeded || matches!(options.expert_cache, ExpertCacheSize::Bytes(_));
+        if chosen || !plan.placement.hosts_experts() {
+            return None;
+        }
+        let size = ByteSize(plan.memory.devices.last()?.weights);
+        if let layers @ 1.. = plan.cpu_expert_layers() {
+            let all = plan.sparse_layers().len();
+            let why = plan.placement.uncached.as_ref().map(|why| format!("; the GPU cannot cache them, since {why}"));
+            let why = why.unwrap_or_default();
+            return Some(format!(
+                "to make room, the routed experts of {layers} of {all} layers ({size}) stay on the CPU{why}"
+            ));
+        }
+        let [slots, experts] = [SlotPlan::slots, SlotPlan::experts]
+            .map(|count| plan.expert_caches().map(|cache| count(cache.plan())).sum::<usize>());
+        Some(format!(
+            "the routed experts ({size}) stay in the host's memory, and the GPU caches {slots} of the {experts}"
+        ))
     }
 
     /// A new loader, if the model that this one built belongs elsewhere than on its first device.
@@ -270,8 +303,11 @@ impl<'a> Loader<'a> {
             return Ok(None);
         }
         let tensors = self.tensors.map(|tensors| Tensors::new(tensors.checkpoint)).transpose()?;
+        let cache =
+            |(slots, device): (&Option<SlotPlan>, _)| slots.clone().map(|it| ExpertCache::new(it, device)).transpose();
+        let caches = placement.slots.iter().zip(&placement.devices).map(cache).collect::<burn_moe_rocm::Result<_>>()?;
         // The placement was chosen for the memory that was free then.
-        let plan = Plan { free: plan.free.clone(), ..Plan::new(plan.dtype, &self.options, placement) };
+        let plan = Plan { free: plan.free.clone(), caches, ..Plan::new(plan.dtype, &self.options, placement) };
         Ok(Some(Self { tensors, plan, ..Self::empty(&self.options)? }))
     }
 
@@ -373,6 +409,7 @@ impl<'a> Loader<'a> {
             implementation,
             bytes,
             mapped: false,
+            cached: self.plan.placement.is_cached(self.site),
             site: self.site,
             in_place: kept && role != Role::Small && source.in_place().is_some(),
         });
@@ -384,6 +421,8 @@ impl<'a> Loader<'a> {
         if !self.plan.ops.contains(&op) {
             self.plan.ops.push(op);
         }
-        Ok(self.options.ops.implementation(op, encoding, self.plan.dtype, &self.device())?)
+        let placement = &self.plan.placement;
+        let runner = if placement.is_cached(self.site) { Site { routed: None, ..self.site } } else { self.site };
+        Ok(self.options.ops.implementation(op, encoding, self.plan.dtype, &placement.device(runner))?)
     }
 }

@@ -1,7 +1,7 @@
 //! Whether a model fits its devices.
 
 use burn::tensor::{DType, Device};
-use burn_moe_rocm::{DeviceInfo, device_name, gpu_memory};
+use burn_moe_rocm::{DeviceInfo, SlotPlan, device_name, gpu_memory};
 use bytesize::ByteSize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -31,6 +31,10 @@ pub struct DeviceMemory {
     pub device: Device,
     /// The weights, as they are held.
     pub weights: u64,
+    /// The slots of its cache of experts.
+    pub expert_cache: u64,
+    /// The number of those slots.
+    pub expert_slots: usize,
     /// The caches and the rotary table.
     pub state: u64,
     /// An estimate of the activations of the largest pass and of the graphs, of any experts that are copied in for it, and of what a
@@ -163,7 +167,7 @@ impl<'a> Needs<'a> {
     fn scratch(&self, placement: &Placement, stage: usize) -> u64 {
         let device = &placement.devices[stage];
         let streams = self.streams_to(device);
-        let streamed = self.by_layer(vec![0; self.layers().len()], |it| streams && placement.is_hosted(it.site));
+        let streamed = self.by_layer(vec![0; self.layers().len()], |it| streams && placement.is_offloaded(it.site));
         let bytes =
             |rows: usize, width: usize, dtype: DType| (rows as u64).saturating_mul((width * dtype.size()) as u64);
         let graph_rows = self.graph_rows(device);
@@ -233,17 +237,22 @@ impl<'a> Needs<'a> {
         let host = Device::flex();
         let mapped = self.weights(|tensor| tensor.is_mapped_in(placement));
         let on = |device: &Device| self.weights(|tensor| placement.device(tensor.site) == *device);
-        let movable = self.weights(|tensor| tensor.site.routed && !is_host(&placement.device(tensor.site))) > 0
+        let movable = self.weights(|tensor| tensor.site.routed.is_some() && !is_host(&placement.device(tensor.site)))
+            > 0
             && !self.plan.has_unified_memory();
         let advice = match self.plan.residency {
             Residency::Expand => "keeping the weights as stored, or a smaller quantisation",
+            Residency::Keep if !placement.slots.is_empty() => "a smaller cache of experts",
             Residency::Keep if movable => "more layers' experts on the CPU, or a smaller quantisation",
             Residency::Keep => "a smaller quantisation, or a device with more memory",
         };
         let one_token = Self { size: StateSize::unpaged(1, 1, self.size.cache_type), ..self.clone() };
+        let slots = |stage: usize| placement.slots.get(stage).and_then(Option::as_ref);
         let of_stage = |(stage, device): (usize, &Device)| DeviceMemory {
             device: device.clone(),
             weights: on(device),
+            expert_cache: slots(stage).map_or(0, SlotPlan::bytes),
+            expert_slots: slots(stage).map_or(0, SlotPlan::slots),
             state: self.state_of_stage(placement, stage),
             scratch: self.scratch(placement, stage),
             limit: self.limit(device),
@@ -258,6 +267,8 @@ impl<'a> Needs<'a> {
             devices.push(DeviceMemory {
                 device: host,
                 weights,
+                expert_cache: 0,
+                expert_slots: 0,
                 state: 0,
                 scratch: 0,
                 limit,
@@ -279,7 +290,7 @@ fn host_memory() -> Option<u64> {
 }
 
 /// What `ulimit -v` and `ulimit -d` allow. They count a cache's pages before those are written.
-fn mapping_limits() -> impl Iterator<Item = u64> {
+pub(super) fn mapping_limits() -> impl Iterator<Item = u64> {
     #[cfg(unix)]
     return [rlimit::Resource::AS, rlimit::Resource::DATA].into_iter().filter_map(|resource| resource.get_soft().ok());
     #[cfg(not(unix))]
@@ -287,9 +298,9 @@ fn mapping_limits() -> impl Iterator<Item = u64> {
 }
 
 impl DeviceMemory {
-    /// Weights, state and scratch together.
+    /// Weights, any cache of experts, state and scratch together.
     pub fn total(&self) -> u64 {
-        self.weights.saturating_add(self.state).saturating_add(self.scratch)
+        sum([self.weights, self.expert_cache, self.state, self.scratch].into_iter())
     }
 }
 
@@ -316,13 +327,13 @@ impl Memory {
                 return Err(Error::Memory(problem.clone()));
             }
             let Some(limit) = on.limit.filter(|&limit| on.total() - on.exempt > limit) else { continue };
-            let advice = if (on.weights - on.exempt).saturating_add(on.least) <= limit {
+            let advice = if sum([on.weights - on.exempt, on.expert_cache, on.least].into_iter()) <= limit {
                 "a shorter context or fewer sequences"
             } else {
                 on.advice
             };
             let [total, weights, state, scratch, limit] =
-                [on.total(), on.weights, on.state, on.scratch, limit].map(ByteSize);
+                [on.total(), on.weights.saturating_add(on.expert_cache), on.state, on.scratch, limit].map(ByteSize);
             return Err(Error::Memory(format!(
                 "the model does not fit on {}: it needs {total} ({weights} of weights, {state} of state for {self}, \
                  {scratch} of scratch), and the limit is {limit}; try {advice}",

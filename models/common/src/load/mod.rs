@@ -1,6 +1,7 @@
 //! Loading in two steps. Building a model through a [`Loader`] checks every tensor and records it in a
 //! [`Plan`], but gives the model only lazy parameters. [`Plan::upload`] then fills them.
 
+mod caching;
 mod integers;
 mod loader;
 mod matrix;
@@ -17,11 +18,12 @@ mod upload;
 use burn::tensor::{DType, Device};
 use burn_moe_rocm::{CacheType, Ops};
 
+use crate::Error;
 use crate::importance::Recorder;
 
 pub use loader::Loader;
 pub use memory::{DeviceMemory, Memory};
-pub use placement::CpuExperts;
+pub use placement::{CpuExperts, ExpertCacheSize};
 pub use plan::{Plan, PlannedTensor, Residency, Role};
 pub use pool::PoolOptions;
 pub(crate) use quantization_config::Quantization;
@@ -36,6 +38,8 @@ pub struct LoadOptions {
     pub more_devices: Vec<Device>,
     /// The layers whose routed experts stay on the CPU.
     pub cpu_experts: CpuExperts,
+    /// The cache of experts on each GPU, unless `cpu_experts` names a number of layers.
+    pub expert_cache: ExpertCacheSize,
     /// The dtype of activations. `None` takes the device's fastest: F32 on the CPU, BF16 on a GPU that has it,
     /// with [`Ops::relaxed`].
     pub dtype: Option<DType>,
@@ -66,6 +70,7 @@ impl LoadOptions {
             device: device.clone(),
             more_devices: Vec::new(),
             cpu_experts: CpuExperts::AsNeeded,
+            expert_cache: ExpertCacheSize::AsNeeded,
             dtype: None,
             ops: Ops::default(),
             residency: Residency::Keep,
@@ -88,6 +93,19 @@ impl LoadOptions {
     #[must_use]
     pub fn with_cpu_experts(self, cpu_experts: CpuExperts) -> Self {
         Self { cpu_experts, ..self }
+    }
+
+    /// Sets [`expert_cache`](Self::expert_cache).
+    #[must_use]
+    pub fn with_expert_cache(self, expert_cache: ExpertCacheSize) -> Self {
+        Self { expert_cache, ..self }
+    }
+
+    /// The options to load with again, if `error` is an [`Error::Pinning`] and a cache was not insisted on. It logs why.
+    pub fn without_cache(&self, error: &Error) -> Option<Self> {
+        let (Error::Pinning(cause), ExpertCacheSize::AsNeeded) = (error, self.expert_cache) else { return None };
+        tracing::warn!("{cause}; loading again without a cache of experts on the GPU");
+        Some(self.clone().with_expert_cache(ExpertCacheSize::Off))
     }
 
     /// Sets [`dtype`](Self::dtype).

@@ -1,20 +1,20 @@
 //! Which device each layer goes to, and whose experts stay on the CPU.
 
 use burn::tensor::Device;
-use burn_moe_rocm::{DeviceInfo, device_name};
+use burn_moe_rocm::{DeviceInfo, SlotPlan, device_name};
 
 use super::memory::Needs;
 use super::pool::PoolSizes;
-use super::{LoadOptions, Plan};
-use crate::{Error, LanguageModel, Result};
+use super::{LoadOptions, Plan, caching};
+use crate::{Error, LanguageModel, Result, StateSize};
 
 /// How many layers keep their routed experts on the CPU while the rest of the model runs on a GPU. They are
 /// the first that have experts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CpuExperts {
-    /// The fewest layers that let the model fit. That is none on an integrated GPU that can use all of the host's
-    /// memory.
+    /// None if the model fits, or if a [cache of experts](ExpertCacheSize) can be had. Otherwise the fewest layers that
+    /// let it fit, unless the GPU is an integrated one that can use all of the host's memory.
     #[default]
     AsNeeded,
     /// This many layers, or all if there are fewer. With none, a model that does not fit is refused.
@@ -26,12 +26,26 @@ impl CpuExperts {
     pub const ALL: Self = Self::Layers(usize::MAX);
 }
 
+/// The size of the cache through which a GPU runs routed experts that stay in the host's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExpertCacheSize {
+    /// No cache if the model fits, and otherwise all the memory that is left.
+    #[default]
+    AsNeeded,
+    /// No cache. Experts that do not fit run on the CPU.
+    Off,
+    /// This many bytes on each GPU, or one layer's experts if that is more, even if the model fits. A model that can
+    /// have no cache is refused.
+    Bytes(u64),
+}
+
 /// Where in a model a tensor is.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Site {
     pub layer: Option<usize>,
-    /// Whether the tensor is one of the layer's routed experts.
-    pub routed: bool,
+    /// If the tensor holds routed experts, the number of their sparse block within the model.
+    pub routed: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +57,11 @@ pub struct Placement {
     starts: Vec<usize>,
     /// Layers below this keep their routed experts on the CPU.
     hosted: usize,
+    /// For each device, the slots through which it runs its layers' experts, if it has such layers. Empty if there is
+    /// no cache.
+    pub slots: Vec<Option<SlotPlan>>,
+    /// Why there is no cache, if one was wanted.
+    pub uncached: Option<String>,
 }
 
 impl Placement {
@@ -54,11 +73,11 @@ impl Placement {
         } else if devices.len() > 1 && devices.iter().any(|device| DeviceInfo::of(device).is_host) {
             return Err(Error::Request("layers are divided among GPUs only; the CPU can take their experts".into()));
         }
-        Ok(Self { starts: vec![usize::MAX; devices.len() - 1], devices, hosted: 0 })
+        Ok(Self { starts: vec![usize::MAX; devices.len() - 1], devices, ..Self::on(Device::flex()) })
     }
 
     pub fn on(device: Device) -> Self {
-        Self { devices: vec![device], starts: Vec::new(), hosted: 0 }
+        Self { devices: vec![device], starts: Vec::new(), hosted: 0, slots: Vec::new(), uncached: None }
     }
 
     /// The index in `devices` of a layer's device. What is in no layer is on the first.
@@ -66,8 +85,28 @@ impl Placement {
         layer.map_or(0, |layer| self.starts.partition_point(|&start| start <= layer))
     }
 
+    /// Whether a tensor stays in the host's memory, for the CPU or for a cache.
     pub fn is_hosted(&self, site: Site) -> bool {
-        site.routed && site.layer.is_some_and(|layer| layer < self.hosted)
+        site.routed.is_some() && site.layer.is_some_and(|layer| layer < self.hosted)
+    }
+
+    pub fn is_cached(&self, site: Site) -> bool {
+        self.is_hosted(site) && !self.slots.is_empty()
+    }
+
+    /// Whether a tensor holds experts that the CPU runs.
+    pub fn is_offloaded(&self, site: Site) -> bool {
+        self.is_hosted(site) && self.slots.is_empty()
+    }
+
+    /// Whether some experts are not on the device of their layer.
+    pub fn hosts_experts(&self) -> bool {
+        self.hosted > 0
+    }
+
+    /// This placement, with all routed experts behind caches of these slots.
+    pub fn with_slots(&self, slots: Vec<Option<SlotPlan>>) -> Self {
+        Self { hosted: usize::MAX, slots, ..self.clone() }
     }
 
     pub fn device(&self, site: Site) -> Device {
@@ -76,26 +115,40 @@ impl Placement {
 
     /// The placement that `options` call for, given the plan of any other. If none fits, the one that comes nearest.
     pub fn choose(plan: &Plan, model: &dyn LanguageModel, options: &LoadOptions) -> Result<Self> {
-        let size = match &options.pool {
-            Some(pool) => PoolSizes::new(plan, model, pool)?.assured(),
-            None => plan.memory.size,
-        };
-        let needs = Needs::new(plan, model, size);
+        let pool = options.pool.as_ref().map(|pool| PoolSizes::new(plan, model, pool)).transpose()?;
+        let needs =
+            |size: fn(&PoolSizes) -> StateSize| Needs::new(plan, model, pool.as_ref().map_or(plan.memory.size, size));
         let sparse = plan.sparse_layers();
-        let with_hosted = |count: usize| {
+        let with_hosted = |count: usize, needs: &Needs| {
             let hosted = sparse[..count.min(sparse.len())].last().map_or(0, |last| last + 1);
-            Self { hosted, ..plan.placement.clone() }.split(&needs)
+            Self { hosted, ..plan.placement.clone() }.split(needs)
         };
-        Ok(match options.cpu_experts {
-            CpuExperts::Layers(count) => with_hosted(count),
-            CpuExperts::AsNeeded if DeviceInfo::of(&options.device).is_host || plan.has_unified_memory() => {
-                with_hosted(0)
+        let assured = needs(PoolSizes::assured);
+        let whole = with_hosted(0, &assured);
+        let gains_nothing = DeviceInfo::of(&options.device).is_host || plan.has_unified_memory() || sparse.is_empty();
+        // The pool that a model too large gets, and then smaller ones for want of room.
+        let pools = [needs(PoolSizes::beside_cache), assured.clone()];
+        let uncached = match (options.cpu_experts, options.expert_cache) {
+            (CpuExperts::Layers(count), _) => return Ok(with_hosted(count, &assured)),
+            (_, ExpertCacheSize::Bytes(bytes)) => {
+                let refusal = |why| Error::Request(format!("there can be no cache of experts: {why}"));
+                return caching::place(plan, &whole, &assured, Some(bytes)).map_err(refusal);
             }
-            CpuExperts::AsNeeded => (0..sparse.len())
-                .map(with_hosted)
-                .find(|placement| needs.memory(placement).check().is_ok())
-                .unwrap_or_else(|| with_hosted(sparse.len())),
-        })
+            _ if gains_nothing || assured.memory(&whole).check().is_ok() => return Ok(whole),
+            (_, ExpertCacheSize::Off) => None,
+            (_, ExpertCacheSize::AsNeeded) => {
+                let place = |needs| caching::place(plan, &whole, needs, None);
+                match place(&pools[0]).or_else(|_| place(&pools[1])) {
+                    Ok(cached) => return Ok(cached),
+                    Err(why) => Some(why),
+                }
+            }
+        };
+        let fewest = |needs: &Needs| {
+            let mut all = (1..=sparse.len()).map(|count| with_hosted(count, needs));
+            all.find(|placement| needs.memory(placement).check().is_ok())
+        };
+        Ok(Self { uncached, ..pools.iter().find_map(fewest).unwrap_or_else(|| with_hosted(sparse.len(), &assured)) })
     }
 
     /// This placement, with the layers cut into runs that leave the fullest device as empty as it can be.

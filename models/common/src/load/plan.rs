@@ -1,6 +1,6 @@
 use burn::module::ParamId;
 use burn::tensor::{DType, Device};
-use burn_moe_rocm::{CacheType, DeviceInfo, Encoding, GpuMemory, Implementation, Op, gpu_memory};
+use burn_moe_rocm::{CacheType, DeviceInfo, Encoding, ExpertCache, GpuMemory, Implementation, Op, gpu_memory};
 
 use super::placement::{Placement, Site};
 use super::{LoadOptions, Memory};
@@ -53,6 +53,8 @@ pub struct PlannedTensor {
     pub bytes: u64,
     /// Whether the CPU reads the tensor from the mapped file, so that it takes no memory of its own.
     pub mapped: bool,
+    /// Whether the tensor stays in pinned host memory, from which a GPU fetches experts into its cache.
+    pub cached: bool,
     pub(super) site: Site,
     /// Whether the tensor is whole, aligned and kept in its stored encoding, so that it could be mapped.
     pub(super) in_place: bool,
@@ -63,7 +65,7 @@ impl PlannedTensor {
     /// stay mapped only where memory is short.
     pub(super) fn is_mapped_in(&self, placement: &Placement) -> bool {
         let plain_on_cpu = self.encoding.dtype().is_some() && DeviceInfo::of(&placement.device(self.site)).is_host;
-        self.in_place && (plain_on_cpu || placement.is_hosted(self.site))
+        self.in_place && !placement.is_cached(self.site) && (plain_on_cpu || placement.is_hosted(self.site))
     }
 }
 
@@ -84,6 +86,8 @@ pub struct Plan {
     /// The memory that the model needs for the sequences or the pool that the options name.
     pub memory: Memory,
     pub(super) placement: Placement,
+    /// The cache of each of the placement's devices that has one.
+    pub(super) caches: Vec<Option<ExpertCache>>,
     /// The parameters of mapped weights, which stay empty.
     pub(super) unfilled: Vec<ParamId>,
     pub(super) memory_limit: Option<u64>,
@@ -103,6 +107,7 @@ impl Plan {
             ops: Vec::new(),
             notes: Vec::new(),
             memory: Memory::default(),
+            caches: Vec::new(),
             unfilled: Vec::new(),
             memory_limit: options.memory_limit,
             free: placement.devices.iter().map(gpu_memory).collect(),
@@ -120,15 +125,20 @@ impl Plan {
     /// The layers that have routed experts, in order.
     pub(super) fn sparse_layers(&self) -> Vec<usize> {
         let mut layers: Vec<_> =
-            self.tensors.iter().filter(|it| it.site.routed).filter_map(|it| it.site.layer).collect();
+            self.tensors.iter().filter(|it| it.site.routed.is_some()).filter_map(|it| it.site.layer).collect();
         layers.dedup();
         layers
     }
 
-    /// The number of layers whose routed experts stay on the CPU.
+    /// The number of layers whose routed experts run on the CPU.
     pub fn cpu_expert_layers(&self) -> usize {
-        let is_hosted = |&layer: &usize| self.placement.is_hosted(Site { layer: Some(layer), routed: true });
-        self.sparse_layers().into_iter().filter(is_hosted).count()
+        let on_cpu = |&layer: &usize| self.placement.is_offloaded(Site { layer: Some(layer), routed: Some(0) });
+        self.sparse_layers().into_iter().filter(on_cpu).count()
+    }
+
+    /// The caches of experts on the model's GPUs. There are none if its experts fit, or run on the CPU.
+    pub fn expert_caches(&self) -> impl Iterator<Item = &ExpertCache> {
+        self.caches.iter().flatten()
     }
 
     /// The size of all weights on their devices.

@@ -10,6 +10,8 @@ use crate::{Error, LanguageModel, Result, StateSize, stage};
 /// Tokens for each sequence that a placement leaves room for, moving experts to the CPU if it must. With no context
 /// named, a pool that cannot hold this many for one sequence is refused.
 const ASSURED_TOKENS: usize = 4096;
+/// The tokens of a default pool when the experts do not all fit, and want the same memory. A placement assures no more.
+const BESIDE_CACHE_TOKENS: usize = 32_768;
 /// What saved recurrent states may take by default, beyond the first two.
 const SAVED_BYTES: u64 = 512 << 20;
 
@@ -21,7 +23,8 @@ pub struct PoolOptions {
     pub sequences: usize,
     /// The most tokens in one sequence. `None` is the model's own limit, as far as memory allows.
     pub context: Option<usize>,
-    /// The tokens that the pool holds. `None` is a whole context for each sequence, as far as memory allows.
+    /// The tokens that the pool holds. `None` is a whole context for each sequence, as far as memory allows, but 32,768
+    /// if some experts stay on the host.
     pub tokens: Option<usize>,
     /// Tokens in a page: a power of two, 256 by default.
     pub page_size: usize,
@@ -89,7 +92,16 @@ impl PoolSizes {
     /// The size that a placement must leave room for.
     pub fn assured(&self) -> StateSize {
         let pages = ASSURED_TOKENS.div_ceil(self.empty.page_size).saturating_mul(self.empty.sequences);
-        self.with_pages(pages.clamp(self.least, self.wanted))
+        self.with_pages(pages.clamp(self.least, self.pages_beside_cache()))
+    }
+
+    fn pages_beside_cache(&self) -> usize {
+        BESIDE_CACHE_TOKENS.div_ceil(self.empty.page_size).clamp(self.least, self.wanted)
+    }
+
+    /// The size when some experts stay on the host.
+    pub fn beside_cache(&self) -> StateSize {
+        self.with_pages(self.pages_beside_cache())
     }
 }
 
@@ -106,6 +118,17 @@ impl Plan {
         let placement = self.placement_of(model);
         let is_host = DeviceInfo::of(&stage::devices(model)[0]).is_host;
         let mut needs = Needs::new(self, model, sizes.empty);
+
+        if placement.hosts_experts() && !is_host {
+            for size in [sizes.beside_cache(), sizes.assured()] {
+                needs.size = size;
+                if let memory = needs.memory(&placement)
+                    && memory.check().is_ok()
+                {
+                    return Ok(memory);
+                }
+            }
+        }
 
         // Bisects for the most pages that fit, up to twice those that are wanted.
         let (mut fitting, mut too_many) = (sizes.least, sizes.wanted.saturating_mul(2).saturating_add(1));

@@ -5,7 +5,7 @@ use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_moe_checkpoint::one_line;
-use burn_moe_rocm::DeviceInfo;
+use burn_moe_rocm::{DeviceInfo, ExpertCache};
 use bytesize::ByteSize;
 
 use super::Plan;
@@ -118,9 +118,10 @@ impl Plan {
         self.notes.iter().for_each(|note| tracing::warn!("{note}"));
         let mut done = 0u64;
         let total = self.weight_bytes();
+        let unpinned = || self.expert_caches().find_map(ExpertCache::failure);
         let filled = |bytes: u64| {
             done = total.min(done + bytes);
-            go_on(done)
+            unpinned().is_none() && go_on(done)
         };
         let mut upload = Upload {
             unfilled: &self.unfilled,
@@ -134,7 +135,17 @@ impl Plan {
         model.visit(&mut upload);
         upload.confirm();
         let Upload { arrived, last, failure, stopped, .. } = upload;
-        let Some(cause) = failure else { return Ok(!stopped && go_on(total)) };
+        if let Some(cause) = unpinned() {
+            return Err(Error::Pinning(cause.to_string()));
+        }
+        let Some(cause) = failure else {
+            for cache in self.expert_caches().filter(|_| !stopped) {
+                let size = ByteSize(cache.plan().bytes());
+                let refusal = |cause| format!("the device could not allocate {size} for its cache of experts: {cause}");
+                cache.usage().map_err(|error| Error::Memory(refusal(one_line(&error))))?;
+            }
+            return Ok(!stopped && go_on(total));
+        };
         let [last, arrived, all] = [last, arrived, total].map(ByteSize);
         Err(Error::Memory(format!(
             "the device could not allocate {last}, after {arrived} of {all} of weights: {cause}"

@@ -61,7 +61,8 @@ pub(crate) struct Block<'a> {
     pub shared: Option<(&'a Experts, Option<&'a Weight>)>,
 }
 
-/// [`Ops::sparse_block`]. Experts on another device than `x` are copied in for a long pass, and otherwise run there.
+/// [`Ops::sparse_block`]. Experts that are neither on the device of `x` nor behind a cache there are copied in for a
+/// long pass, and otherwise run on the CPU.
 pub(crate) fn sparse_block(ops: Ops, x: Tensor<2>, block: &Block) -> Result<(Branch, Routes)> {
     let device = x.device();
     let on_device = |x: Tensor<2>, experts: &Experts| -> Result<(Branch, Routes)> {
@@ -70,7 +71,7 @@ pub(crate) fn sparse_block(ops: Ops, x: Tensor<2>, block: &Block) -> Result<(Bra
             ops.sparse_block(x, block.shared.map_or(routed, |(expert, gate)| routed.with_shared(expert, gate)))?;
         Ok((result.into(), routes))
     };
-    if block.experts.device() == device {
+    if block.experts.run_on(&device) {
         return on_device(x, block.experts);
     } else if x.dims()[0] >= Pass::STREAMING_TOKENS {
         // Allocations of their own size, which the next layer's experts take over once these are done with.

@@ -95,6 +95,7 @@ const OTHERS: &[Op] = table! {
     "and_or_b32" => (a: u32, b: u32, c: u32) -> u32 = (a & b) | c;
     "or3_b32" => (a: u32, b: u32, c: u32) -> u32 = a | b | c;
     "xor3_b32" => (a: u32, b: u32, c: u32) -> u32 = a ^ b ^ c;
+    "bcnt_u32_b32" => (a: u32, b: u32) -> u32 = a.count_ones().wrapping_add(b);
     "bfrev_b32" => (a: u32) -> u32 = a.reverse_bits();
     "bfi_b32" => (mask: u32, a: u32, b: u32) -> u32 = (mask & a) | (!mask & b);
     "bfe_u32" => (a: u32, at: u32, width: u32) -> u32 = a.wrapping_shr(at) & ones(width % 32);
