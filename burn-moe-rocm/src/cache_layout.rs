@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// Entries that the table of places has for each token.
-pub const PLACE_COLUMNS: usize = 5;
+pub const PLACE_COLUMNS: usize = 6;
 
 /// The sizes of a pool of pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,13 +19,18 @@ pub struct Paging {
 /// [`DELTA_CHUNK`](crate::extension::DELTA_CHUNK) of a run's.
 ///
 /// Its table of places holds, for each token, `[slot, position, tokens of its run before it, tokens in its run, the
-/// index in the table of its run's first page]`. Then come the first token of each run, the first token of each
+/// index in the table of its run's first page, tokens of its run that recurrent state keeps]`.
+/// Then come the first token of each run, the first token of each
 /// chunk, and the pages of each run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PassShape {
     pub tokens: usize,
     pub runs: usize,
     pub chunks: usize,
+    /// The most tokens in a run.
+    pub longest: usize,
+    /// Whether recurrent state may keep less than a whole run: see [`PlaceTable::keeping`](crate::PlaceTable::keeping).
+    pub tentative: bool,
     pub paging: Option<Paging>,
 }
 
@@ -37,6 +42,8 @@ pub struct Run {
     pub position: usize,
     /// The pages that hold its keys and values, from position 0 to its last token.
     pub pages: Vec<usize>,
+    /// The tokens that recurrent state keeps.
+    pub kept: usize,
 }
 
 impl PassShape {
@@ -60,16 +67,22 @@ impl PassShape {
         let context = self.paging.map_or(context, |paging| paging.context);
         let run = |&first: &i32| {
             let first = first as usize;
-            let [slot, position, _, length, first_page] =
+            let [slot, position, _, length, first_page, kept] =
                 std::array::from_fn(|column| table[PLACE_COLUMNS * first + column] as usize);
             (slot < slots && position < context).then(|| {
                 let count = length.min(context - position);
                 let pages = self.paging.map_or(1, |paging| (position + count).div_ceil(paging.page_size));
                 let pages = table[first_page..][..pages].iter().map(|&page| page as usize).collect();
-                Run { first, count, slot, position, pages }
+                Run { first, count, slot, position, pages, kept }
             })
         };
         table[self.first_run()..self.first_chunk()].iter().filter_map(run).collect()
+    }
+
+    /// The runs as recurrent ops take them: a run that keeps some tokens has no others.
+    pub fn recurrent_runs(&self, table: &[i32], slots: usize) -> Vec<Run> {
+        let cut = |run: Run| Run { count: if run.kept > 0 { run.kept } else { run.count }, ..run };
+        self.runs(table, slots, usize::MAX).into_iter().map(cut).collect()
     }
 }
 

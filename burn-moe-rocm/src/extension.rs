@@ -4,6 +4,7 @@
 //! Expert ids and places are I32.
 
 #![allow(clippy::too_many_arguments, reason = "the extension macro tracks only tensors that are arguments")]
+#![allow(clippy::type_complexity, reason = "the extension macro returns only tuples of tensors")]
 #![allow(clippy::large_enum_variant, reason = "the extension macro takes no boxes")]
 
 #[cfg(feature = "gpu")]
@@ -99,10 +100,60 @@ pub enum HeadNorms<B: Backend> {
     Both(FloatTensor<B>, FloatTensor<B>, f32),
 }
 
-/// For Fusion, the shapes and dtypes of the results of multiplying `x` by weights of these widths.
+/// A weight that an op may be given.
+#[derive(ExtensionType)]
+#[extension_type(fusion: cfg(feature = "gpu"))]
+pub enum Further<B: Backend> {
+    Absent,
+    Present(#[extension_type] Operand<B>),
+}
+
+impl<B: Backend> Further<B> {
+    pub fn into_option(self) -> Option<Operand<B>> {
+        if let Self::Present(weight) = self { Some(weight) } else { None }
+    }
+}
+
+/// A router's F32 selection bias.
+#[derive(ExtensionType)]
+#[extension_type(fusion: cfg(feature = "gpu"))]
+pub enum Bias<B: Backend> {
+    Absent,
+    Present(FloatTensor<B>),
+}
+
+impl<B: Backend> Bias<B> {
+    pub fn into_option(self) -> Option<FloatTensor<B>> {
+        if let Self::Present(bias) = self { Some(bias) } else { None }
+    }
+}
+
+/// What an op does to its input first.
+#[derive(ExtensionType)]
+#[extension_type(fusion: cfg(feature = "gpu"))]
+pub enum Prologue<B: Backend> {
+    Absent,
+    /// An RMS norm: its F32 gain, and epsilon.
+    Norm(FloatTensor<B>, f32),
+    /// The same, after adding a branch times a scale.
+    AddNorm(FloatTensor<B>, f32, FloatTensor<B>, f32),
+}
+
+impl<B: MoeOps> Prologue<B> {
+    /// Runs it by itself. Returns the sum, and what the op multiplies.
+    pub fn run(self, x: FloatTensor<B>) -> (FloatTensor<B>, FloatTensor<B>) {
+        match self {
+            Self::Absent => (x.clone(), x),
+            Self::Norm(gain, epsilon) => (x.clone(), B::rms_norm(x, gain, epsilon)),
+            Self::AddNorm(gain, epsilon, branch, scale) => B::add_rms_norm(x, branch, gain, scale, epsilon),
+        }
+    }
+}
+
+/// For Fusion, the shape and dtype of `x` times a weight of this width.
 #[cfg(feature = "gpu")]
-fn products<const N: usize>(x: &TensorSpec, outs: &[usize; N]) -> [TensorSpec; N] {
-    outs.map(|out| TensorSpec::new(Shape::new([x.shape[0], out]), x.dtype))
+fn product(x: &TensorSpec, out: usize) -> TensorSpec {
+    TensorSpec::new(Shape::new([x.shape[0], out]), x.dtype)
 }
 
 /// For Fusion, the shapes and dtypes of expert ids (I32) and route weights (F32), each `[tokens, top_k]`.
@@ -134,6 +185,17 @@ pub struct Delta {
     pub pass: PassShape,
     #[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "the CPU has one schedule"))]
     pub schedule: Option<Schedule>,
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "the CPU computes in F32"))]
+    pub relaxed: bool,
+}
+
+/// The settings of a Gated DeltaNet layer.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaLayer {
+    pub rule: Delta,
+    /// The convolution's taps, less one.
+    pub window: usize,
+    pub epsilon: f32,
 }
 
 /// What a strided copy moves: `count` pieces of `length` elements, and on each side the first one's start and the step
@@ -161,37 +223,22 @@ pub trait MoeOps: Backend {
     fn linear(x: FloatTensor<Self>, #[extension_type] weight: Operand<Self>, out: usize, ops: Ops)
     -> FloatTensor<Self>;
 
-    // Several dense layers on one input. The macro takes no lists.
-
-    #[fusion(meta = |x, _, _, outs, _| <(_, _)>::from(products(x, outs)))]
-    fn linear_pair(
+    /// Up to four dense layers on one input. Returns the prologue's sum, and then their results. The macro takes no
+    /// lists, so that sum also stands in for the results of absent weights, whose `outs` are its width.
+    #[fusion(meta = |x, _, _, _, _, _, outs, _| {
+        let [a, b, c, d] = outs.map(|out| product(x, out));
+        (x.clone(), a, b, c, d)
+    })]
+    fn linears(
         x: FloatTensor<Self>,
+        #[extension_type] prologue: Prologue<Self>,
         #[extension_type] a: Operand<Self>,
-        #[extension_type] b: Operand<Self>,
-        outs: [usize; 2],
-        ops: Ops,
-    ) -> (FloatTensor<Self>, FloatTensor<Self>);
-
-    #[fusion(meta = |x, _, _, _, outs, _| <(_, _, _)>::from(products(x, outs)))]
-    fn linear_triple(
-        x: FloatTensor<Self>,
-        #[extension_type] a: Operand<Self>,
-        #[extension_type] b: Operand<Self>,
-        #[extension_type] c: Operand<Self>,
-        outs: [usize; 3],
-        ops: Ops,
-    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
-
-    #[fusion(meta = |x, _, _, _, _, outs, _| <(_, _, _, _)>::from(products(x, outs)))]
-    fn linear_quartet(
-        x: FloatTensor<Self>,
-        #[extension_type] a: Operand<Self>,
-        #[extension_type] b: Operand<Self>,
-        #[extension_type] c: Operand<Self>,
-        #[extension_type] d: Operand<Self>,
+        #[extension_type] b: Further<Self>,
+        #[extension_type] c: Further<Self>,
+        #[extension_type] d: Further<Self>,
         outs: [usize; 4],
         ops: Ops,
-    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
+    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
 
     #[fusion(dtype = x, shape = Shape::new([x[0], *out]))]
     fn mlp(x: FloatTensor<Self>, #[extension_type] block: Block<Self>, out: usize, ops: Ops) -> FloatTensor<Self>;
@@ -217,20 +264,23 @@ pub trait MoeOps: Backend {
         ops: Ops,
     ) -> FloatTensor<Self>;
 
-    /// A whole MoE block. Returns the `[tokens, out]` result, and `[tokens, top_k]` expert ids and route weights.
-    #[fusion(meta = |x, _, _, _, router, out, _| {
-        let ([result], [ids, weights]) = (products(x, &[*out]), routes(x.shape[0], router));
-        (result, ids, weights)
+    /// A whole MoE block. Returns the prologue's sum, the `[tokens, out]` result, and `[tokens, top_k]` expert ids and
+    /// route weights.
+    #[fusion(meta = |x, _, _, _, _, _, router, out, _| {
+        let [ids, weights] = routes(x.shape[0], router);
+        (x.clone(), product(x, *out), ids, weights)
     })]
     fn sparse_block(
         x: FloatTensor<Self>,
+        #[extension_type] prologue: Prologue<Self>,
         #[extension_type] scorer: Operand<Self>,
+        #[extension_type] bias: Bias<Self>,
         #[extension_type] experts: Routed<Self>,
         #[extension_type] shared: Shared<Self>,
         router: Router,
         out: usize,
         ops: Ops,
-    ) -> (FloatTensor<Self>, IntTensor<Self>, FloatTensor<Self>);
+    ) -> (FloatTensor<Self>, FloatTensor<Self>, IntTensor<Self>, FloatTensor<Self>);
 
     #[fusion(dtype = DType::I32, shape = Shape::new([logits[0]]))]
     fn argmax(logits: FloatTensor<Self>) -> IntTensor<Self>;
@@ -250,8 +300,12 @@ pub trait MoeOps: Backend {
     ) -> FloatTensor<Self>;
 
     /// Top-k routing. Returns I32 expert ids and F32 route weights, each `[tokens, top_k]`.
-    #[fusion(meta = |logits, router| <(_, _)>::from(routes(logits.shape[0], router)))]
-    fn route(logits: FloatTensor<Self>, router: Router) -> (IntTensor<Self>, FloatTensor<Self>);
+    #[fusion(meta = |logits, _, router| <(_, _)>::from(routes(logits.shape[0], router)))]
+    fn route(
+        logits: FloatTensor<Self>,
+        #[extension_type] bias: Bias<Self>,
+        router: Router,
+    ) -> (IntTensor<Self>, FloatTensor<Self>);
 
     /// The RMS norm of each row of `x`. `gain` is F32.
     #[fusion(dtype = x, shape = x)]
@@ -332,6 +386,24 @@ pub trait MoeOps: Backend {
         places: IntTensor<Self>,
         call: Delta,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
+
+    /// [`causal_conv`](Self::causal_conv), [`delta_rule`](Self::delta_rule) and a gated norm of each head, for runs of
+    /// at most [`Places::LONGEST_TENTATIVE`](crate::Places::LONGEST_TENTATIVE) tokens. Returns the result and both caches.
+    #[fusion(meta = |_, z, _, _, _, _, _, _, window, memory, _, _| (z.clone(), window.clone(), memory.clone()))]
+    fn delta_net(
+        qkv: FloatTensor<Self>,
+        z: FloatTensor<Self>,
+        a: FloatTensor<Self>,
+        b: FloatTensor<Self>,
+        taps: FloatTensor<Self>,
+        rate: FloatTensor<Self>,
+        bias: FloatTensor<Self>,
+        gain: FloatTensor<Self>,
+        window: FloatTensor<Self>,
+        memory: FloatTensor<Self>,
+        places: IntTensor<Self>,
+        call: DeltaLayer,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
 
     /// Returns `target`, with a region of `source` written into its own buffer. Both are flat.
     #[fusion(dtype = target, shape = target)]

@@ -70,10 +70,12 @@ pub use gpu::devices::open_vulkan;
 pub use gpus::{Api, Gpu, GpuKind, GpuMemory};
 pub use ops::attention::Rotary;
 pub use ops::cache::{Cache, CacheType};
+pub use ops::delta_net::DeltaNetWeights;
 pub use ops::experts::Experts;
 #[doc(hidden)]
 pub use ops::graph_io::{GraphInput, GraphOutput};
 pub use ops::ids::Ids;
+pub use ops::norm::PreNorm;
 pub use ops::places::{PageTable, Place, PlaceTable, Places};
 pub use ops::recurrent::KeySharing;
 pub use ops::router::{Router, Routes};

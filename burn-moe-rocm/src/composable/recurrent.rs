@@ -1,9 +1,14 @@
 use burn::tensor::Tensor;
 use burn::tensor::activation::{relu, sigmoid, silu};
 
-use super::{runs, widen};
+use super::widen;
 use crate::extension::{Delta, Run};
 use crate::{Cache, Places};
+
+/// The runs of a pass that have a slot, read back to the host.
+fn recurrent_runs(places: &Places, slots: usize) -> Vec<Run> {
+    places.shape.recurrent_runs(&places.table.tensor().into_data().iter().collect::<Vec<_>>(), slots)
+}
 
 impl Run {
     /// Runs `step` on this run's recurrent state, `[heads, rows, width]` and zeros at position 0, and stores its
@@ -14,7 +19,9 @@ impl Run {
         let dtype = state.values.dtype();
         let before = state.values.clone().narrow(0, self.slot * size, size).reshape([heads, rows, width]);
         let after = step(widen(if self.position == 0 { before.zeros_like() } else { before })).cast(dtype);
-        state.values.inplace(|all| all.slice_assign(self.slot * size..(self.slot + 1) * size, after.flatten(0, 2)));
+        if self.kept > 0 {
+            state.values.inplace(|all| all.slice_assign(self.slot * size..(self.slot + 1) * size, after.flatten(0, 2)));
+        }
     }
 }
 
@@ -24,7 +31,7 @@ pub fn causal_conv(x: Tensor<2>, taps: Tensor<2>, state: &mut Cache, places: &Pl
     let x = widen(x);
     let taps = taps.cast(x.dtype());
     let mut out = x.zeros_like();
-    for run in runs(places, state.dims[0], usize::MAX) {
+    for run in recurrent_runs(places, state.dims[0]) {
         run.advance(state, |before| {
             let inputs = Tensor::cat(vec![before.squeeze_dim(0), x.clone().narrow(0, run.first, run.count)], 0);
             let term = |tap| inputs.clone().narrow(0, tap, run.count) * taps.clone().narrow(0, tap, 1);
@@ -64,7 +71,7 @@ pub fn delta_rule(
     let [decay, beta] = [(softplus * rate.unsqueeze()).exp(), sigmoid(b)].map(|x| x.reshape([tokens, heads, 1, 1]));
 
     let mut out = vec![v.clone().narrow(0, 0, 1).squeeze_dim::<3>(0).zeros_like(); tokens];
-    for run in runs(places, slots, usize::MAX) {
+    for run in recurrent_runs(places, slots) {
         run.advance(state, |before| {
             (run.first..run.first + run.count).fold(before, |s, token| {
                 let [q, k, v, decay, beta] =

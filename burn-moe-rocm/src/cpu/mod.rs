@@ -26,59 +26,46 @@ use burn::tensor::{DType, TensorData};
 use burn_flex::{Flex, FlexTensor};
 use rayon::prelude::*;
 
-use crate::extension::{Attend, Block, Delta, HeadNorms, MoeOps, Operand, PassShape, Region, Routed, Shared};
+use crate::extension::{
+    Attend, Bias, Block, Delta, DeltaLayer, Further, HeadNorms, MoeOps, Operand, PassShape, Prologue, Region, Routed,
+    Shared,
+};
 use crate::{Ops, Router};
 use gemm::Routing;
 use stack::Stack;
 use tensor::{floats, integers, store, store_at};
 
-fn linears<const N: usize>(x: &FlexTensor, weights: [Operand<Flex>; N], ops: Ops) -> [FlexTensor; N] {
+fn linears(x: &FlexTensor, weights: impl IntoIterator<Item = Operand<Flex>>, ops: Ops) -> Vec<FlexTensor> {
     let tokens = x.shape()[0];
     let dtype = x.dtype();
     let values = floats(x);
-    weights.map(|weight| {
+    let product = |weight| {
         let weight = Stack::new(weight, dtype);
         store(gemm::project(&values, &weight, &Routing::dense(tokens, ops), None), [tokens, weight.rows.count], dtype)
-    })
+    };
+    weights.into_iter().map(product).collect()
 }
 
 impl MoeOps for Flex {
     fn linear(x: FlexTensor, weight: Operand<Self>, _: usize, ops: Ops) -> FlexTensor {
-        let [result] = linears(&x, [weight], ops);
-        result
+        linears(&x, [weight], ops).remove(0)
     }
 
-    fn linear_pair(
+    fn linears(
         x: FlexTensor,
+        prologue: Prologue<Self>,
         a: Operand<Self>,
-        b: Operand<Self>,
-        _: [usize; 2],
-        ops: Ops,
-    ) -> (FlexTensor, FlexTensor) {
-        linears(&x, [a, b], ops).into()
-    }
-
-    fn linear_triple(
-        x: FlexTensor,
-        a: Operand<Self>,
-        b: Operand<Self>,
-        c: Operand<Self>,
-        _: [usize; 3],
-        ops: Ops,
-    ) -> (FlexTensor, FlexTensor, FlexTensor) {
-        linears(&x, [a, b, c], ops).into()
-    }
-
-    fn linear_quartet(
-        x: FlexTensor,
-        a: Operand<Self>,
-        b: Operand<Self>,
-        c: Operand<Self>,
-        d: Operand<Self>,
+        b: Further<Self>,
+        c: Further<Self>,
+        d: Further<Self>,
         _: [usize; 4],
         ops: Ops,
-    ) -> (FlexTensor, FlexTensor, FlexTensor, FlexTensor) {
-        linears(&x, [a, b, c, d], ops).into()
+    ) -> (FlexTensor, FlexTensor, FlexTensor, FlexTensor, FlexTensor) {
+        let weights = [a].into_iter().chain([b, c, d].into_iter().filter_map(Further::into_option));
+        let (sum, x) = prologue.run(x);
+        let mut results = linears(&x, weights, ops).into_iter();
+        let mut next = || results.next().unwrap_or_else(|| sum.clone());
+        (sum.clone(), next(), next(), next(), next())
     }
 
     fn mlp(x: FlexTensor, Block { gate, up, down }: Block<Self>, out: usize, ops: Ops) -> FlexTensor {
@@ -120,17 +107,19 @@ impl MoeOps for Flex {
 
     fn sparse_block(
         x: FlexTensor,
+        prologue: Prologue<Self>,
         scorer: Operand<Self>,
+        bias: Bias<Self>,
         experts: Routed<Self>,
         shared: Shared<Self>,
         router: Router,
         out: usize,
         ops: Ops,
-    ) -> (FlexTensor, FlexTensor, FlexTensor) {
-        let [logits] = linears(&x, [scorer], ops);
-        let (ids, weights) = Self::route(logits, router);
+    ) -> (FlexTensor, FlexTensor, FlexTensor, FlexTensor) {
+        let (stream, x) = prologue.run(x);
+        let (ids, weights) = Self::route(linears(&x, [scorer], ops).remove(0), bias, router);
         let routed = Self::experts(x.clone(), experts, ids.clone(), weights.clone(), out, false, ops);
-        let (Some(block), gate) = shared.into_parts() else { return (routed, ids, weights) };
+        let (Some(block), gate) = shared.into_parts() else { return (stream, routed, ids, weights) };
         let mut sum = floats(&Self::mlp(x.clone(), block, out, ops)).into_owned();
         if let Some(gate) = gate {
             for (row, logit) in sum.chunks_mut(out).zip(floats(&Self::linear(x.clone(), gate, 1, ops)).iter()) {
@@ -138,7 +127,7 @@ impl MoeOps for Flex {
             }
         }
         simd::add_scaled(&mut sum, &floats(&routed), 1.0);
-        (store(sum, routed.shape(), x.dtype()), ids, weights)
+        (stream, store(sum, routed.shape(), x.dtype()), ids, weights)
     }
 
     fn argmax(logits: FlexTensor) -> FlexTensor {
@@ -164,9 +153,10 @@ impl MoeOps for Flex {
         store(values, [ids.len(), out], value_dtype)
     }
 
-    fn route(logits: FlexTensor, router: Router) -> (FlexTensor, FlexTensor) {
+    fn route(logits: FlexTensor, bias: Bias<Self>, router: Router) -> (FlexTensor, FlexTensor) {
         let [tokens, experts] = logits.shape().dims();
-        let (ids, weights) = rows::route(&floats(&logits), experts, router);
+        let bias = bias.into_option().map(|bias| floats(&bias).into_owned());
+        let (ids, weights) = rows::route(&floats(&logits), bias.as_deref(), experts, router);
         let shape = [tokens, router.top_k];
         (FlexTensor::from_data(TensorData::new(ids, shape)), store(weights, shape, DType::F32))
     }
@@ -245,7 +235,7 @@ impl MoeOps for Flex {
         dims: [usize; 4],
         pass: PassShape,
     ) -> (FlexTensor, FlexTensor) {
-        let runs = pass.runs(&integers(places), dims[0], usize::MAX);
+        let runs = pass.recurrent_runs(&integers(places), dims[0]);
         let out = recurrent::causal_conv(&floats(&x), &floats(&taps), &mut state, &runs, dims[3]);
         (store(out, x.shape(), x.dtype()), state)
     }
@@ -260,7 +250,7 @@ impl MoeOps for Flex {
         places: FlexTensor,
         call: Delta,
     ) -> (FlexTensor, FlexTensor) {
-        let runs = call.pass.runs(&integers(places), call.state[0], usize::MAX);
+        let runs = call.pass.recurrent_runs(&integers(places), call.state[0]);
         let inputs = recurrent::DeltaInputs {
             qkv: &floats(&qkv),
             a: &floats(&a),
@@ -270,6 +260,27 @@ impl MoeOps for Flex {
         };
         let out = recurrent::delta_rule(&inputs, &mut state, &runs, call);
         (store(out, [call.pass.tokens, call.state[1] * call.state[2]], qkv.dtype()), state)
+    }
+
+    fn delta_net(
+        qkv: FlexTensor,
+        z: FlexTensor,
+        a: FlexTensor,
+        b: FlexTensor,
+        taps: FlexTensor,
+        rate: FlexTensor,
+        bias: FlexTensor,
+        gain: FlexTensor,
+        window: FlexTensor,
+        memory: FlexTensor,
+        places: FlexTensor,
+        call: DeltaLayer,
+    ) -> (FlexTensor, FlexTensor, FlexTensor) {
+        let dims = [call.rule.state[0], 1, call.window, qkv.shape()[1]];
+        let (qkv, window) = Self::causal_conv(qkv, taps, window, places.clone(), dims, call.rule.pass);
+        let (recalled, memory) = Self::delta_rule(qkv, a, b, rate, bias, memory, places, call.rule);
+        // The CPU's norm takes rows as wide as the gain, whatever the shape.
+        (Self::gated_rms_norm(recalled, z, gain, call.epsilon), window, memory)
     }
 
     fn copy(mut target: FlexTensor, source: FlexTensor, region: Region) -> FlexTensor {

@@ -28,7 +28,9 @@ pub fn causal_conv(x: &[f32], taps: &[f32], state: &mut FlexTensor, runs: &[Run]
             }
             simd::silu(out);
         });
-        store_at(state, run.slot * size, &inputs[inputs.len() - size..]);
+        if run.kept > 0 {
+            store_at(state, run.slot * size, &inputs[inputs.len() - size..]);
+        }
     }
     out
 }
@@ -56,6 +58,8 @@ pub fn delta_rule(inputs: &DeltaInputs, state: &mut FlexTensor, runs: &[Run], ca
     }
 
     tasks.into_par_iter().for_each(|(run, head, state, outs)| {
+        let mut copy = (run.kept == 0).then(|| state.to_vec());
+        let state = copy.as_deref_mut().unwrap_or(state);
         if run.position == 0 {
             state.fill(0.0);
         }

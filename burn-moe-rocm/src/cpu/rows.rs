@@ -24,20 +24,32 @@ pub fn argmax(logits: &[f32], width: usize) -> Vec<i32> {
 }
 
 /// Top-k routing of `[tokens, experts]` logits. Returns expert ids and route weights, each `[tokens, top_k]`.
-pub fn route(logits: &[f32], experts: usize, router: Router) -> (Vec<i32>, Vec<f32>) {
+pub fn route(logits: &[f32], bias: Option<&[f32]>, experts: usize, router: Router) -> (Vec<i32>, Vec<f32>) {
     let routes = logits.len() / experts * router.top_k;
     let (mut ids, mut weights) = (vec![0; routes], vec![0.0; routes]);
     let rows = (logits.par_chunks(experts), ids.par_chunks_mut(router.top_k), weights.par_chunks_mut(router.top_k));
     rows.into_par_iter().with_min_len(ROWS_PER_THREAD).for_each(|(logits, ids, weights)| {
         let mut probabilities = logits.to_vec();
-        simd::softmax(&mut probabilities, 1.0);
+        if router.sigmoid {
+            probabilities.iter_mut().for_each(|logit| *logit = (1.0 + (-*logit).exp()).recip());
+        } else {
+            simd::softmax(&mut probabilities, 1.0);
+        }
+        let score = |expert: usize| match router.sigmoid {
+            true => probabilities[expert] + bias.map_or(0.0, |bias| bias[expert]),
+            false => logits[expert],
+        };
         // NaN ranks last among the candidates, and minus infinity marks what is already taken.
-        let mut ranks: Vec<f32> = logits.iter().map(|logit| logit.max(f32::MIN)).collect();
+        let mut ranks: Vec<f32> = (0..experts).map(|expert| score(expert).max(f32::MIN)).collect();
         let [groups, kept] = router.groups;
         if groups > 1 {
             // The best group left is the group of the best expert left.
             let size = experts / groups;
             let mut left = ranks.clone();
+            for group in left.chunks_mut(size).filter(|_| router.sigmoid && size > 1) {
+                let first = std::mem::replace(&mut group[best(group)], f32::NEG_INFINITY);
+                group.fill((first + group[best(group)]).max(f32::MIN));
+            }
             for _ in 0..kept {
                 let first = best(&left) / size * size;
                 left[first..first + size].fill(f32::NEG_INFINITY);
@@ -53,7 +65,7 @@ pub fn route(logits: &[f32], experts: usize, router: Router) -> (Vec<i32>, Vec<f
             ranks[best] = f32::NEG_INFINITY;
             (*id, *weight) = (best as i32, probabilities[best]);
         }
-        let total = if router.renormalize { weights.iter().sum() } else { 1.0 };
+        let total = if router.renormalize { weights.iter().sum::<f32>() + router.floor() } else { 1.0 };
         weights.iter_mut().for_each(|weight| *weight = *weight / total * router.scale);
     });
     (ids, weights)

@@ -1,12 +1,16 @@
 //! Layers of several products, in as few launches as their dependencies allow.
 
+use burn::backend::TensorMetadata;
 use burn_cubecl::CubeBackend;
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 
-use super::gemm::{Addend, Epilogue, Product, Routing, multiply};
+use super::gemm::{self, Addend, Epilogue, FEW_TOKENS, Product, Routing, multiply, multiply_choosing, multiply_normed};
+use super::launch::empty;
+use super::router::Choice;
+use super::store;
 use super::stored::Stored;
-use super::{router, store};
-use crate::extension::{Block, Operand, Routed, Shared};
+use crate::extension::{Block, Operand, Prologue, Routed, Shared};
 use crate::{Ops, Router};
 
 type Weight = Operand<CubeBackend>;
@@ -34,10 +38,53 @@ fn routed(x: &CubeTensor, ids: CubeTensor, experts: Routed<CubeBackend>, ops: Op
     }
 }
 
-pub fn linears<const N: usize>(x: CubeTensor, weights: [Weight; N], ops: Ops) -> [CubeTensor; N] {
+/// Some products of a normalised input.
+struct Normed {
+    /// The input with any branch added.
+    stream: CubeTensor,
+    /// The norm, if it was asked for or had a launch of its own.
+    x: Option<CubeTensor>,
+    results: Vec<CubeTensor>,
+}
+
+/// Launches the `products` of an input's norm, with the norm inside their launch if it can be.
+fn after_norm<'a>(
+    x: CubeTensor,
+    prologue: Prologue<CubeBackend>,
+    keeps_norm: bool,
+    products: impl Fn(&CubeTensor) -> Vec<Product<'a>>,
+) -> Normed {
+    let (gain, epsilon, branch) = match &prologue {
+        Prologue::Absent => return Normed { results: multiply(&products(&x)), stream: x.clone(), x: Some(x) },
+        Prologue::Norm(gain, epsilon) => (gain, *epsilon, None),
+        Prologue::AddNorm(gain, epsilon, branch, scale) => (gain, *epsilon, Some((branch, *scale))),
+    };
+    if x.shape()[0] <= FEW_TOKENS {
+        let new = || empty(&x, x.shape(), x.dtype);
+        let added = branch.map(|(branch, scale)| (into_contiguous(branch.clone()), scale, new()));
+        let fused =
+            gemm::Prologue { added, gain: into_contiguous(gain.clone()), epsilon, normed: keeps_norm.then(new) };
+        if let Some(results) = multiply_normed(&products(&x), &fused) {
+            return Normed { stream: fused.added.map_or(x, |(.., sum)| sum), x: fused.normed, results };
+        }
+    }
+    let (stream, x) = prologue.run(x);
+    Normed { stream, results: multiply(&products(&x)), x: Some(x) }
+}
+
+/// The prologue's sum, and its norm times each weight.
+pub fn linears(
+    x: CubeTensor,
+    prologue: Prologue<CubeBackend>,
+    weights: impl Iterator<Item = Weight>,
+    ops: Ops,
+) -> (CubeTensor, Vec<CubeTensor>) {
     let routing = Routing::dense(&x, ops);
-    let results = multiply(&weights.map(|weight| plain(&routing, &x, weight, ops)));
-    std::array::from_fn(|index| results[index].clone())
+    let weights: Vec<_> = weights.map(|weight| Stored::weight(weight, ops.relaxed)).collect();
+    let Normed { stream, results, .. } = after_norm(x, prologue, false, |x| {
+        weights.iter().map(|weight| routing.product(x.clone(), vec![weight.clone()], Epilogue::Plain)).collect()
+    });
+    (stream, results)
 }
 
 pub fn mlp(x: CubeTensor, Block { gate, up, down }: Block<CubeBackend>, ops: Ops) -> CubeTensor {
@@ -60,36 +107,42 @@ pub fn experts(
 }
 
 /// A whole MoE block: router, routed experts and any shared expert. The shared expert runs one step ahead of the routed
-/// ones, beside the router and then beside their gate and up. So with few tokens it adds no launch. Returns the result,
-/// the ids and the route weights.
+/// ones, beside the router and then beside their gate and up. So with few tokens it adds no launch. Returns the
+/// prologue's sum, the result, the ids and the route weights.
 pub fn sparse_block(
     x: CubeTensor,
-    scorer: Weight,
+    prologue: Prologue<CubeBackend>,
+    (scorer, bias, router): (Weight, Option<CubeTensor>, Router),
     experts: Routed<CubeBackend>,
     shared: Shared<CubeBackend>,
-    router: Router,
     ops: Ops,
-) -> (CubeTensor, CubeTensor, CubeTensor) {
+) -> (CubeTensor, CubeTensor, CubeTensor, CubeTensor) {
     let dense = Routing::dense(&x, ops);
+    let stored = |weight| Stored::weight(weight, ops.relaxed);
     let (shared, shared_gate) = shared.into_parts();
     let (gate_up, shared_down) = shared.map(|block| ([block.gate, block.up], block.down)).unzip();
 
-    let mut products = vec![plain(&dense, &x, scorer, ops)];
-    products.extend(gate_up.map(|weights| swiglu(&dense, &x, weights, ops)));
-    products.extend(shared_gate.map(|weight| plain(&dense, &x, weight, ops)));
-    let early = multiply(&products);
-    let (ids, route_weights) = router::launch(early[0].clone(), router);
+    let mut firsts = vec![(vec![stored(scorer)], Epilogue::Plain)];
+    firsts.extend(gate_up.map(|weights| (weights.map(stored).into(), Epilogue::SwiGlu)));
+    firsts.extend(shared_gate.map(|weight| (vec![stored(weight)], Epilogue::Plain)));
+    let Normed { stream, x, results: early } = after_norm(x, prologue, true, |x| {
+        firsts.iter().map(|(weights, epilogue)| dense.product(x.clone(), weights.clone(), *epilogue)).collect()
+    });
+    let x = x.expect("the norm was asked for");
 
-    let (routed, [gate, up, down]) = routed(&x, ids.clone(), experts, ops);
+    // A cache needs the ids before any expert is read.
+    let choice = Choice::new(early[0].clone(), bias, router);
+    let is_cached = matches!(experts, Routed::Cached(_));
+    if is_cached {
+        choice.launch();
+    }
+    let (routed, [gate, up, down]) = routed(&x, choice.ids.clone(), experts, ops);
     let mut products = vec![routed.product(x, vec![gate, up], Epilogue::SwiGlu)];
     products.extend(shared_down.map(|weight| plain(&dense, &early[1], weight, ops)));
-    let late = multiply(&products);
+    let late = if is_cached { multiply(&products) } else { multiply_choosing(&products, &choice) };
 
     let addend = late.get(1).map(|values| Addend { values: values.clone(), gate: early.get(2).cloned() });
-    let out = routed
-        .product(late[0].clone(), vec![down], Epilogue::Combine)
-        .weighted(Some(route_weights.clone()))
-        .plus(addend)
-        .launch();
-    (out, ids, route_weights)
+    let combined = routed.product(late[0].clone(), vec![down], Epilogue::Combine);
+    let out = combined.weighted(Some(choice.weights.clone())).plus(addend).launch();
+    (stream, out, choice.ids, choice.weights)
 }

@@ -7,6 +7,7 @@
 //! they are in range.
 
 #![allow(clippy::too_many_arguments, reason = "a kernel's buffers and dtypes are separate arguments")]
+#![allow(clippy::collapsible_if, reason = "a compile-time condition cannot be joined to a run-time one")]
 #![allow(
     clippy::needless_range_loop,
     clippy::manual_is_multiple_of,
@@ -49,7 +50,10 @@ use burn_cubecl::ops::reshape;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
 
-use crate::extension::{Attend, Block, Delta, HeadNorms, MoeOps, Operand, PassShape, Region, Routed, Shared};
+use crate::extension::{
+    Attend, Bias, Block, Delta, DeltaLayer, Further, HeadNorms, MoeOps, Operand, PassShape, Prologue, Region, Routed,
+    Shared,
+};
 use crate::{Ops, Router};
 use attention::Past;
 use gemm::{Epilogue, Routing};
@@ -68,37 +72,21 @@ impl MoeOps for CubeBackend {
         layers::plain(&Routing::dense(&x, ops), &x, weight, ops).launch()
     }
 
-    fn linear_pair(
+    fn linears(
         x: CubeTensor,
+        prologue: Prologue<Self>,
         a: Operand<Self>,
-        b: Operand<Self>,
-        _: [usize; 2],
-        ops: Ops,
-    ) -> (CubeTensor, CubeTensor) {
-        layers::linears(x, [a, b], ops).into()
-    }
-
-    fn linear_triple(
-        x: CubeTensor,
-        a: Operand<Self>,
-        b: Operand<Self>,
-        c: Operand<Self>,
-        _: [usize; 3],
-        ops: Ops,
-    ) -> (CubeTensor, CubeTensor, CubeTensor) {
-        layers::linears(x, [a, b, c], ops).into()
-    }
-
-    fn linear_quartet(
-        x: CubeTensor,
-        a: Operand<Self>,
-        b: Operand<Self>,
-        c: Operand<Self>,
-        d: Operand<Self>,
+        b: Further<Self>,
+        c: Further<Self>,
+        d: Further<Self>,
         _: [usize; 4],
         ops: Ops,
-    ) -> (CubeTensor, CubeTensor, CubeTensor, CubeTensor) {
-        layers::linears(x, [a, b, c, d], ops).into()
+    ) -> (CubeTensor, CubeTensor, CubeTensor, CubeTensor, CubeTensor) {
+        let weights = [a].into_iter().chain([b, c, d].into_iter().filter_map(Further::into_option));
+        let (sum, results) = layers::linears(x, prologue, weights, ops);
+        let mut results = results.into_iter();
+        let mut next = || results.next().unwrap_or_else(|| sum.clone());
+        (sum.clone(), next(), next(), next(), next())
     }
 
     fn mlp(x: CubeTensor, block: Block<Self>, _: usize, ops: Ops) -> CubeTensor {
@@ -126,14 +114,16 @@ impl MoeOps for CubeBackend {
 
     fn sparse_block(
         x: CubeTensor,
+        prologue: Prologue<Self>,
         scorer: Operand<Self>,
+        bias: Bias<Self>,
         experts: Routed<Self>,
         shared: Shared<Self>,
         router: Router,
         _: usize,
         ops: Ops,
-    ) -> (CubeTensor, CubeTensor, CubeTensor) {
-        layers::sparse_block(x, scorer, experts, shared, router, ops)
+    ) -> (CubeTensor, CubeTensor, CubeTensor, CubeTensor) {
+        layers::sparse_block(x, prologue, (scorer, bias.into_option(), router), experts, shared, ops)
     }
 
     fn argmax(logits: CubeTensor) -> CubeTensor {
@@ -148,8 +138,10 @@ impl MoeOps for CubeBackend {
         embedding::launch(&Stored::weight(table, false), ids, value_dtype)
     }
 
-    fn route(logits: CubeTensor, router: Router) -> (CubeTensor, CubeTensor) {
-        router::launch(logits, router)
+    fn route(logits: CubeTensor, bias: Bias<Self>, router: Router) -> (CubeTensor, CubeTensor) {
+        let choice = router::Choice::new(logits, bias.into_option(), router);
+        choice.launch();
+        (choice.ids, choice.weights)
     }
 
     fn rms_norm(x: CubeTensor, gain: CubeTensor, epsilon: f32) -> CubeTensor {
@@ -171,7 +163,7 @@ impl MoeOps for CubeBackend {
     }
 
     fn split_heads(x: CubeTensor, widths: [usize; 2]) -> (CubeTensor, CubeTensor) {
-        split::launch(x, widths)
+        split::split_heads(x, widths)
     }
 
     fn attention(
@@ -222,6 +214,24 @@ impl MoeOps for CubeBackend {
         call: Delta,
     ) -> (CubeTensor, CubeTensor) {
         (delta::launch(qkv, [a, b, rate, bias], &state, &places, call), state)
+    }
+
+    fn delta_net(
+        qkv: CubeTensor,
+        z: CubeTensor,
+        a: CubeTensor,
+        b: CubeTensor,
+        taps: CubeTensor,
+        rate: CubeTensor,
+        bias: CubeTensor,
+        gain: CubeTensor,
+        window: CubeTensor,
+        memory: CubeTensor,
+        places: CubeTensor,
+        call: DeltaLayer,
+    ) -> (CubeTensor, CubeTensor, CubeTensor) {
+        let out = delta::fused::launch([qkv, z, a, b], [taps, rate, bias, gain], [&window, &memory], &places, call);
+        (out, window, memory)
     }
 
     fn copy(target: CubeTensor, source: CubeTensor, region: Region) -> CubeTensor {

@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 use super::hardware::Hardware;
 use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, planes, vector_width};
 use super::rounding::widen;
+use super::split::spaced_rows;
 use super::sums::{element_sum, team_sum};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -15,6 +16,8 @@ struct Plan {
     width: usize,
     /// Vectors in a row.
     vectors: usize,
+    /// Vectors from one row of `x` to the next.
+    pitch: usize,
     plane: usize,
     /// Planes that share a row.
     parts: usize,
@@ -31,14 +34,14 @@ pub fn launch(
     gain: CubeTensor,
     epsilon: f32,
 ) -> (CubeTensor, CubeTensor) {
-    let (x, gain) = (into_contiguous(x), into_contiguous(gain));
+    let ((x, pitch), gain) = (spaced_rows(x), into_contiguous(gain));
     let [rows, width] = x.shape().dims();
     let plane = Hardware::of(&x).plane;
     let (branch, branch_scale) = branch.map(|(branch, scale)| (into_contiguous(branch), scale)).unzip();
     let (sum, out) = (branch.as_ref().map(|_| empty(&x, x.shape(), x.dtype)), empty(&x, x.shape(), x.dtype));
     let vectors = width / vector_width(width);
     let parts = vectors.div_ceil(plane).next_power_of_two().min(THREADS / plane);
-    let plan = Plan { width, vectors, plane, parts, rows: THREADS / plane / parts };
+    let plan = Plan { width, vectors, pitch: pitch / vector_width(width), plane, parts, rows: THREADS / plane / parts };
     // SAFETY: reads clamp their row and vector, and writes check both.
     unsafe {
         rms_norm::launch_unchecked(
@@ -92,7 +95,7 @@ fn rms_norm<F: Float, N: Size>(
     for step in 0..steps {
         let index = min(first + step * stride, plan.vectors - 1);
         gains[step] = gain[index];
-        values[step] = x[start + index];
+        values[step] = x[min(row, rows - 1) * plan.pitch + index];
         #[comptime]
         if let ComptimeOption::Some(gate) = &gate {
             gates[step] = gate[start + index];

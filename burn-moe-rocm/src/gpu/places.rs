@@ -30,6 +30,12 @@ pub fn place(table: &[i32], token: usize) -> Place {
     }
 }
 
+/// The tokens of a token's run that recurrent state keeps.
+#[cube]
+pub fn kept(table: &[i32], token: usize) -> usize {
+    entry(table, PLACE_COLUMNS * token + 5)
+}
+
 /// The sizes of a KV cache that kernels take at run time, as [`CacheLayout`] has them.
 #[derive(CubeType, CubeLaunch)]
 pub struct Pool {

@@ -1,56 +1,41 @@
 //! Cuts every head in two: `[tokens, heads·(first + second)]` becomes `[tokens, heads, first]` and
-//! `[tokens, heads, second]`.
+//! `[tokens, heads, second]`. Where both are aligned they are views, and nothing is launched.
 
 use burn::backend::TensorMetadata;
-use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::kernel::{into_contiguous, slice};
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::prelude::*;
+use cubecl::zspace::metadata::Metadata;
 
-use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
+use super::hardware::is_vulkan;
+use super::launch::CHUNK;
 
-pub fn launch(x: CubeTensor, widths @ [first, second]: [usize; 2]) -> (CubeTensor, CubeTensor) {
+pub fn split_heads(x: CubeTensor, [first, second]: [usize; 2]) -> (CubeTensor, CubeTensor) {
     let x = into_contiguous(x);
-    let vector = vector_width(first | second);
     let [tokens, width] = x.shape().dims();
-    let [left, right] = widths.map(|part| empty(&x, [tokens, width / (first + second), part], x.dtype));
-    let vectors = tokens * width / vector;
-    // SAFETY: each thread is checked against the input's length, and the outputs add up to it.
-    unsafe {
-        split_heads::launch_unchecked(
-            &client(&x),
-            grid(vectors.div_ceil(THREADS)),
-            CubeDim::new_1d(THREADS as u32),
-            addresses([&x]),
-            vector,
-            buffer(&x),
-            buffer(&left),
-            buffer(&right),
-            vectors,
-            first / vector,
-            second / vector,
-            element(x.dtype),
-        );
+    let (head, heads) = (first + second, width / (first + second));
+    let view = |start: usize, length: usize| {
+        let mut view = x.clone();
+        *view.meta = Metadata::new([tokens, heads, length], [width, head, 1]);
+        view.handle = view.handle.offset_start((start * x.dtype.size()) as u64);
+        view
+    };
+    // Vulkan binds a buffer only at coarser offsets.
+    if (first | second).is_multiple_of(CHUNK) && !is_vulkan(&x) {
+        return (view(0, first), view(first, second));
     }
-    (left, right)
+    [0..first, first..head].map(|part| slice(view(0, head), &[0..tokens, 0..heads, part])).into()
 }
 
-#[cube(launch_unchecked, address_type = "dynamic")]
-fn split_heads<F: Float, N: Size>(
-    x: &[Vector<F, N>],
-    left: &mut [Vector<F, N>],
-    right: &mut [Vector<F, N>],
-    vectors: usize,
-    #[comptime] first: usize,
-    #[comptime] second: usize,
-    #[define(F)] _dtype: ElemType,
-) {
-    let index = CUBE_POS * THREADS + UNIT_POS as usize;
-    if index < vectors {
-        let (head, column) = (index / (first + second), index % (first + second));
-        if column < first {
-            left[head * first + column] = x[index];
-        } else {
-            right[head * second + column - first] = x[index];
-        }
+/// A tensor whose rows along the last axis are evenly spaced, and the elements from one to the next. Views that
+/// [`split_heads`] has made stay as they are.
+pub fn spaced_rows(x: CubeTensor) -> (CubeTensor, usize) {
+    let (shape, strides) = (x.shape(), x.meta.strides());
+    let last = shape.num_dims() - 1;
+    let mut axes = (0..last).rev().filter(|&axis| shape[axis] > 1).peekable();
+    let pitch = axes.peek().map_or(shape[last], |&axis| strides[axis]);
+    let even = axes.try_fold(pitch, |step, axis| (strides[axis] == step).then(|| step * shape[axis])).is_some();
+    if even && strides[last] == 1 && (pitch == shape[last] || pitch > shape[last] && pitch.is_multiple_of(CHUNK)) {
+        return (x, pitch);
     }
+    (into_contiguous(x), shape[last])
 }

@@ -124,6 +124,7 @@ pub struct SlotPlace<'a> {
 }
 
 /// A tensor as a kernel reads it: in place, whatever its strides.
+#[derive(Clone)]
 pub struct Stored {
     pub tensor: CubeTensor,
     pub experts: usize,

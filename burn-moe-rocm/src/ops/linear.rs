@@ -6,8 +6,8 @@ use burn::tensor::Tensor;
 use super::experts::block;
 use super::{is_empty, zeros_like};
 use crate::error::require;
-use crate::extension::MoeOps;
-use crate::{Experts, Op, Ops, Result, Weight, composable};
+use crate::extension::{Further, MoeOps, Prologue};
+use crate::{Experts, Op, Ops, PreNorm, Result, Weight, composable};
 
 impl Ops {
     /// A dense layer: `r(x·Wᵀ)`, from `[tokens, in]` to `[tokens, out]`.
@@ -29,29 +29,60 @@ impl Ops {
     pub fn linears<const N: usize>(&self, x: Tensor<2>, weights: [&Weight; N]) -> Result<[Tensor<2>; N]> {
         let mut results = Vec::with_capacity(N);
         for weights in weights.chunks(4) {
-            let parts: Vec<_> = weights.iter().map(|weight| weight.whole()).collect();
-            let mut together = parts.len() > 1 && !is_empty(&x, &parts);
-            for &part in &parts {
-                together &= part.dims()[0] == 1 && self.multiplies_natively(Op::Linear, &x, &[part], &[])?;
-            }
-            if !together {
-                results
-                    .extend(weights.iter().map(|weight| self.linear(x.clone(), weight)).collect::<Result<Vec<_>>>()?);
-                continue;
-            }
-            let x = x.clone().into_dispatch();
-            let at = |i: usize| parts[i].operand();
-            let out = |i: usize| parts[i].rows.count;
-            let products = match parts.len() {
-                2 => Vec::from(<[_; 2]>::from(Dispatch::linear_pair(x, at(0), at(1), from_fn(out), *self))),
-                3 => <[_; 3]>::from(Dispatch::linear_triple(x, at(0), at(1), at(2), from_fn(out), *self)).into(),
-                _ => {
-                    <[_; 4]>::from(Dispatch::linear_quartet(x, at(0), at(1), at(2), at(3), from_fn(out), *self)).into()
+            if weights.len() > 1 && self.multiplies_together(&x, weights)? {
+                results.extend(self.launch_together(x.clone(), Prologue::Absent, weights).1);
+            } else {
+                for weight in weights {
+                    results.push(self.linear(x.clone(), weight)?);
                 }
-            };
-            results.extend(products.into_iter().map(Tensor::from_dispatch));
+            }
         }
         Ok(from_fn(|index| results[index].clone()))
+    }
+
+    /// [`linears`](Self::linears) of a [`pre_norm`](Self::pre_norm). Returns its stream too.
+    ///
+    /// # Errors
+    ///
+    /// Those of the two.
+    pub fn normed_linears<const N: usize>(
+        &self,
+        norm: PreNorm,
+        weights: [&Weight; N],
+    ) -> Result<(Tensor<2>, [Tensor<2>; N])> {
+        if (1..=4).contains(&N) && self.is_prologue(&norm) && self.multiplies_together(&norm.stream, &weights)? {
+            let (x, prologue) = norm.into_operands();
+            let (stream, results) = self.launch_together(x, prologue, &weights);
+            return Ok((stream, from_fn(|index| results[index].clone())));
+        }
+        let (stream, x) = self.pre_norm(norm)?;
+        Ok((stream, self.linears(x, weights)?))
+    }
+
+    /// Whether one native op can multiply `x` by all of `weights`.
+    fn multiplies_together(&self, x: &Tensor<2>, weights: &[&Weight]) -> Result<bool> {
+        let mut together = true;
+        for part in weights.iter().map(|weight| [weight.whole()]) {
+            together &=
+                part[0].dims()[0] == 1 && self.multiplies_natively(Op::Linear, x, &part, &[])? && !is_empty(x, &part);
+        }
+        Ok(together)
+    }
+
+    /// The prologue's sum, and the products with one to four weights.
+    fn launch_together(
+        &self,
+        x: Tensor<2>,
+        prologue: Prologue<Dispatch>,
+        weights: &[&Weight],
+    ) -> (Tensor<2>, Vec<Tensor<2>>) {
+        let outs = from_fn(|at| weights.get(at).map_or(x.dims()[1], |weight| weight.dims()[1]));
+        let further =
+            |at: usize| weights.get(at).map_or(Further::Absent, |weight| Further::Present(weight.whole().operand()));
+        let first = weights[0].whole().operand();
+        let (sum, a, b, c, d) =
+            Dispatch::linears(x.into_dispatch(), prologue, first, further(1), further(2), further(3), outs, *self);
+        (Tensor::from_dispatch(sum), [a, b, c, d].into_iter().take(weights.len()).map(Tensor::from_dispatch).collect())
     }
 
     /// A dense SwiGLU block: [`experts`](Self::experts) with one expert and a route weight of 1.

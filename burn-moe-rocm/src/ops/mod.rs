@@ -3,14 +3,14 @@
 mod argmax;
 pub mod attention;
 pub mod cache;
+pub mod delta_net;
 mod embedding;
 pub mod experts;
 pub mod graph_io;
 pub mod ids;
 mod linear;
-mod norm;
+pub mod norm;
 pub mod places;
-
 pub mod recurrent;
 pub mod router;
 pub mod sample;

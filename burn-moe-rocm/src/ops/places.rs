@@ -20,6 +20,11 @@ impl Place {
     /// In no cache: the token reads and writes nothing, and its result is zeros. For warm-up and padding.
     pub const SCRATCH: Self = Self { slot: -1, position: -1 };
 
+    /// [`SCRATCH`](Self::SCRATCH) for the token at `offset` in a run, so that padding can have the shape of a sequence.
+    pub fn scratch(offset: u16) -> Self {
+        Self { slot: -1, position: -1 - i32::from(offset) }
+    }
+
     /// A place outside the cache that it is used with acts as [`SCRATCH`](Self::SCRATCH).
     pub fn new(slot: usize, position: usize) -> Self {
         match (slot.try_into(), position.try_into()) {
@@ -85,12 +90,15 @@ impl PlaceTable {
     ///
     /// Without a page table, the keys and values of slot `n` are all in entry `n` of a cache's first axis.
     pub fn new(places: &[Place], page_table: Option<&PageTable>) -> Result<Self> {
-        let follows =
-            |a: &Place, b: &Place| a.slot >= 0 && a.slot == b.slot && a.position.checked_add(1) == Some(b.position);
+        let follows = |a: &Place, b: &Place| {
+            a.slot == b.slot && a.position.checked_add(if a.slot < 0 { -1 } else { 1 }) == Some(b.position)
+        };
         let shape = PassShape {
             tokens: places.len(),
             runs: places.chunk_by(follows).count(),
             chunks: places.chunk_by(follows).map(|run| run.len().div_ceil(DELTA_CHUNK)).sum(),
+            longest: places.chunk_by(follows).map(<[Place]>::len).max().unwrap_or(0),
+            tentative: false,
             paging: page_table.map(|table| table.paging),
         };
         let (mut rows, mut runs, mut chunks, mut pages) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
@@ -109,13 +117,34 @@ impl PlaceTable {
                 pages.extend(own.iter().map(|page| page.cast_signed()));
             }
             for (place, offset) in run.iter().zip(0..) {
-                rows.extend([slot, place.position, offset, length, first_page]);
+                rows.extend([slot, place.position, offset, length, first_page, length]);
             }
             runs.push(first);
             chunks.extend((first..first + length).step_by(DELTA_CHUNK));
             first += length;
         }
         Ok(Self { entries: [rows, runs, chunks, pages].concat(), shape })
+    }
+
+    /// Makes the pass *tentative*: [`Ops::gated_delta_net`](crate::Ops::gated_delta_net) then keeps only the first
+    /// `kept[r]` tokens of run `r` in its state. A run that keeps none gives all its results and changes nothing, and
+    /// one that keeps some gives only theirs. So the same inputs can be tried first, and kept in part afterwards.
+    ///
+    /// # Errors
+    ///
+    /// Unless there is a count for each run, within its length, and no run is over [`Places::LONGEST_TENTATIVE`].
+    pub fn keeping(mut self, kept: &[usize]) -> Result<Self> {
+        let PassShape { runs, longest, .. } = self.shape;
+        require!(Op::Places, kept.len() == runs, "there are {runs} runs, but {} counts to keep", kept.len());
+        require!(Op::Places, longest <= Places::LONGEST_TENTATIVE, "a run of {longest} tokens is too long to try");
+        for (run, &kept) in kept.iter().enumerate() {
+            let first = self.entries[self.shape.first_run() + run] as usize;
+            let length = self.entries[PLACE_COLUMNS * first + 3] as usize;
+            require!(Op::Places, kept <= length, "a run of {length} tokens cannot keep {kept}");
+            (first..first + length).for_each(|token| self.entries[PLACE_COLUMNS * token + 5] = kept as i32);
+        }
+        self.shape.tentative = true;
+        Ok(self)
     }
 
     /// Uploads the table, with room for the pages of any other of its shape.
@@ -136,6 +165,14 @@ pub struct Places {
 }
 
 impl Places {
+    /// The most tokens in a run of a [tentative](PlaceTable::keeping) pass.
+    pub const LONGEST_TENTATIVE: usize = 8;
+
+    /// Whether the pass is [tentative](PlaceTable::keeping).
+    pub fn is_tentative(&self) -> bool {
+        self.shape.tentative
+    }
+
     /// Uploads one place for each token, for caches without pages: see [`PlaceTable::new`].
     pub fn new(places: &[Place], device: &Device) -> Result<Self> {
         Ok(PlaceTable::new(places, None)?.upload(device))
@@ -150,7 +187,9 @@ impl Places {
     /// [`overwrite`](Self::overwrite), with places that may be paged. Only the pages in use are uploaded.
     pub fn overwrite_with(&mut self, table: &PlaceTable) -> Result<()> {
         let shape = table.shape;
-        require!(Op::Places, shape == self.shape, "places of {shape:?} cannot replace those of {:?}", self.shape);
+        // Kernels are compiled for the longest run that was first uploaded.
+        let fits = PassShape { longest: shape.longest.max(self.shape.longest), ..shape } == self.shape;
+        require!(Op::Places, fits, "places of {shape:?} cannot replace those of {:?}", self.shape);
         self.table.overwrite_start(Ids::new(&table.entries, &self.table.tensor().device()).tensor())
     }
 

@@ -6,7 +6,7 @@ use burn::tensor::{DType, Tensor};
 
 use crate::error::require;
 use crate::extension::{Delta, MoeOps};
-use crate::{Cache, CacheType, Op, Ops, Places, Result, composable};
+use crate::{Cache, CacheType, DeviceInfo, Op, Ops, Places, Result, composable};
 
 /// Which key head each head of [`Ops::delta_rule`] reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,28 +31,9 @@ impl Ops {
     /// `x` is `[tokens, channels]` and `taps` is `[n, channels]`. `state` is `[slots, 1, n − 1, channels]`,
     /// and holds each sequence's last inputs.
     pub fn causal_conv(&self, x: Tensor<2>, taps: Tensor<2>, state: &mut Cache, places: &Places) -> Result<Tensor<2>> {
-        let op = Op::CausalConv;
-        let [tokens, channels] = x.dims();
-        let [count, tapped] = taps.dims();
-        require!(
-            op,
-            (2..=16).contains(&count) && channels == tapped,
-            "the taps are {:?}, not 2 to 16 of {channels} channels",
-            taps.dims()
-        );
-        let (found, expected) = (
-            (state.dims, state.held_as),
-            ([state.dims[0].max(1), 1, count - 1, channels], CacheType::Float(x.dtype())),
-        );
-        require!(op, found == expected, "the state is {found:?}, not {expected:?}");
-        places.check(op, tokens)?;
-        let native = self.runs_native(
-            op,
-            None,
-            x.dtype(),
-            &[x.device(), taps.device(), state.values.device(), places.table.tensor().device()],
-        )?;
-        Ok(if tokens * channels == 0 {
+        let native = self.convolves_natively(&x, &taps, state, places)?;
+        require_whole_runs(Op::CausalConv, native, &x, places)?;
+        Ok(if x.dims().contains(&0) {
             x
         } else if native {
             let taps = taps.cast(DType::F32).flatten(0, 1);
@@ -95,6 +76,64 @@ impl Ops {
         state: &mut Cache,
         places: &Places,
     ) -> Result<Tensor<2>> {
+        let (call, native) = self.check_delta_rule(&qkv, [&a, &b], [&rate, &bias], sharing, state, places)?;
+        let [_, heads, width, key_width] = state.dims;
+        require_whole_runs(Op::DeltaRule(key_width, width), native, &qkv, places)?;
+        let [rate, bias] = [rate, bias].map(|values| values.cast(DType::F32));
+        Ok(if call.pass.tokens == 0 {
+            Tensor::zeros([0, heads * width], (&qkv.device(), qkv.dtype()))
+        } else if native {
+            let past = state.take(&rate);
+            let table = places.table.tensor().into_dispatch();
+            let [qkv, a, b] = [qkv, a, b].map(Tensor::into_dispatch);
+            let [rate, bias] = [rate, bias].map(Tensor::into_dispatch);
+            state.keep(Dispatch::delta_rule(qkv, a, b, rate, bias, past, table, call))
+        } else {
+            composable::delta_rule(qkv, [a, b], [rate, bias], state, places, call)
+        })
+    }
+
+    /// Checks the arguments of [`causal_conv`](Self::causal_conv), and says whether native code runs it.
+    pub(super) fn convolves_natively(
+        &self,
+        x: &Tensor<2>,
+        taps: &Tensor<2>,
+        state: &Cache,
+        places: &Places,
+    ) -> Result<bool> {
+        let op = Op::CausalConv;
+        let [tokens, channels] = x.dims();
+        let [count, tapped] = taps.dims();
+        require!(
+            op,
+            (2..=16).contains(&count) && channels == tapped,
+            "the taps are {:?}, not 2 to 16 of {channels} channels",
+            taps.dims()
+        );
+        let (found, expected) = (
+            (state.dims, state.held_as),
+            ([state.dims[0].max(1), 1, count - 1, channels], CacheType::Float(x.dtype())),
+        );
+        require!(op, found == expected, "the state is {found:?}, not {expected:?}");
+        places.check(op, tokens)?;
+        self.runs_native(
+            op,
+            None,
+            x.dtype(),
+            &[x.device(), taps.device(), state.values.device(), places.table.tensor().device()],
+        )
+    }
+
+    /// Checks the arguments of [`delta_rule`](Self::delta_rule). Returns the call, and whether native code runs it.
+    pub(super) fn check_delta_rule(
+        &self,
+        qkv: &Tensor<2>,
+        [a, b]: [&Tensor<2>; 2],
+        [rate, bias]: [&Tensor<1>; 2],
+        sharing: KeySharing,
+        state: &Cache,
+        places: &Places,
+    ) -> Result<(Delta, bool)> {
         let [tokens, channels] = qkv.dims();
         let dims @ [_, heads, width, key_width] = state.dims;
         let dtype = qkv.dtype();
@@ -127,18 +166,21 @@ impl Ops {
         ];
         let native = self.runs_native(op, None, dtype, &devices)?;
 
-        let call = Delta { state: dims, key_heads, sharing, pass: places.shape, schedule: self.schedule };
-        let [rate, bias] = [rate, bias].map(|values| values.cast(DType::F32));
-        Ok(if tokens == 0 {
-            Tensor::zeros([0, heads * width], (&devices[0], dtype))
-        } else if native {
-            let past = state.take(&rate);
-            let table = places.table.tensor().into_dispatch();
-            let [qkv, a, b] = [qkv, a, b].map(Tensor::into_dispatch);
-            let [rate, bias] = [rate, bias].map(Tensor::into_dispatch);
-            state.keep(Dispatch::delta_rule(qkv, a, b, rate, bias, past, table, call))
-        } else {
-            composable::delta_rule(qkv, [a, b], [rate, bias], state, places, call)
-        })
+        let call = Delta {
+            state: dims,
+            key_heads,
+            sharing,
+            pass: places.shape,
+            schedule: self.schedule,
+            relaxed: self.relaxed,
+        };
+        Ok((call, native))
     }
+}
+
+/// A GPU's separate kernels keep all of each run in their state.
+fn require_whole_runs(op: Op, native: bool, x: &Tensor<2>, places: &Places) -> Result<()> {
+    let can_keep_less = !native || DeviceInfo::of(&x.device()).is_host;
+    require!(op, can_keep_less || !places.is_tentative(), "on a GPU, only `gated_delta_net` runs a tentative pass");
+    Ok(())
 }

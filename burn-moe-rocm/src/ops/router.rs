@@ -3,7 +3,7 @@ use burn::tensor::{DType, Int, Tensor};
 
 use super::narrow_ids;
 use crate::error::require;
-use crate::extension::MoeOps;
+use crate::extension::{Bias, MoeOps};
 use crate::{Op, Ops, Result, composable};
 
 /// How [`Ops::route`] chooses and weighs experts.
@@ -11,20 +11,42 @@ use crate::{Op, Ops, Result, composable};
 pub struct Router {
     pub(crate) top_k: usize,
     pub(crate) renormalize: bool,
+    pub(crate) sigmoid: bool,
     pub(crate) scale: f32,
     /// The number of expert groups, and how many of them a token may choose from.
     pub(crate) groups: [usize; 2],
 }
 
 impl Router {
+    /// What is added to the sum of sigmoid scores before they are divided by it, since all may be zero.
+    pub(crate) const SIGMOID_FLOOR: f32 = 1e-20;
+
     /// The `k` most probable experts, weighted by their probabilities.
     pub fn top(k: usize) -> Self {
-        Self { top_k: k, renormalize: false, scale: 1.0, groups: [1, 1] }
+        Self { top_k: k, renormalize: false, sigmoid: false, scale: 1.0, groups: [1, 1] }
     }
 
     /// The number of experts that each token is routed to.
     pub fn top_k(&self) -> usize {
         self.top_k
+    }
+
+    /// The same router, choosing `k` experts.
+    #[must_use]
+    pub fn with_top_k(self, k: usize) -> Self {
+        Self { top_k: k, ..self }
+    }
+
+    /// Scores each expert by the sigmoid of its logit, as DeepSeek-V3 does, and not by a softmax over all. A
+    /// [group](Self::grouped) then ranks by the sum of its best two, and the router can take a
+    /// [selection bias](Ops::biased_route).
+    #[must_use]
+    pub fn sigmoid(self) -> Self {
+        Self { sigmoid: true, ..self }
+    }
+
+    pub(crate) fn floor(&self) -> f32 {
+        if self.sigmoid { Self::SIGMOID_FLOOR } else { 0.0 }
     }
 
     /// Whether to divide the chosen probabilities by their sum.
@@ -46,8 +68,13 @@ impl Router {
         Self { scale, ..self }
     }
 
-    pub(crate) fn check(&self, experts: usize) -> Result<()> {
+    /// Checks the router, and any selection bias, against the number of experts.
+    pub(crate) fn check(&self, experts: usize, bias: Option<&Tensor<1>>) -> Result<()> {
         let op = Op::Router(experts);
+        if let Some([biases]) = bias.map(Tensor::dims) {
+            require!(op, self.sigmoid, "only a sigmoid router takes a selection bias");
+            require!(op, biases == experts, "there are {experts} experts, but {biases} biases");
+        }
         let top_k = self.top_k;
         let [groups, kept] = self.groups;
         let divides = (1..=groups).contains(&kept) && experts.is_multiple_of(groups);
@@ -108,25 +135,45 @@ impl Routes {
     }
 }
 
+pub(super) fn bias_operand(bias: Option<Tensor<1>>) -> Bias<Dispatch> {
+    bias.map_or(Bias::Absent, |bias| Bias::Present(bias.cast(DType::F32).into_dispatch()))
+}
+
 impl Ops {
     /// An F32 softmax over `logits`, `[tokens, experts]`, then its top k, most probable first.
     ///
     /// A tie goes to the lower id. A token with NaN logits gets NaN weights, but still distinct
     /// ids in range.
     pub fn route(&self, logits: Tensor<2>, router: Router) -> Result<Routes> {
+        self.route_with(logits, None, router)
+    }
+
+    /// [`route`](Self::route) for a [sigmoid](Router::sigmoid) router that chooses by score plus `bias`, `[experts]`.
+    /// The weights are the scores alone.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Argument`](crate::Error::Argument) for any other router, or a bias of another length.
+    pub fn biased_route(&self, logits: Tensor<2>, bias: Tensor<1>, router: Router) -> Result<Routes> {
+        self.route_with(logits, Some(bias), router)
+    }
+
+    pub(crate) fn route_with(&self, logits: Tensor<2>, bias: Option<Tensor<1>>, router: Router) -> Result<Routes> {
         let [tokens, experts] = logits.dims();
         let top_k = router.top_k;
         let device = logits.device();
         let op = Op::Router(experts);
-        router.check(experts)?;
-        let native = self.runs_native(op, None, logits.dtype(), std::slice::from_ref(&device))?;
+        router.check(experts, bias.as_ref())?;
+        let bias = bias.map(|bias| bias.cast(DType::F32));
+        let devices: Vec<_> = [device.clone()].into_iter().chain(bias.iter().map(Tensor::device)).collect();
+        let native = self.runs_native(op, None, logits.dtype(), &devices)?;
         let (ids, weights) = if tokens == 0 {
             (Tensor::zeros([0, top_k], (&device, DType::I32)), Tensor::zeros([0, top_k], (&device, DType::F32)))
         } else if native {
-            let (ids, weights) = Dispatch::route(logits.into_dispatch(), router);
+            let (ids, weights) = Dispatch::route(logits.into_dispatch(), bias_operand(bias), router);
             (Tensor::from_dispatch(ids), Tensor::from_dispatch(weights))
         } else {
-            composable::route(logits, router)
+            composable::route(logits, bias, router)
         };
         Ok(Routes { ids, weights, on_input: false })
     }

@@ -3,14 +3,19 @@ use burn::tensor::Tensor;
 
 use super::experts::{block, with_routed};
 use super::is_empty;
+use super::router::bias_operand;
 use crate::error::require;
-use crate::extension::{MoeOps, Shared};
-use crate::{Experts, Op, Ops, Result, Router, Routes, Weight, composable};
+use crate::extension::{MoeOps, Prologue, Shared};
+use crate::{Experts, Op, Ops, PreNorm, Result, Router, Routes, Weight, composable};
+
+/// The residual stream, a block's result, and its routes.
+type Outputs = (Tensor<2>, Tensor<2>, Routes);
 
 /// The weights and settings of [`Ops::sparse_block`].
 #[derive(Clone, Copy, Debug)]
 pub struct SparseBlock<'a> {
     scorer: &'a Weight,
+    bias: Option<&'a Tensor<1>>,
     router: Router,
     experts: &'a Experts,
     shared: Option<(&'a Experts, Option<&'a Weight>)>,
@@ -19,7 +24,13 @@ pub struct SparseBlock<'a> {
 impl<'a> SparseBlock<'a> {
     /// A block with no shared expert. `scorer` is `[experts, in]`, and gives the logits that `router` chooses by.
     pub fn new(scorer: &'a Weight, router: Router, experts: &'a Experts) -> Self {
-        Self { scorer, router, experts, shared: None }
+        Self { scorer, bias: None, router, experts, shared: None }
+    }
+
+    /// Gives a sigmoid router its [selection bias](Ops::biased_route).
+    #[must_use]
+    pub fn with_bias(self, bias: &'a Tensor<1>) -> Self {
+        Self { bias: Some(bias), ..self }
     }
 
     /// Adds a shared expert: a dense block that every token goes to, and its gate of one output if it has one.
@@ -32,9 +43,43 @@ impl<'a> SparseBlock<'a> {
 impl Ops {
     /// A whole mixture-of-experts block: [`linear`](Self::linear), [`route`](Self::route) and
     /// [`experts`](Self::experts), plus `r(mlp(x) · sigmoid(linear(x, gate)))` for a shared expert. For few tokens,
-    /// a GPU takes four launches for it, shared expert or not. Returns the result and the routes.
+    /// a GPU takes three launches for it, shared expert or not. Returns the result and the routes.
     pub fn sparse_block(&self, x: Tensor<2>, weights: SparseBlock) -> Result<(Tensor<2>, Routes)> {
-        let SparseBlock { scorer, router, experts, shared } = weights;
+        if let Some(block) = self.native_block(&x, weights)? {
+            let (_, result, routes) = block(x, Prologue::Absent);
+            return Ok((result, routes));
+        }
+        let routes = self.route_with(self.linear(x.clone(), weights.scorer)?, weights.bias.cloned(), weights.router)?;
+        let mut result = self.experts(x.clone(), weights.experts, &routes)?;
+        if let Some((mlp, gate)) = weights.shared {
+            result = result + self.shared_expert(x, mlp, gate)?;
+        }
+        Ok((result, routes))
+    }
+
+    /// [`sparse_block`](Self::sparse_block) of a [`pre_norm`](Self::pre_norm), in no more launches. Returns its stream
+    /// first.
+    ///
+    /// # Errors
+    ///
+    /// Those of the two.
+    pub fn normed_sparse_block(&self, norm: PreNorm, weights: SparseBlock) -> Result<Outputs> {
+        if self.is_prologue(&norm)
+            && let Some(block) = self.native_block(&norm.stream, weights)?
+        {
+            let (x, prologue) = norm.into_operands();
+            return Ok(block(x, prologue));
+        }
+        let (stream, x) = self.pre_norm(norm)?;
+        self.sparse_block(x, weights).map(|(result, routes)| (stream, result, routes))
+    }
+
+    /// Checks a block against an input like `x`. Returns the call that runs it as one native op, if it can.
+    fn native_block<'a>(
+        &self,
+        x: &Tensor<2>,
+        SparseBlock { scorer, bias, router, experts, shared }: SparseBlock<'a>,
+    ) -> Result<Option<impl FnOnce(Tensor<2>, Prologue<Dispatch>) -> Outputs + use<'a>>> {
         let count = experts.count();
         let (mlp, gate) = shared.map_or((None, None), |(mlp, gate)| (Some(mlp), gate));
         let op = Op::GroupedGemm(count);
@@ -42,7 +87,8 @@ impl Ops {
         let dense = mlp.map(|mlp| mlp.parts(op)).transpose()?;
         let out = routed[2].rows.count;
         let cached = experts.through_cache(&routed, &x.device());
-        let mut native = self.routes_natively(op, &x, &routed, cached.is_some(), &[])? && !is_empty(&x, &routed);
+        let others: Vec<_> = bias.iter().map(|bias| bias.device()).collect();
+        let mut native = self.routes_natively(op, x, &routed, cached.is_some(), &others)? && !is_empty(x, &routed);
         let others = [
             ("the router's weight", count, Some(vec![scorer.whole()])),
             ("the shared expert", out, dense.map(Vec::from)),
@@ -52,32 +98,25 @@ impl Ops {
             let Some(parts) = parts else { continue };
             let [stacked, found, _] = parts[parts.len() - 1].dims();
             require!(op, [stacked, found] == [1, rows], "{name} has {stacked} × {found} outputs, not 1 × {rows}");
-            native &= self.multiplies_natively(Op::Linear, &x, &parts, &[])? && !is_empty(&x, &parts);
+            native &= self.multiplies_natively(Op::Linear, x, &parts, &[])? && !is_empty(x, &parts);
         }
-        router.check(count)?;
+        router.check(count, bias)?;
 
-        if native && x.dims()[0] * router.top_k <= i32::MAX as usize {
+        let ops = *self;
+        let run = move |x: Tensor<2>, prologue| {
             let shared = match (dense, gate) {
                 (Some(parts), Some(gate)) => Shared::Gated(block(parts), gate.whole().operand()),
                 (Some(parts), None) => Shared::Plain(block(parts)),
                 _ => Shared::Absent,
             };
-            let x = x.into_dispatch();
-            let scorer = scorer.whole().operand();
-            let (result, ids, weights) = with_routed(routed, cached, |experts| {
-                Dispatch::sparse_block(x, scorer, experts, shared, router, out, *self)
+            let (x, scorer, bias) = (x.into_dispatch(), scorer.whole().operand(), bias_operand(bias.cloned()));
+            let (stream, result, ids, weights) = with_routed(routed, cached, |experts| {
+                Dispatch::sparse_block(x, prologue, scorer, bias, experts, shared, router, out, ops)
             });
-            return Ok((
-                Tensor::from_dispatch(result),
-                Routes::new(Tensor::from_dispatch(ids), Tensor::from_dispatch(weights)),
-            ));
-        }
-        let routes = self.route(self.linear(x.clone(), scorer)?, router)?;
-        let mut result = self.experts(x.clone(), experts, &routes)?;
-        if let Some(mlp) = mlp {
-            result = result + self.shared_expert(x, mlp, gate)?;
-        }
-        Ok((result, routes))
+            let routes = Routes::new(Tensor::from_dispatch(ids), Tensor::from_dispatch(weights));
+            (Tensor::from_dispatch(stream), Tensor::from_dispatch(result), routes)
+        };
+        Ok((native && x.dims()[0] * router.top_k <= i32::MAX as usize).then_some(run))
     }
 
     /// The shared expert's part of a [`sparse_block`](Self::sparse_block), for a caller that runs the rest elsewhere.

@@ -7,7 +7,8 @@ use burn::module::{Param, ParamId};
 use burn::tensor::DType::{self, BF16, F16, F32};
 use burn::tensor::Tensor;
 use burn_moe_rocm::{
-    Cache, CacheType, Draw, Draws, Encoding, ExpertCache, Experts, KeySharing, Layout, Rotary, Router, SlotPlan, Weight,
+    Cache, CacheType, DeltaNetWeights, Draw, Draws, Encoding, ExpertCache, Experts, KeySharing, Layout, PreNorm,
+    Rotary, Router, SlotPlan, SparseBlock, Weight,
 };
 use serde::Deserialize;
 
@@ -108,6 +109,21 @@ fn dense_layers(on: &On, tokens: usize, [stored, dtype]: [DType; 2]) -> Vec<Tens
     ]
 }
 
+/// Qwen3.5's projections and sparse block in Q4_K, each after its norm.
+fn normed_layers(on: &On, tokens: usize) -> Vec<Tensor<2>> {
+    let (ops, x) = (on.ops.relaxed(), unwritten(on, [tokens, 2048], BF16));
+    let norm = PreNorm::new(x.clone(), unwritten(on, [2048], F32), 1e-6).after(x, 1.0);
+    let [qkv, z, a] = [8192, 4096, 32].map(|out| packed(on, Encoding::Q4K, [1, out, 2048]));
+    let [routed, shared] = [256, 1].map(|count| {
+        let [gate, up, down] =
+            [[512, 2048], [512, 2048], [2048, 512]].map(|[out, depth]| packed(on, Encoding::Q4K, [count, out, depth]));
+        Experts::new(gate, up, down)
+    });
+    let scorer = Weight::dense(Param::from_tensor(unwritten(on, [256, 2048], BF16)), Layout::OutIn, BF16);
+    let block = SparseBlock::new(&scorer, Router::top(8).renormalized(true), &routed).with_shared(&shared, None);
+    vec![ops.normed_linears(norm.clone(), [&qkv, &z, &a]).unwrap().0, ops.normed_sparse_block(norm, block).unwrap().1]
+}
+
 fn other_ops(on: &On, tokens: usize, dtype: DType) -> Vec<Tensor<2>> {
     let mut results = Vec::new();
     for [experts, top_k, _, hidden] in LAYERS {
@@ -144,8 +160,15 @@ fn other_ops(on: &On, tokens: usize, dtype: DType) -> Vec<Tensor<2>> {
         on.ops.causal_conv(unwritten(on, [tokens, 8192], dtype), unwritten(on, [4, 8192], F32), &mut window, &places);
     let (gates, rates) =
         ([(); 2].map(|()| unwritten(on, [tokens, 32], dtype)), [(); 2].map(|()| unwritten(on, [32], F32)));
-    results
-        .push(on.ops.delta_rule(qkv.unwrap(), gates, rates, KeySharing::Cycled, &mut memory.clone(), &places).unwrap());
+    for ops in [on.ops, on.ops.relaxed()] {
+        let (qkv, memory) = (qkv.clone().unwrap(), &mut memory.clone());
+        results.push(ops.delta_rule(qkv, gates.clone(), rates.clone(), KeySharing::Cycled, memory, &places).unwrap());
+    }
+    let ([a, b], [rate, bias]) = (gates, rates);
+    let (taps, gain) = (unwritten(on, [4, 8192], F32), unwritten(on, [128], F32));
+    let weights = DeltaNetWeights { taps, rate, bias, gain, epsilon: 1e-6, sharing: KeySharing::Cycled };
+    let inputs = [qkv.unwrap(), unwritten(on, [tokens, 4096], dtype), a, b];
+    results.push(on.ops.gated_delta_net(inputs, weights, &mut [window, memory], &places).unwrap());
     results
 }
 
@@ -196,6 +219,8 @@ fn no_kernel_spills_or_crowds_out_a_second_workgroup() {
             launches_of(&on, || (dense_layers(&on, tokens, [BF16, dtype]), other_ops(&on, tokens, dtype))),
         ));
     }
+    cases.extend([1, 4, 32].map(|tokens| (BF16, launches_of(&on, || normed_layers(&on, tokens)))));
+    cases.push((BF16, launches_of(&on, || other_ops(&on, 4, BF16))));
     cases.push((BF16, launches_of(&on, || cached_layer(&on, 1))));
     // Every encoding, and the commonest file's, on the direct schedule and in the tallest tiles.
     for encodings in layers().into_iter().chain([[Encoding::Q4K, Encoding::Q4K, Encoding::Q6K]]) {
@@ -298,9 +323,11 @@ fn every_kernel_is_in_the_report() {
     for kernel in kernels {
         let expected = match kernel.as_str() {
             // That target has no matrix cores.
-            "flash_attention_matrix" => report[0].target != "gfx1030",
+            "flash_attention_matrix" | "delta_scan_matrix" => report[0].target != "gfx1030",
             // These are Vulkan's way to matrix cores. `.ci/vulkan` checks that they run.
             "scale_rows" | "cooperative_tiles" | "cache_exponents" | "flash_attention_cooperative" => false,
+            // Only Hopper has `wgmma`.
+            "interleave_slices" => false,
             _ => true,
         };
         let found = launched.iter().any(|name| name.starts_with(&format!("{kernel}_")));

@@ -21,6 +21,7 @@ mod mapped;
 mod memory;
 mod norm;
 mod packed;
+mod prologues;
 mod records;
 mod recurrent;
 mod reference;

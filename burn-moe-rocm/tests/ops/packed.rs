@@ -192,3 +192,38 @@ fn a_scale_that_is_nan_stays_nan(on: &On) {
 }
 
 tests!(unscheduled for a_scale_that_is_nan_stays_nan);
+
+/// Few tokens split the depth among workgroups. On Hopper, many take `wgmma`, whose last tile here is a quarter full.
+fn dense_tiles_of_any_height_match(on: &On) {
+    let (mut random, dtype) = (Random::new(70), on.half());
+    let all = if std::env::var_os("AMD_INTERPRETER_TARGET").is_some() { vec![Encoding::Q4K] } else { encodings() };
+    for encoding in all {
+        let (packed, weight) = sample(encoding, [1, 136, 1024], &mut random);
+        let packed = packed.into_weight(dtype, &on.device);
+        for (tokens, ops) in [(9, on.ops), (150, on.ops.relaxed())] {
+            let x = random.floats(tokens * 1024, 0.1, dtype);
+            let found = ops.linear(on.tensor(&x, [tokens, 1024], dtype), &packed).unwrap();
+            on.assert_close(
+                found,
+                &crate::reference::linear(&x, &weight, 1024, dtype),
+                &format!("{encoding}, {tokens} tokens"),
+            );
+        }
+    }
+}
+
+/// Experts with from one to four quarters of a tall tile, and one with two tiles.
+fn tall_tiles_of_experts_match(on: &On) {
+    let (mut random, shape @ [count, width, hidden], dtype) = (Random::new(71), [5, 256, 256], on.half());
+    let stacks = [(Encoding::Q4K, shape), (Encoding::Q8_0, shape), (Encoding::Q6K, [count, hidden, width])];
+    let [gate, up, down] = stacks.map(|(encoding, shape)| sample(encoding, shape, &mut random));
+    let [first, second, third] = [gate.0, up.0, down.0].map(|packed| packed.into_weight(dtype, &on.device));
+    let layer = Layer { shape, gate: gate.1, up: up.1, down: down.1 };
+    let ids: Vec<i64> = (0..).zip([3, 40, 90, 125, 132]).flat_map(|(id, routes)| vec![id; routes]).collect();
+    let (x, weights) = (random.floats(ids.len() / 2 * hidden, 0.1, dtype), random.floats(ids.len(), 1.0, F32));
+    let call = Call::new(&x, &ids, &weights, dtype);
+    let found = crate::experts::run(on, &Experts::new(first, second, third), hidden, call);
+    on.assert_close(found, &layer.forward(call), "tall tiles");
+}
+
+tests!([| gpu_tiled] for dense_tiles_of_any_height_match, tall_tiles_of_experts_match);

@@ -1,11 +1,12 @@
 //! The causal convolution and the delta rule.
 
 use burn::tensor::DType::{self, BF16, F16, F32};
-use burn_moe_rocm::Cache;
+use burn::tensor::Tensor;
 use burn_moe_rocm::KeySharing::{self, Cycled, Grouped};
+use burn_moe_rocm::{Cache, DeltaNetWeights, Place, PlaceTable};
 
 use crate::reference::dot;
-use crate::support::{On, Random, prompt};
+use crate::support::{On, Random, prompt, values};
 
 /// Prompts of several chunks and of less than the convolution's window, a decode step with a token in
 /// no slot, a continuation, and a slot that starts again.
@@ -84,3 +85,98 @@ fn the_delta_rule_carries_its_state_between_passes(on: &On) {
 }
 
 tests!(everywhere for the_delta_rule_carries_its_state_between_passes);
+
+/// Only BF16 takes the matrix cores.
+fn the_relaxed_delta_rule_is_as_close(on: &On) {
+    let relaxed = On { device: on.device.clone(), ops: on.ops.relaxed(), may_round_f32: on.may_round_f32 };
+    check_delta_rule(&relaxed, [1, 2, 128, 64], Grouped, on.half());
+    check_delta_rule(&relaxed, [2, 4, 32, 48], Cycled, on.half());
+}
+
+tests!([| gpu_tiled] for the_relaxed_delta_rule_is_as_close);
+
+/// A Gated DeltaNet layer with two slots.
+struct DeltaNet {
+    on: On,
+    weights: DeltaNetWeights,
+    caches: [Cache; 2],
+    /// The widths of `qkv`, `z`, `a` and `b`.
+    widths: [usize; 4],
+    dtype: DType,
+}
+
+impl DeltaNet {
+    fn new(on: &On, [key_heads, heads, key_width, width]: [usize; 4], sharing: KeySharing, dtype: DType) -> Self {
+        let (mut random, channels) = (Random::new(28), 2 * key_heads * key_width + heads * width);
+        let taps = on.tensor(&random.floats(4 * channels, 1.0, F32), [4, channels], F32);
+        let [rate, bias, gain] =
+            [heads, heads, width].map(|count| on.tensor(&random.floats(count, 1.0, F32), [count], F32));
+        Self {
+            on: On { device: on.device.clone(), ..*on },
+            weights: DeltaNetWeights { taps, rate: -rate.abs(), bias, gain, epsilon: 1e-6, sharing },
+            caches: [([2, 1, 3, channels], dtype), ([2, heads, width, key_width], F32)]
+                .map(|(dims, dtype)| Cache::new(dims, dtype, &on.device)),
+            widths: [channels, heads * width, heads, heads],
+            dtype,
+        }
+    }
+
+    /// A token's inputs depend only on its place and on `seed`.
+    fn feed(&mut self, pass: &[(usize, usize)], seed: usize, kept: Option<&[usize]>) -> Tensor<2> {
+        let inputs = [0, 1, 2, 3].map(|nth| {
+            let row = |&(slot, position)| {
+                Random::new((((seed * 9 + slot) * 99 + position) * 4 + nth) as u64).floats(
+                    self.widths[nth],
+                    2.0,
+                    self.dtype,
+                )
+            };
+            self.on.tensor(&pass.iter().flat_map(row).collect::<Vec<_>>(), [pass.len(), self.widths[nth]], self.dtype)
+        });
+        let places: Vec<_> = pass.iter().map(|&(slot, position)| Place::new(slot, position)).collect();
+        let table =
+            kept.into_iter().fold(PlaceTable::new(&places, None).unwrap(), |table, kept| table.keeping(kept).unwrap());
+        self.on
+            .ops
+            .gated_delta_net(inputs, self.weights.clone(), &mut self.caches, &table.upload(&self.on.device))
+            .unwrap()
+    }
+}
+
+/// The reference is the three separate ops in Burn's own, each of which has its own test.
+fn a_whole_layer_is_its_three_ops(on: &On) {
+    for (sizes, sharing, dtype) in
+        [([2, 4, 32, 48], Grouped, F32), ([2, 6, 128, 128], Cycled, F32), ([1, 1, 8, 16], Grouped, on.half())]
+    {
+        let [mut found, mut expected] = [on, &On::cpu_composable()].map(|on| DeltaNet::new(on, sizes, sharing, dtype));
+        for pass in [[prompt(1, 0..3), prompt(0, 0..2)].concat(), vec![(0, 2), (2, 0), (1, 3)], vec![(1, 0), (0, 3)]] {
+            on.assert_close(
+                found.feed(&pass, 0, None),
+                &values(expected.feed(&pass, 0, None)),
+                &format!("{sizes:?}, {pass:?}"),
+            );
+        }
+    }
+}
+
+fn a_tentative_pass_keeps_only_what_it_is_told_to(on: &On) {
+    let [mut found, mut expected] =
+        [on, &On::cpu_composable()].map(|on| DeltaNet::new(on, [2, 4, 16, 16], Grouped, F32));
+    let start = [prompt(0, 0..2), prompt(1, 0..3)].concat();
+    on.assert_close(found.feed(&start, 0, None), &values(expected.feed(&start, 0, None)), "the start");
+
+    let tried = [prompt(0, 2..6), prompt(1, 3..7)].concat();
+    let mut ahead = DeltaNet {
+        on: On::cpu_composable(),
+        weights: expected.weights.clone(),
+        caches: expected.caches.clone(),
+        ..expected
+    };
+    on.assert_close(found.feed(&tried, 1, Some(&[0, 0])), &values(ahead.feed(&tried, 1, None)), "the trial");
+    found.feed(&tried, 1, Some(&[1, 3]));
+    expected.feed(&[prompt(0, 2..3), prompt(1, 3..6)].concat(), 1, None);
+    let next = [(0, 3), (1, 6)];
+    on.assert_close(found.feed(&next, 2, None), &values(expected.feed(&next, 2, None)), "what follows");
+}
+
+tests!(unscheduled for a_whole_layer_is_its_three_ops, a_tentative_pass_keeps_only_what_it_is_told_to);

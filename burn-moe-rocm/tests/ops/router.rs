@@ -56,6 +56,38 @@ fn only_the_groups_with_the_best_single_experts_are_chosen_from(on: &On) {
     on.assert_close(routes.weights(), &chosen.map(|expert| softmax(&logits)[expert as usize]), "grouped");
 }
 
+/// DeepSeek-V3's router, as its paper defines it.
+fn a_sigmoid_router_chooses_with_its_bias_and_weighs_without(on: &On) {
+    let mut random = Random::new(16);
+    let (logits, bias) = (random.floats(7 * 96, 3.0, F32), random.floats(96, 0.3, F32));
+    let router = Router::top(5).sigmoid().grouped(8, 3).renormalized(true).scaled(2.5);
+    let (input, biases) = (on.tensor(&logits, [7, 96], F32), on.tensor(&bias, [96], F32));
+    let routes = on.ops.biased_route(input.clone(), biases.clone(), router).unwrap();
+
+    let best = |among: Vec<usize>, count: usize, score: &dyn Fn(usize) -> f64| {
+        let mut ranked = among;
+        ranked.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
+        ranked[..count].to_vec()
+    };
+    let (mut ids, mut weights) = (Vec::new(), Vec::new());
+    for logits in logits.chunks(96) {
+        let plain = |expert: usize| 1.0 / (1.0 + (-logits[expert]).exp());
+        let biased = |expert: usize| plain(expert) + bias[expert];
+        let members = |group: usize| 12 * group..12 * group + 12;
+        let groups = best((0..8).collect(), 3, &|group| {
+            best(members(group).collect(), 2, &biased).into_iter().map(biased).sum()
+        });
+        let chosen = best(groups.into_iter().flat_map(members).collect(), 5, &biased);
+        let total: f64 = chosen.iter().copied().map(plain).sum();
+        ids.extend(chosen.iter().map(|&id| id as i64));
+        weights.extend(chosen.iter().map(|&id| 2.5 * plain(id) / total));
+    }
+    assert_eq!(integers(routes.ids()), ids);
+    on.assert_close(routes.weights(), &weights, "sigmoid");
+    let refusal = on.ops.biased_route(input, biases, Router::top(5)).unwrap_err().to_string();
+    assert!(refusal.contains("only a sigmoid router"), "{refusal}");
+}
+
 fn no_tokens_give_no_routes(on: &On) {
     assert_eq!(on.ops.route(on.tensor(&[], [0, 4], F32), Router::top(2)).unwrap().ids().dims(), [0, 2]);
 }
@@ -65,6 +97,7 @@ tests!(unscheduled for
     a_winner_is_found_past_the_width_of_a_plane_or_block,
     nan_logits_give_distinct_ids_and_spoil_no_other_token,
     only_the_groups_with_the_best_single_experts_are_chosen_from,
+    a_sigmoid_router_chooses_with_its_bias_and_weighs_without,
     no_tokens_give_no_routes,
 );
 

@@ -5,8 +5,8 @@ use std::ops::Range;
 use burn::module::Param;
 use burn::tensor::{DType, Device, Distribution, Int, Tensor, TensorData};
 use burn_moe_rocm::{
-    Cache, CacheType, Draw, Draws, Encoding, ExpertCache, Experts, Ids, KeySharing, Layout, Ops, Packed, Place, Places,
-    Result, Rotary, Router, Routes, Schedule, SlotPlan, Weight,
+    Cache, CacheType, DeltaNetWeights, Draw, Draws, Encoding, ExpertCache, Experts, Ids, KeySharing, Layout, Ops,
+    Packed, Place, Places, PreNorm, Result, Rotary, Router, Routes, Schedule, SlotPlan, Weight,
 };
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -61,12 +61,27 @@ pub const CASES: &[Case] = &[
     Case { name: "argmax", schedule: None, prepare: argmax },
     Case { name: "sampling", schedule: None, prepare: sampling },
     Case { name: "norm", schedule: None, prepare: norm },
+    Case { name: "norm in a product", schedule: Some(Schedule::Direct), prepare: normed_linear },
     Case { name: "attention", schedule: None, prepare: |inputs| attention(inputs, CacheType::Float(inputs.dtype)) },
     Case { name: "attention, q8_0", schedule: None, prepare: |inputs| attention(inputs, CacheType::Q8_0) },
     Case { name: "latent attention", schedule: None, prepare: latent_attention },
     Case { name: "convolution", schedule: None, prepare: convolution },
-    Case { name: "delta rule, recurrent", schedule: Some(Schedule::Direct), prepare: |inputs| delta_rule(inputs, 1) },
-    Case { name: "delta rule, chunked", schedule: Some(Schedule::Tiled), prepare: |inputs| delta_rule(inputs, 64) },
+    Case {
+        name: "delta rule, recurrent",
+        schedule: Some(Schedule::Direct),
+        prepare: |inputs| delta_rule(inputs, 1, false),
+    },
+    Case {
+        name: "delta rule, chunked",
+        schedule: Some(Schedule::Tiled),
+        prepare: |inputs| delta_rule(inputs, 64, false),
+    },
+    Case {
+        name: "delta rule, relaxed",
+        schedule: Some(Schedule::Tiled),
+        prepare: |inputs| delta_rule(inputs, 64, true),
+    },
+    Case { name: "DeltaNet layer", schedule: None, prepare: delta_net },
 ];
 
 /// Makes a case's tensors: small and the same on every device, or too large for any cache.
@@ -276,6 +291,14 @@ fn norm(inputs: &mut Inputs) -> Call {
     Box::new(move |ops| Ok(ops.add_rms_norm(x.clone(), branch.clone(), 0.5, gain.clone(), 1e-6)?.1))
 }
 
+fn normed_linear(inputs: &mut Inputs) -> Call {
+    let [out, depth] = inputs.size([136, 512], [131_072, 2048]);
+    let [x, branch] = [(); 2].map(|()| inputs.activations([3, depth]));
+    let norm = PreNorm::new(x, inputs.floats([depth], 2.0, DType::F32), 1e-6).after(branch, 0.5);
+    let weight = Weight::dense(inputs.weights([out, depth]), Layout::OutIn, inputs.dtype);
+    Box::new(move |ops| ops.normed_linears(norm.clone(), [&weight]).map(|(_, [result])| result))
+}
+
 fn attention(inputs: &mut Inputs, held_as: CacheType) -> Call {
     let [slots, kv_heads, context] = inputs.size([2, 1, 512], [8, 8, 16_384]);
     let (tokens, places) = inputs.places(slots, context - 1..context);
@@ -306,7 +329,7 @@ fn convolution(inputs: &mut Inputs) -> Call {
     Box::new(move |ops| ops.causal_conv(x.clone(), taps.clone(), &mut state, &places))
 }
 
-fn delta_rule(inputs: &mut Inputs, tokens_each: usize) -> Call {
+fn delta_rule(inputs: &mut Inputs, tokens_each: usize, relaxed: bool) -> Call {
     let [slots, heads] = inputs.size([2, 2], [128, 32]);
     let (tokens, places) = inputs.places(slots, 1..1 + tokens_each);
     let qkv = inputs.activations([tokens, 2 * heads * 128]);
@@ -314,6 +337,20 @@ fn delta_rule(inputs: &mut Inputs, tokens_each: usize) -> Call {
     let rates = [-inputs.floats([heads], 1.0, DType::F32).abs(), inputs.floats([heads], 1.0, DType::F32)];
     let mut state = inputs.cache([slots, heads, 128, 128], DType::F32);
     Box::new(move |ops| {
+        let ops = if relaxed { ops.relaxed() } else { ops };
         ops.delta_rule(qkv.clone(), gates.clone(), rates.clone(), KeySharing::Grouped, &mut state, &places)
     })
+}
+
+fn delta_net(inputs: &mut Inputs) -> Call {
+    let [slots, heads, each] = inputs.size([1, 2, 3], [128, 32, 1]);
+    let places: Vec<_> = (0..slots * each).map(|token| Place::new(token / each, 1 + token % each)).collect();
+    let projections = [256 * heads, 128 * heads, heads, heads].map(|width| inputs.activations([places.len(), width]));
+    let [rate, bias, gain] = [heads, heads, 128].map(|count| inputs.floats([count], 1.0, DType::F32));
+    let taps = inputs.floats([4, 256 * heads], 1.0, DType::F32);
+    let weights = DeltaNetWeights { taps, rate: -rate.abs(), bias, gain, epsilon: 1e-6, sharing: KeySharing::Grouped };
+    let mut caches =
+        [inputs.cache([slots, 1, 3, 256 * heads], inputs.dtype), inputs.cache([slots, heads, 128, 128], DType::F32)];
+    let places = Places::new(&places, &inputs.device).expect("each slot's tokens are in order");
+    Box::new(move |ops| ops.gated_delta_net(projections.clone(), weights.clone(), &mut caches, &places))
 }

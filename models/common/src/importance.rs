@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use burn::tensor::{Int, Tensor, TensorData};
 use burn_moe_rocm::{Experts, Ops};
 
+use crate::layers::Input;
 use crate::{Error, Result};
 
 /// The inputs of one matrix or stack.
@@ -34,6 +35,10 @@ impl Recorder {
 pub struct Tap(Option<Arc<(Recorder, String)>>);
 
 impl Tap {
+    pub(crate) fn is_on(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// A tap for `name`, if that is a layer's weight. What comes before `layers.N` differs between checkpoints.
     pub(crate) fn new(recorder: Option<&Recorder>, name: &str) -> Self {
         let named = recorder.zip(name.split_once("layers."));
@@ -81,14 +86,15 @@ pub(crate) struct BlockTaps {
 
 impl BlockTaps {
     pub fn is_on(&self) -> bool {
-        self.down.0.is_some()
+        self.down.is_on()
     }
 
     /// Reports the inputs of `experts`. Without `ids`, they are one block that every token goes to.
-    pub fn report(&self, ops: Ops, x: &Tensor<2>, experts: &Experts, ids: Option<Tensor<2, Int>>) -> Result<()> {
+    pub fn report(&self, ops: Ops, x: &Input, experts: &Experts, ids: Option<Tensor<2, Int>>) -> Result<()> {
         if !self.is_on() {
             return Ok(());
         }
+        let x = x.tensor()?;
         // The experts may be on the CPU.
         let device = experts.device();
         let ids = match ids {

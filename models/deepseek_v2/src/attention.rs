@@ -1,6 +1,6 @@
 use burn::module::Module;
 use burn::tensor::{Int, Tensor};
-use burn_moe_common::layers::{Linear, RmsNorm};
+use burn_moe_common::layers::{Input, Linear, RmsNorm};
 use burn_moe_common::{CacheSpec, Result, State, Tap};
 use burn_moe_rocm::{Ops, Places, Weight};
 
@@ -40,7 +40,7 @@ impl LatentAttention {
         vec![CacheSpec::PerToken([1, self.config.kv_lora_rank + self.config.qk_rope_head_dim])]
     }
 
-    pub fn forward(&self, x: Tensor<2>, places: &Places, state: &mut State) -> Result<Tensor<2>> {
+    pub fn forward(&self, x: Input, places: &Places, state: &mut State) -> Result<Tensor<2>> {
         let Latent { kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, .. } = self.config;
 
         let first = self.q_compression.as_ref().map_or(&self.q_proj, |(down, _)| down);

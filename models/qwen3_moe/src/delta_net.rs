@@ -1,8 +1,8 @@
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
-use burn_moe_common::layers::{Linear, RmsNorm};
+use burn_moe_common::layers::{Input, Linear, RmsNorm};
 use burn_moe_common::{CacheSpec, Result, State};
-use burn_moe_rocm::{KeySharing, Ops, Places};
+use burn_moe_rocm::{DeltaNetWeights, KeySharing, Ops, Places};
 
 use crate::config::DeltaNetConfig;
 
@@ -41,16 +41,11 @@ impl DeltaNet {
         ]
     }
 
-    pub fn forward(&self, x: Tensor<2>, sharing: KeySharing, places: &Places, state: &mut State) -> Result<Tensor<2>> {
-        let sizes = &self.config;
-        let ([window, memory], _) = state.layer(self.layer)?;
-        let [qkv, z, a, b] =
-            Linear::forward_all([&self.in_proj_qkv, &self.in_proj_z, &self.in_proj_a, &self.in_proj_b], x)?;
-
-        let taps = self.conv.val().reshape([sizes.linear_conv_kernel_dim, sizes.channels()]);
-        let qkv = self.ops.causal_conv(qkv, taps, window, places)?;
-        let recalled =
-            self.ops.delta_rule(qkv, [a, b], [self.rate.val(), self.dt_bias.val()], sharing, memory, places)?;
-        self.out_proj.forward(self.norm.forward_gated(recalled, z)?)
+    pub fn forward(&self, x: Input, sharing: KeySharing, places: &Places, state: &mut State) -> Result<Tensor<2>> {
+        let inputs = Linear::forward_all([&self.in_proj_qkv, &self.in_proj_z, &self.in_proj_a, &self.in_proj_b], x)?;
+        let taps = self.conv.val().reshape([self.config.linear_conv_kernel_dim, self.config.channels()]);
+        let (gain, epsilon) = self.norm.parts();
+        let weights = DeltaNetWeights { taps, rate: self.rate.val(), bias: self.dt_bias.val(), gain, epsilon, sharing };
+        self.out_proj.forward(state.gated_delta_net(self.layer, self.ops, inputs, weights, places)?)
     }
 }

@@ -2,17 +2,21 @@
 //! KV cache.
 
 use burn::backend::TensorMetadata;
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::Past;
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid};
 use crate::gpu::places::{Pages, Pool, pool, visible};
+use crate::gpu::split::spaced_rows;
 
 type Pair<F> = Vector<F, Const<2>>;
 
 /// Writes the joined key to the KV cache, and returns the joined queries, `[tokens, heads, latent + rotated]`.
 pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], past: &Past) -> CubeTensor {
+    let [q, k] = [q, k].map(into_contiguous);
+    let [(q_rotated, q_pitch), (k_rotated, k_pitch)] = [q_rotated, k_rotated].map(spaced_rows);
     let [tokens, heads, latent] = q.shape().dims();
     let width = past.call.cache.width;
     let out = empty(&q, [tokens, heads, width], q.dtype);
@@ -36,6 +40,7 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
             pool(past.call.cache),
             heads,
             [latent / 2, past.call.pairs],
+            [q_pitch / 2, k_pitch / 2],
             buffered,
             element(q.dtype),
         );
@@ -43,7 +48,8 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
     out
 }
 
-/// One thread for each pair of each query head and of the key. `pairs` counts those of the two parts.
+/// One thread for each pair of each query head and of the key. `pairs` counts those of the two parts, and `pitches`
+/// those from one row of `q_rotated` and of `k_rotated` to the next.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn join_and_store<F: Float>(
     q: &[Pair<F>],
@@ -58,6 +64,7 @@ fn join_and_store<F: Float>(
     pool: &Pool,
     #[comptime] heads: usize,
     #[comptime] pairs: [usize; 2],
+    #[comptime] pitches: [usize; 2],
     #[comptime] buffered: bool,
     #[define(F)] _dtype: ElemType,
 ) {
@@ -69,11 +76,13 @@ fn join_and_store<F: Float>(
         let position = max(length, 1) - 1;
         if head < heads {
             let row = token * heads + head;
-            out[row * width + column] = joined::<F>(q, q_rotated, row, column, turns, position, pairs);
+            out[row * width + column] =
+                joined::<F>(q, q_rotated, row, column, turns, position, pairs, comptime!(pitches[0]));
         } else if length > 0 {
             let row =
                 if buffered { token } else { Pages::of(places, token, pool, 1usize).row(places, 0usize, position) };
-            cache[row * width + column] = joined::<F>(k, k_rotated, token, column, turns, position, pairs);
+            cache[row * width + column] =
+                joined::<F>(k, k_rotated, token, column, turns, position, pairs, comptime!(pitches[1]));
         }
     }
 }
@@ -87,12 +96,13 @@ fn joined<F: Float>(
     turns: &[f32],
     position: usize,
     #[comptime] pairs: [usize; 2],
+    #[comptime] pitch: usize,
 ) -> Pair<F> {
     let (plain, turned) = (comptime!(pairs[0]), comptime!(pairs[1]));
     if column < plain {
         latent[row * plain + column]
     } else {
-        let pair = Pair::<f32>::cast_from(rotated[row * turned + column - plain]);
+        let pair = Pair::<f32>::cast_from(rotated[row * pitch + column - plain]);
         let (a, b) = (pair.extract(0usize), pair.extract(1usize));
         let turn = position * 2 * turned + column - plain;
         let (cos, sin) = (turns[turn], turns[turn + turned]);

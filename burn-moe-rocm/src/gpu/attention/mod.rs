@@ -10,7 +10,6 @@ mod rows;
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::CubeBackend;
-use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 
 use crate::extension::{Attend, HeadNorms};
@@ -41,14 +40,14 @@ impl Past {
 
     /// Grouped-query attention. Returns the result and the KV cache.
     pub fn grouped(self, qkv: [CubeTensor; 3], norms: HeadNorms<CubeBackend>) -> (CubeTensor, CubeTensor) {
-        let q = rotary::launch(qkv.map(into_contiguous), norms, &self);
+        let q = rotary::launch(qkv, norms, &self);
         (attend::launch(q, &self, Values::Apart), self.cache)
     }
 
     /// Latent attention. Returns the result and the KV cache.
     pub fn latent(self, q: [CubeTensor; 2], key: [CubeTensor; 2]) -> (CubeTensor, CubeTensor) {
         let values = Values::InKeys(q[0].shape()[2]);
-        let q = latent::launch(q.map(into_contiguous), key.map(into_contiguous), &self);
+        let q = latent::launch(q, key, &self);
         (attend::launch(q, &self, values), self.cache)
     }
 }

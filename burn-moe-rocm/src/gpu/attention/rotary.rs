@@ -11,6 +11,7 @@ use crate::extension::HeadNorms;
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::gpu::rounding::widen;
+use crate::gpu::split::spaced_rows;
 use crate::gpu::sums::element_sum;
 
 /// The numbers of query and key heads, and a head's width and RoPE pairs. `width` and `pairs` count vectors.
@@ -19,14 +20,23 @@ struct Heads {
     queries: usize,
     keys: usize,
     width: usize,
+    /// Vectors from one query head to the next.
+    pitch: usize,
     pairs: usize,
 }
 
 /// Writes keys and values to the KV cache, and returns the queries after RoPE, `[tokens, heads, width]`.
 pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &Past) -> CubeTensor {
+    let ((q, pitch), k, v) = (spaced_rows(q), into_contiguous(k), into_contiguous(v));
     let [tokens, queries, width] = q.shape().dims();
     let vector = vector_width(past.call.pairs);
-    let heads = Heads { queries, keys: k.shape()[1], width: width / vector, pairs: past.call.pairs / vector };
+    let heads = Heads {
+        queries,
+        keys: k.shape()[1],
+        width: width / vector,
+        pitch: pitch / vector,
+        pairs: past.call.pairs / vector,
+    };
     let out = empty(&q, q.shape(), q.dtype);
     let (gains, epsilon) = match norms {
         HeadNorms::Both(query, key, epsilon) => (Some([query, key].map(into_contiguous)), epsilon),
@@ -88,8 +98,9 @@ fn rotate_and_store<F: Float, N: Size>(
         let length = visible(places, token, pool);
         let position = max(length, 1) - 1;
         if head < heads.queries {
-            let row = (token * heads.queries + head) * heads.width;
-            out[row + column] = rotate::<F, N>(q, &q_gain, epsilon, row, column, turns, position, heads);
+            let row = token * heads.queries + head;
+            out[row * heads.width + column] =
+                rotate::<F, N>(q, &q_gain, epsilon, row * heads.pitch, column, turns, position, heads);
         } else if length > 0 {
             let row = (token * heads.keys + head - heads.queries) * heads.width;
             let key = rotate::<F, N>(k, &k_gain, epsilon, row, column, turns, position, heads);

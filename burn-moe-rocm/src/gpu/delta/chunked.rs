@@ -15,17 +15,18 @@
 use burn::tensor::DType;
 use cubecl::prelude::*;
 
-use super::{Heads, Operands, gates_of, key_scale, query_at, query_scale, value_at};
+use super::{Heads, Operands, gates_of, key_scale, query_at, query_scale, scan_matrix, value_at};
 use crate::extension::{DELTA_CHUNK as SPAN, Delta};
+use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{Chunk, addresses, buffer, client, element, empty, grid};
 use crate::gpu::places::{entry, place};
 use crate::gpu::sums::dot;
 
 /// F32 values that `delta_spans` leaves for each token and head: its row of the inverse (times β), its row of weights
 /// for the output, and the factors of `S·k`, of `S·q`, of its key in the new state, and of the old state.
-const RECORD: usize = 2 * SPAN + 4;
-const WEIGHTS: usize = SPAN;
-const FACTORS: usize = 2 * SPAN;
+pub const RECORD: usize = 2 * SPAN + 4;
+pub const WEIGHTS: usize = SPAN;
+pub const FACTORS: usize = 2 * SPAN;
 
 pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
     let Operands { qkv, gates: [a, b, rate, bias], state, places, out } = operands;
@@ -55,6 +56,13 @@ pub fn launch(operands: &Operands, call: Delta, sizes: Heads) {
             sizes,
             element(qkv.dtype),
         );
+    }
+    let may_round = call.relaxed && qkv.dtype == DType::BF16;
+    if let Some(plan) = scan_matrix::Plan::new(sizes, &Hardware::of(qkv)).filter(|_| may_round) {
+        return scan_matrix::launch(operands, &records, call, plan);
+    }
+    // SAFETY: as above.
+    unsafe {
         delta_scan::launch_unchecked(
             &client(qkv),
             grid(blocks),

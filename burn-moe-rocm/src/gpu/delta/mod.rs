@@ -2,7 +2,9 @@
 //! schedules divide a head by rows.
 
 mod chunked;
+pub mod fused;
 mod recurrent;
+mod scan_matrix;
 
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
@@ -27,6 +29,11 @@ struct Heads {
 }
 
 impl Heads {
+    fn of(call: Delta) -> Self {
+        let Delta { state: [_, heads, width, key_width], key_heads, sharing, .. } = call;
+        Self { heads, key_heads, run: sharing.run(heads, key_heads), width, chunks: key_width / CHUNK }
+    }
+
     /// Chunks in a token's queries, keys and values together.
     fn row(&self) -> usize {
         2 * self.key_heads * self.chunks + self.heads * self.width / CHUNK
@@ -54,15 +61,8 @@ pub fn launch(
     places: &CubeTensor,
     call: Delta,
 ) -> CubeTensor {
-    let [_, heads, width, key_width] = call.state;
-    let sizes = Heads {
-        heads,
-        key_heads: call.key_heads,
-        run: call.sharing.run(heads, call.key_heads),
-        width,
-        chunks: key_width / CHUNK,
-    };
-    let out = empty(&qkv, [call.pass.tokens, heads * width], qkv.dtype);
+    let sizes = Heads::of(call);
+    let out = empty(&qkv, [call.pass.tokens, sizes.heads * sizes.width], qkv.dtype);
     let operands = Operands { qkv: into_contiguous(qkv), gates: gates.map(into_contiguous), state, places, out };
     let long = call.pass.tokens >= CHUNKED_FROM * call.pass.runs;
     if call.schedule.map_or(long, |it| it == Schedule::Tiled) || Hardware::of(&operands.qkv).plane < sizes.chunks {

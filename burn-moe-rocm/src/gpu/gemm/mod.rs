@@ -18,9 +18,11 @@ use super::cooperative::{Matrices, ScaledRows};
 use super::hardware::Hardware;
 use super::launch::element;
 use super::rounding::round;
+use super::router::Choice;
 use super::stored::{Stored, View};
 use crate::{Ops, Schedule};
 pub use combine::Addend;
+pub use direct::Prologue;
 use direct::{Job, Plan};
 use sort::Sorted;
 
@@ -75,13 +77,13 @@ pub struct Routing {
     experts: usize,
     /// The routes sorted by expert, cached for each tile size (in routes) that a product has asked for.
     sorted: RefCell<BTreeMap<usize, Sorted>>,
-    /// The last activations that cooperative matrices took, and their scaled F16 copy. Most layers multiply them again.
-    scaled: RefCell<Option<(CubeTensor, ScaledRows)>>,
+    scaled: LastCopy<ScaledRows>,
+    interleaved: LastCopy<CubeTensor>,
 }
 
-/// The direct schedule reads a weight once for each route, though repeats come from the cache. Up to
-/// this many tokens, that beats a grid of tiles too small to fill the device.
-const FEW_TOKENS: usize = 4;
+/// The direct schedule reads a dense weight once for this many tokens. It reads an expert once for each route, but routes
+/// that share one read it at the same time, so all but the first find it in the cache.
+pub const FEW_TOKENS: usize = 4;
 /// A dense product also takes the direct schedule if it reads at most this many bytes of weights for each
 /// multiprocessor.
 const DIRECT_BYTES: usize = 512 << 10;
@@ -101,7 +103,8 @@ impl Routing {
             ids: None,
             experts: 1,
             sorted: RefCell::default(),
-            scaled: RefCell::default(),
+            scaled: LastCopy(RefCell::default()),
+            interleaved: LastCopy(RefCell::default()),
         }
     }
 
@@ -116,12 +119,30 @@ impl Routing {
         Product { routing: self, x: Stored::activations(x), weights, epilogue, route_weights: None, addend: None }
     }
 
+    pub fn tokens(&self) -> usize {
+        self.routes / self.top_k
+    }
+
+    /// `x` in the order that `wgmma` multiplies packed weights in, reused if the last product had the same `x`.
+    fn interleaved(&self, x: &Stored) -> CubeTensor {
+        self.interleaved.of(x, || tiled::warpgroups_dequant::interleave(x))
+    }
+
     /// `x` as scaled F16 rows for cooperative matrices, reused if the last product had the same `x`.
     fn scaled(&self, x: &Stored) -> ScaledRows {
-        let mut last = self.scaled.borrow_mut();
+        self.scaled.of(x, || ScaledRows::new(x, 0, self.hardware.plane))
+    }
+}
+
+/// The last activations that were copied to another form, and that copy. Most layers multiply them again.
+struct LastCopy<T>(RefCell<Option<(CubeTensor, T)>>);
+
+impl<T: Clone> LastCopy<T> {
+    fn of(&self, x: &Stored, copy: impl FnOnce() -> T) -> T {
+        let mut last = self.0.borrow_mut();
         // A routing's products take either the layer's input or a new tensor, so the buffer tells them apart.
         last.take_if(|(last, _)| last.handle.memory.descriptor() != x.tensor.handle.memory.descriptor());
-        last.get_or_insert_with(|| (x.tensor.clone(), ScaledRows::new(x, 0, self.hardware.plane))).1.clone()
+        last.get_or_insert_with(|| (x.tensor.clone(), copy())).1.clone()
     }
 }
 
@@ -137,13 +158,38 @@ pub struct Product<'a> {
 
 /// Launches products that do not depend on each other, the direct ones together.
 pub fn multiply(products: &[Product]) -> Vec<CubeTensor> {
+    launch(products, products.iter().map(|product| product.direct_plan(false)).collect(), None, None)
+}
+
+/// [`multiply`], for dense products of an input that each launch first normalises. If some cannot, nothing is launched.
+pub fn multiply_normed(products: &[Product], prologue: &Prologue) -> Option<Vec<CubeTensor>> {
+    let plans = products.iter().map(|product| product.direct_plan(true).map(Some)).collect::<Option<_>>()?;
+    Some(launch(products, plans, Some(prologue), None))
+}
+
+/// [`multiply`], where the ids of the first product are still to be chosen. For few tokens its workgroups do that.
+pub fn multiply_choosing(products: &[Product], choice: &Choice) -> Vec<CubeTensor> {
+    let mut plans: Vec<_> = products.iter().map(|product| product.direct_plan(false)).collect();
+    match plans[0].as_mut().filter(|_| products[0].routing.tokens() <= FEW_TOKENS) {
+        Some(plan) => plan.routing = Some(choice.rule),
+        None => choice.launch(),
+    }
+    launch(products, plans, None, Some(choice))
+}
+
+fn launch(
+    products: &[Product],
+    plans: Vec<Option<Plan>>,
+    prologue: Option<&Prologue>,
+    choice: Option<&Choice>,
+) -> Vec<CubeTensor> {
     let mut jobs = Vec::new();
-    let results = products.iter().map(|product| match product.direct_plan() {
+    let results = products.iter().zip(plans).map(|(product, plan)| match plan {
         Some(plan) => jobs.push_mut(Job::new(product, plan)).out.clone(),
         None => product.in_tiles(),
     });
     let results = results.collect();
-    direct::launch(&jobs);
+    direct::launch(&jobs, prologue, choice);
     results
 }
 
@@ -190,21 +236,28 @@ impl Product<'_> {
         }
     }
 
-    /// The plan for the direct schedule (GEMV), or `None` if this product takes the tiled one (GEMM).
-    fn direct_plan(&self) -> Option<Plan> {
+    /// The plan for the direct schedule (GEMV), or `None` if this product takes the tiled one (GEMM). With
+    /// `normed`, also if it cannot have a prologue.
+    fn direct_plan(&self, normed: bool) -> Option<Plan> {
         let Routing { hardware, schedule, routes, top_k, ids, .. } = self.routing;
         let problem = self.problem(Stored::in_words);
-        let tokens = routes / top_k;
+        let tokens = self.routing.tokens();
         let bytes = self.weights.iter().map(Stored::bytes).sum::<usize>();
         // The direct schedule beats sorting while few experts are chosen twice.
         let few = *routes <= self.routing.experts.max(FEW_TOKENS);
         let small = ids.is_none()
             && (problem.weight.rows <= FEW_ROWS || tokens * bytes <= hardware.multiprocessors * DIRECT_BYTES);
-        // Plans know only whether there are few tokens or many, so that two kernels serve every number.
+        // Plans know only whether there are few tokens or many, so that few kernels serve every number.
         let items =
             if self.epilogue == Epilogue::Combine { 1 } else { *top_k } * if tokens <= FEW_TOKENS { 1 } else { 8 };
         let direct = schedule.map_or(few || small, |schedule| schedule == Schedule::Direct);
-        direct.then(|| Plan::new(problem, items, hardware))?
+        if !direct || normed && tokens > FEW_TOKENS {
+            return None;
+        }
+        let together = if ids.is_none() { tokens.next_power_of_two().min(FEW_TOKENS) } else { 1 };
+        // A prologue takes all the tokens at once.
+        let fewest = if normed { together } else { 1 };
+        [together, fewest].into_iter().find_map(|together| Plan::new(problem, items, together, normed, hardware))
     }
 
     /// Launches this product on the tiled schedule, with the sort before it and the combine after it if it needs them.

@@ -2,7 +2,7 @@ use burn::module::Module;
 use burn::tensor::{DType, Tensor};
 use burn_moe_rocm::{Op, Ops, Places};
 
-use super::{Linear, RmsNorm};
+use super::{Input, Linear, RmsNorm};
 use crate::config::AttentionConfig;
 use crate::{CacheSpec, Loader, Result, State};
 
@@ -89,7 +89,7 @@ impl Attention {
 
     /// Writes the keys and values of `x`, `[tokens, hidden_size]`, to the KV cache, and attends. The result has the
     /// shape of `x`.
-    pub fn forward(&self, x: Tensor<2>, places: &Places, state: &mut State) -> Result<Tensor<2>> {
+    pub fn forward(&self, x: impl Into<Input>, places: &Places, state: &mut State) -> Result<Tensor<2>> {
         let heads = |x: Tensor<2>| {
             let [tokens, width] = x.dims();
             x.reshape([tokens, width / self.head_dim, self.head_dim])

@@ -2,7 +2,7 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use burn_moe_rocm::{Experts, Op, Ops, Router};
 
-use super::{Branch, Linear};
+use super::{Branch, Input, Linear};
 use crate::importance::BlockTaps;
 use crate::stage::{Block, sparse_block};
 use crate::{Loader, Result, Role, State};
@@ -28,9 +28,10 @@ impl Mlp {
     }
 
     /// Runs the block on each token of `[tokens, hidden]`.
-    pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
+    pub fn forward(&self, x: impl Into<Input>) -> Result<Tensor<2>> {
+        let x = x.into();
         self.taps.report(self.ops, &x, &self.weights, None)?;
-        Ok(self.ops.mlp(x, &self.weights)?)
+        Ok(self.ops.mlp(x.tensor()?, &self.weights)?)
     }
 }
 
@@ -124,15 +125,15 @@ impl Moe {
     }
 
     /// The weighted sum of each token's experts. If `state` keeps a trace, the routing is noted as that of `layer`.
-    pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Branch> {
+    pub fn forward(&self, x: impl Into<Input>, layer: usize, state: &mut State) -> Result<Branch> {
+        let x = x.into();
         state.trace_router_logits(layer, || self.gate.forward(x.clone()))?;
         let shared_gate = self.shared_expert_gate.as_ref().map(Linear::weight);
         let shared = self.shared_expert.as_ref().map(|mlp| (&mlp.weights, shared_gate));
         let block = Block { scorer: self.gate.weight(), router: self.router, experts: &self.experts, shared };
         self.shared_expert.iter().try_for_each(|mlp| mlp.taps.report(self.ops, &x, &mlp.weights, None))?;
-        let reported = self.taps.is_on().then(|| x.clone());
-        let (branch, routes) = sparse_block(self.ops, x, &block)?;
-        reported.iter().try_for_each(|x| self.taps.report(self.ops, x, &self.experts, Some(routes.ids())))?;
+        let (branch, routes) = sparse_block(self.ops, &x, &block)?;
+        self.taps.report(self.ops, &x, &self.experts, Some(routes.ids()))?;
         state.trace_routes(layer, self.gate.weight().dims()[1], &routes);
         Ok(branch)
     }
@@ -151,7 +152,7 @@ pub enum FeedForward {
 
 impl FeedForward {
     /// Runs the dense or the sparse block on `[tokens, hidden]`.
-    pub fn forward(&self, x: Tensor<2>, layer: usize, state: &mut State) -> Result<Branch> {
+    pub fn forward(&self, x: impl Into<Input>, layer: usize, state: &mut State) -> Result<Branch> {
         match self {
             Self::Dense(mlp) => mlp.forward(x).map(Branch::from),
             Self::Sparse(moe) => moe.forward(x, layer, state),

@@ -2,6 +2,7 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use burn_moe_rocm::{Ops, Weight};
 
+use super::Input;
 use crate::{Loader, Result, Role, Tap};
 
 /// A dense layer without bias.
@@ -26,15 +27,18 @@ impl Linear {
     }
 
     /// [`forward`](Self::forward) of several layers on one input, which a GPU launches together.
-    pub fn forward_all<const N: usize>(layers: [&Self; N], x: Tensor<2>) -> Result<[Tensor<2>; N]> {
+    pub fn forward_all<const N: usize>(layers: [&Self; N], x: impl Into<Input>) -> Result<[Tensor<2>; N]> {
+        let x = x.into();
         let ops = layers.first().map(|layer| layer.ops).unwrap_or_default();
-        layers.iter().try_for_each(|layer| layer.tap.dense(&x))?;
-        Ok(ops.linears(x, layers.map(Self::weight))?)
+        for layer in layers.iter().filter(|layer| layer.tap.is_on()) {
+            layer.tap.dense(&x.tensor()?)?;
+        }
+        let weights = layers.map(Self::weight);
+        x.feed(|norm| ops.normed_linears(norm, weights), |x| ops.linears(x, weights))
     }
 
     /// `x·Wᵀ`, from `[tokens, in]` to `[tokens, out]`.
-    pub fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
-        self.tap.dense(&x)?;
-        Ok(self.ops.linear(x, &self.weight)?)
+    pub fn forward(&self, x: impl Into<Input>) -> Result<Tensor<2>> {
+        Self::forward_all([self], x).map(|[result]| result)
     }
 }

@@ -3,6 +3,7 @@
 
 mod attention;
 mod feed_forward;
+mod input;
 mod linear;
 mod norm;
 mod residual;
@@ -10,6 +11,7 @@ mod vocabulary;
 
 pub use attention::Attention;
 pub use feed_forward::{ExpertLayout, FeedForward, Mlp, Moe};
+pub use input::Input;
 pub use linear::Linear;
 pub use norm::RmsNorm;
 pub use residual::Residual;

@@ -1,7 +1,8 @@
 use burn::module::{Module, Param};
 use burn::tensor::{Device, Tensor};
-use burn_moe_rocm::Ops;
+use burn_moe_rocm::{Ops, PreNorm};
 
+use super::Input;
 use crate::{Loader, Result};
 
 /// RMS norm: `x / sqrt(mean(x²) + epsilon) · weight`.
@@ -32,12 +33,9 @@ impl RmsNorm {
         Ok(self.forward(x.flatten(0, 1))?.reshape(shape))
     }
 
-    /// Normalises each head of `[tokens, heads · width]`, and multiplies by the SiLU of `gate`.
-    pub fn forward_gated(&self, x: Tensor<2>, gate: Tensor<2>) -> Result<Tensor<2>> {
-        let gain = self.weight.val();
-        let shape @ [tokens, all] = x.dims();
-        let [x, gate] = [x, gate].map(|values| values.reshape([tokens * all / gain.dims()[0], gain.dims()[0]]));
-        Ok(self.ops.gated_rms_norm(x, gate, gain, self.epsilon)?.reshape(shape))
+    /// Its F32 gain and its epsilon, for an op that has a norm inside.
+    pub fn parts(&self) -> (Tensor<1>, f32) {
+        (self.weight.val(), self.epsilon)
     }
 
     /// The gains of this norm and of `other`, and this norm's epsilon, as `Ops::normed_attention` takes them.
@@ -50,9 +48,10 @@ impl RmsNorm {
         self.weight.lazy_device()
     }
 
-    /// `x + scale · branch`, and the norm of that.
-    pub(super) fn forward_sum(&self, x: Tensor<2>, branch: Tensor<2>, scale: f32) -> Result<(Tensor<2>, Tensor<2>)> {
-        Ok(self.ops.add_rms_norm(x, branch, scale, self.weight.val(), self.epsilon)?)
+    /// The norm of `stream + scale · branch`, as a block's input.
+    pub(super) fn of_stream(&self, stream: Tensor<2>, added: Option<(Tensor<2>, f32)>) -> Input {
+        let norm = PreNorm::new(stream, self.weight.val(), self.epsilon);
+        Input::normed(added.into_iter().fold(norm, |norm, (branch, scale)| norm.after(branch, scale)), self.ops)
     }
 
     /// Normalises each row.

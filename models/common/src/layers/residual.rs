@@ -2,10 +2,11 @@
 
 use burn::tensor::{DType, Int, Tensor};
 
-use super::{Branch, RmsNorm};
+use super::{Branch, Input, RmsNorm};
 use crate::Result;
 
-/// The `[tokens, hidden_size]` residual stream. An added branch waits for the next norm, so that both take one kernel.
+/// The `[tokens, hidden_size]` residual stream. An added branch waits for the next norm, so that both go
+/// into the kernel that follows.
 #[derive(Clone, Debug)]
 pub struct Residual {
     stream: Tensor<2>,
@@ -24,15 +25,16 @@ impl Residual {
         self,
         norm: &RmsNorm,
         scale: f32,
-        branch: impl FnOnce(Tensor<2>) -> Result<B>,
+        branch: impl FnOnce(Input) -> Result<B>,
     ) -> Result<Self> {
-        let (stream, normed) = self.settle(norm)?;
-        Ok(Self { stream, waiting: Some((branch(normed)?.into(), scale)) })
+        let input = self.input(norm)?;
+        let branch = branch(input.clone())?.into();
+        Ok(Self { stream: input.stream()?, waiting: Some((branch, scale)) })
     }
 
     /// `norm(x)`, where `x` is the stream with every branch added.
     pub fn normed(self, norm: &RmsNorm) -> Result<Tensor<2>> {
-        Ok(self.settle(norm)?.1)
+        self.input(norm)?.tensor()
     }
 
     /// The stream with every branch added. The sum is rounded once, as in `Ops::add_rms_norm`.
@@ -57,11 +59,9 @@ impl Residual {
         Ok(Self { stream: self.stream.select(0, tokens), waiting })
     }
 
-    /// The stream with any waiting branch added, and its norm.
-    fn settle(self, norm: &RmsNorm) -> Result<(Tensor<2>, Tensor<2>)> {
-        match self.waiting {
-            Some((branch, scale)) => norm.forward_sum(self.stream, branch.into_tensor()?, scale),
-            None => Ok((self.stream.clone(), norm.forward(self.stream)?)),
-        }
+    /// The norm of the stream with any waiting branch added.
+    fn input(self, norm: &RmsNorm) -> Result<Input> {
+        let waiting = self.waiting.map(|(branch, scale)| branch.into_tensor().map(|branch| (branch, scale)));
+        Ok(norm.of_stream(self.stream, waiting.transpose()?))
     }
 }

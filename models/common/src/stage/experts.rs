@@ -4,6 +4,7 @@ use burn::tensor::Tensor;
 use burn_moe_rocm::{Experts, Ops, Router, Routes, SparseBlock, Weight};
 
 use super::Crossing;
+use crate::layers::Input;
 use crate::{Pass, Result};
 
 /// What a block adds to the residual stream: a tensor, or experts on the CPU that have yet to run.
@@ -63,20 +64,24 @@ pub(crate) struct Block<'a> {
 
 /// [`Ops::sparse_block`]. Experts that are neither on the device of `x` nor behind a cache there are copied in for a
 /// long pass, and otherwise run on the CPU.
-pub(crate) fn sparse_block(ops: Ops, x: Tensor<2>, block: &Block) -> Result<(Branch, Routes)> {
-    let device = x.device();
-    let on_device = |x: Tensor<2>, experts: &Experts| -> Result<(Branch, Routes)> {
+pub(crate) fn sparse_block(ops: Ops, x: &Input, block: &Block) -> Result<(Branch, Routes)> {
+    let device = block.scorer.device();
+    let on_device = |experts: &Experts| -> Result<(Branch, Routes)> {
         let routed = SparseBlock::new(block.scorer, block.router, experts);
-        let (result, routes) =
-            ops.sparse_block(x, block.shared.map_or(routed, |(expert, gate)| routed.with_shared(expert, gate)))?;
+        let weights = block.shared.map_or(routed, |(expert, gate)| routed.with_shared(expert, gate));
+        let fused =
+            |norm| ops.normed_sparse_block(norm, weights).map(|(stream, result, routes)| (stream, (result, routes)));
+        let (result, routes) = x.feed(fused, |x| ops.sparse_block(x, weights))?;
         Ok((result.into(), routes))
     };
     if block.experts.run_on(&device) {
-        return on_device(x, block.experts);
-    } else if x.dims()[0] >= Pass::STREAMING_TOKENS {
+        return on_device(block.experts);
+    }
+    let x = x.tensor()?;
+    if x.dims()[0] >= Pass::STREAMING_TOKENS {
         // Allocations of their own size, which the next layer's experts take over once these are done with.
         let copy = device.memory_persistent_allocations((), |()| block.experts.copied_to(&device));
-        let result = on_device(x, &copy)?;
+        let result = on_device(&copy)?;
         drop(copy);
         // A failure shows at the next read.
         let _ = device.sync();

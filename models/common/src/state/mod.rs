@@ -3,7 +3,7 @@
 mod layout;
 
 use burn::tensor::{Device, Int, Tensor};
-use burn_moe_rocm::{Cache, Rotary, Routes};
+use burn_moe_rocm::{Cache, DeltaNetWeights, Ops, Places, Rotary, Routes};
 pub use layout::{CacheSpec, StateLayout, StateSize};
 
 use crate::model::check_context;
@@ -86,6 +86,18 @@ impl State {
     pub fn layer<const N: usize>(&mut self, layer: usize) -> Result<(&mut [Cache; N], &Rotary)> {
         let caches = self.layers.get_mut(layer).and_then(|caches| caches.as_mut_slice().try_into().ok());
         Ok((caches.ok_or_else(another_model)?, &self.homes[layer].1))
+    }
+
+    /// [`Ops::gated_delta_net`] on the two caches of `layer`.
+    pub fn gated_delta_net(
+        &mut self,
+        layer: usize,
+        ops: Ops,
+        inputs: [Tensor<2>; 4],
+        weights: DeltaNetWeights,
+        places: &Places,
+    ) -> Result<Tensor<2>> {
+        Ok(ops.gated_delta_net(inputs, weights, self.layer(layer)?.0, places)?)
     }
 
     pub(crate) fn trace_routes(&mut self, layer: usize, experts: usize, routes: &Routes) {

@@ -4,6 +4,7 @@
 //! Such a product takes a few microseconds, about as long as a launch does. So one launch takes several
 //! independent products, each on its own range of workgroups.
 
+mod inputs;
 mod plan;
 mod product;
 mod sweep;
@@ -13,6 +14,9 @@ use cubecl::prelude::*;
 
 use super::Product;
 use crate::gpu::launch::{THREADS, Words, addresses, buffer, client, empty, grid};
+use crate::gpu::router::{self, Choice};
+use inputs::Norm;
+pub use inputs::Prologue;
 pub use plan::Plan;
 
 /// One product of a direct launch, with its plan and its `[items, weight rows]` output.
@@ -29,6 +33,10 @@ impl<'a> Job<'a> {
         let x = &product.x.tensor;
         let items = product.routing.routes / plan.ranks();
         Self { product, plan, items, out: empty(x, [items, plan.problem.weight.rows], x.dtype) }
+    }
+
+    fn workgroups(&self) -> usize {
+        self.items.div_ceil(self.plan.tokens) * self.plan.workgroups()
     }
 
     /// The element types and vector widths of `x`, the weight and up. The jobs of one launch must agree on them.
@@ -52,19 +60,20 @@ pub struct Buffers<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size> {
     items: usize,
 }
 
-/// Runs `jobs`, in one launch for each run of neighbours that have the same signature.
-pub fn launch(jobs: &[Job]) {
+/// Runs `jobs`, in one launch for each run of neighbours that have the same signature. `prologue` and `choice` are
+/// for the jobs whose plans norm and route.
+pub fn launch(jobs: &[Job], prologue: Option<&Prologue>, choice: Option<&Choice>) {
     for jobs in jobs.chunk_by(|a, b| a.signature() == b.signature()) {
         let (elements, [x_width, weight_width, up_width]) = jobs[0].signature();
         let tensors = jobs.iter().flat_map(|job| job.product.tensors().into_iter().chain([&job.out]));
-        let buffers = jobs.iter().map(|Job { product, items, out, .. }| {
+        let buffers = jobs.iter().map(|Job { product, plan, items, out }| {
             let [x, weight, up] = product.tensors().map(buffer);
             let addend = product.addend.as_ref();
             BuffersLaunch::new(
                 x,
                 weight,
                 up,
-                product.routing.ids.as_ref().map(buffer).into(),
+                product.routing.ids.as_ref().filter(|_| plan.routing.is_none()).map(buffer).into(),
                 product.route_weights.as_ref().map(buffer).into(),
                 addend.map(|addend| buffer(&addend.values)).into(),
                 addend.and_then(|addend| addend.gate.as_ref()).map(buffer).into(),
@@ -77,13 +86,15 @@ pub fn launch(jobs: &[Job]) {
         unsafe {
             direct::launch_unchecked(
                 &client(&jobs[0].out),
-                grid(jobs.iter().map(|job| job.items * job.plan.workgroups()).sum()),
+                grid(jobs.iter().map(Job::workgroups).sum()),
                 CubeDim::new_1d(THREADS as u32),
                 addresses(tensors),
                 x_width,
                 weight_width,
                 up_width,
                 buffers.collect(),
+                prologue.map(Prologue::arguments).into(),
+                choice.filter(|_| jobs.iter().any(|job| job.plan.routing.is_some())).map(Choice::arguments).into(),
                 jobs.iter().map(|job| job.plan).collect(),
                 elements,
             );
@@ -94,18 +105,31 @@ pub fn launch(jobs: &[Job]) {
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn direct<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     jobs: &mut Sequence<Buffers<F, W, U, NX, NW, NU>>,
+    mut norm: ComptimeOption<Norm<F>>,
+    mut choice: ComptimeOption<router::Buffers<F>>,
     #[comptime] plans: Vec<Plan>,
     #[define(F, W, U)] _dtypes: [ElemType; 3],
 ) {
     let mut staged = Shared::<[Words]>::new_slice(comptime!(plans.iter().map(Plan::staged).fold(1, usize::max)));
     let mut terms = Shared::<[f32]>::new_slice(comptime!(plans.iter().map(Plan::terms).fold(1, usize::max)));
+    let mut squares = Shared::<[f32]>::new_slice(comptime!(plans.iter().map(Plan::squares).fold(1, usize::max)));
     let mut first = 0usize;
     #[unroll]
     for index in 0..comptime!(plans.len()) {
         let (job, plan) = (jobs.index_mut(index), comptime!(plans[index]));
-        let end = first + job.items * comptime!(plan.workgroups());
+        let end = first + job.items.div_ceil(plan.tokens) * comptime!(plan.workgroups());
         if CUBE_POS >= first && CUBE_POS < end {
-            product::run::<F, W, U, NX, NW, NU>(job, CUBE_POS - first, &mut staged, &mut terms, plan);
+            let (workgroup, norm, choice) = (CUBE_POS - first, &mut norm, &mut choice);
+            product::run::<F, W, U, NX, NW, NU>(
+                job,
+                workgroup,
+                norm,
+                choice,
+                &mut staged,
+                &mut terms,
+                &mut squares,
+                plan,
+            );
         }
         first = end;
     }

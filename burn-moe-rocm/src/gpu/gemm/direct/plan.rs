@@ -3,6 +3,7 @@
 use crate::gpu::gemm::{Epilogue, Problem};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{CHUNK, THREADS};
+use crate::gpu::router::Rule;
 use crate::gpu::stored::Access;
 use crate::gpu::unpack::{SUB_BLOCK_CHUNKS, int16};
 
@@ -31,17 +32,27 @@ pub struct Plan {
     pub splits: usize,
     /// Whether activations are quantised to [`int16`] and staged in shared memory.
     pub int16: bool,
+    /// Tokens of a dense layer that a workgroup takes together, so that it reads each weight once for all.
+    pub tokens: usize,
+    /// Whether a [prologue](super::inputs) normalises the activations, and stages them.
+    pub normed: bool,
+    /// The routing that each workgroup does for itself, if the expert ids are not known yet.
+    pub routing: Option<Rule>,
 }
 
 impl Plan {
-    /// Plans for about `items` rows of output. `None` if the product needs more threads or shared memory than a
-    /// workgroup has.
-    pub fn new(problem: Problem, items: usize, hardware: &Hardware) -> Option<Self> {
+    /// Plans for about `items` rows of output, or groups of `tokens` rows. `None` if the product needs more threads,
+    /// registers or shared memory than a workgroup has.
+    pub fn new(problem: Problem, items: usize, tokens: usize, normed: bool, hardware: &Hardware) -> Option<Self> {
         let views = [problem.weight, problem.up];
         let span = problem.weight.wide_span().max(problem.up.wide_span());
         let relaxed =
             views.iter().all(|view| view.reader().is_some_and(|it| it.relaxed && it.packing.has_integer_products()));
-        let mut plan = Self { problem, span, team: 1, rows: 1, splits: 1, int16: relaxed };
+        let mut plan =
+            Self { problem, span, team: 1, rows: 1, splits: 1, int16: relaxed, tokens, normed, routing: None };
+        if normed && !plan.can_norm() {
+            return None;
+        }
 
         // Ranks that do not divide a workgroup leave fewer lanes idle in small teams.
         let widest = (if span == 1 && plan.ranks().is_power_of_two() { TEAM } else { SMALL_TEAM })
@@ -55,6 +66,10 @@ impl Plan {
             // A packed piece is smaller than its input, so it pays to share that among rows first.
             _ => (if relaxed { 16 } else { 8 } / span / problem.operands()).max(1),
         };
+        if tokens > 1 && !views.iter().any(|view| view.is_shuffled()) {
+            // Reading the activations of several tokens would take longer than reading the weights.
+            plan.rows = plan.rows.max(if relaxed { 4 } else { 2 } / problem.operands());
+        }
         plan.team = plan.team.max(plan.rows);
         if plan.parts() > THREADS / plan.team {
             return None;
@@ -78,7 +93,42 @@ impl Plan {
         };
         let usual = (hardware.shared_bytes / 2).min(MOST_SHARED);
         let plain = Self { int16: false, rows: if transposed { CHUNK } else { 1 }, ..plan };
+        if normed || tokens > 1 {
+            return fill(plan, usual);
+        }
         fill(plan, usual).or_else(|| fill(plain, usual)).or_else(|| fill(plain, hardware.shared_bytes))
+    }
+
+    /// Halves of sub-blocks in a row of the activations.
+    pub fn halves(&self) -> usize {
+        self.problem.x.chunks() / 2
+    }
+
+    /// Rows of the activations that a workgroup reads.
+    pub fn inputs(&self) -> usize {
+        self.ranks() * self.tokens
+    }
+
+    /// Lanes that add up their squares for a norm, all in one row.
+    pub fn norm_team(&self) -> usize {
+        (1 << self.halves().trailing_zeros()).min(self.problem.plane)
+    }
+
+    /// Halves of sub-blocks that each thread normalises.
+    pub fn norm_rounds(&self) -> usize {
+        (self.tokens * self.halves()).div_ceil(THREADS)
+    }
+
+    /// Whether rows are contiguous sub-blocks, and few enough to stay in registers between the steps of a norm.
+    fn can_norm(&self) -> bool {
+        let x = self.problem.x;
+        let whole = x.access == Access::AlongDepth && x.row_stride == x.depth && x.depth.is_multiple_of(4 * CHUNK);
+        whole && self.norm_rounds() <= 2 && self.halves() / self.norm_team() <= 32
+    }
+
+    /// Whether a lane loads its activations with its weights, and keeps them in registers meanwhile.
+    pub fn holds_inputs(&self) -> bool {
+        !self.int16 && !self.normed && self.tokens == 1
     }
 
     /// This plan with its split-K doubled, if there are enough teams and pieces for that.
@@ -134,27 +184,34 @@ impl Plan {
         self.steps().div_ceil(self.steps().div_ceil(most))
     }
 
-    /// Where in shared memory an operand's tails start, in vectors. They follow the int16 activations, as
+    /// Where in shared memory an operand's tails start, in vectors. They follow any staged activations, as
     /// `[group, rank, row]`.
     pub fn tails(&self, operand: usize) -> usize {
-        let sub_blocks = if self.int16 { self.ranks() * self.problem.x.chunks() / SUB_BLOCK_CHUNKS } else { 0 };
+        let chunks = self.inputs() * self.problem.x.chunks();
+        let inputs =
+            if self.int16 { chunks / SUB_BLOCK_CHUNKS * int16::VECTORS } else { 2 * chunks * usize::from(self.normed) };
         let before: usize = [self.problem.weight, self.problem.up][..operand].iter().map(|it| it.tail_vectors()).sum();
-        sub_blocks * int16::VECTORS + before * self.ranks() * self.outputs()
+        inputs + before * self.ranks() * self.outputs()
     }
 
-    /// Vectors of shared memory for int16 activations and tails.
+    /// Vectors of shared memory for activations and tails.
     pub fn staged(&self) -> usize {
         self.tails(self.problem.operands())
     }
 
-    /// Floats of shared memory for the teams' sums, `[part, operand, output]`, and then each rank's route weight.
+    /// Floats of shared memory for the teams' sums, `[token, part, operand, output]`, and then each rank's route weight.
     pub fn terms(&self) -> usize {
-        self.parts() * self.problem.operands() * self.outputs() + self.ranks()
+        self.tokens * self.parts() * self.problem.operands() * self.outputs() + self.ranks()
+    }
+
+    /// Floats of shared memory for a prologue's sums of squares.
+    pub fn squares(&self) -> usize {
+        if self.normed { self.tokens * self.halves() / self.norm_team() } else { 0 }
     }
 
     /// Bytes of shared memory to budget for. The terms get a fixed allowance, since another product of the same launch
     /// may have more of them than this one.
     fn shared_bytes(&self) -> usize {
-        16 * self.staged() + 12 * THREADS
+        16 * self.staged() + 12 * THREADS * self.tokens.div_ceil(2)
     }
 }

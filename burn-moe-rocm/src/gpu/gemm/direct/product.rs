@@ -6,23 +6,27 @@
 
 use cubecl::prelude::*;
 
+use super::inputs::{Norm, stage_int16, stage_normed};
 use super::sweep::{Place, Sweep};
 use super::{Buffers, Plan};
-use crate::gpu::decode::{fetch_row, row_start};
+use crate::gpu::decode::row_start;
 use crate::gpu::gemm::combine::with_addend;
 use crate::gpu::gemm::{Epilogue, route_weight, swiglu};
-use crate::gpu::launch::{Chunk, THREADS, Words};
+use crate::gpu::launch::Words;
 use crate::gpu::rounding::round;
+use crate::gpu::router;
 use crate::gpu::stored::View;
 use crate::gpu::sums::team_sum;
-use crate::gpu::unpack::int16;
 
 #[cube]
 pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     job: &mut Buffers<F, W, U, NX, NW, NU>,
     workgroup: usize,
+    norm: &mut ComptimeOption<Norm<F>>,
+    choice: &mut ComptimeOption<router::Buffers<F>>,
     staged: &mut Shared<[Words]>,
     terms: &mut Shared<[f32]>,
+    squares: &mut Shared<[f32]>,
     #[comptime] plan: Plan,
 ) {
     let (problem, operands) = (comptime!(plan.problem), comptime!(plan.problem.operands()));
@@ -30,13 +34,24 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     let scales = comptime!(plan.terms() - ranks);
 
     // Items vary fastest, so routes that share an expert read the same rows at the same time.
-    let (item, first_row) = (workgroup % job.items, workgroup / job.items * outputs);
+    let batches = job.items.div_ceil(plan.tokens);
+    let (item, first_row) = (workgroup % batches * plan.tokens, workgroup / batches * outputs);
     let (team, lane) = (UNIT_POS as usize / plan.team, UNIT_POS as usize % plan.team);
     let (group, part) = (team / parts, team % parts);
     let route = item * ranks + part / plan.splits;
+    let mut expert = expert_of(&job.ids, route);
+    if comptime!(plan.routing.is_some()) {
+        #[comptime]
+        if let ComptimeOption::Some(choice) = choice {
+            let (token, rank) = (route / problem.top_k, route % problem.top_k);
+            let stores = first_row == 0 && rank == 0 && (UNIT_POS as usize) < problem.plane;
+            expert = router::choose::<F>(choice, token, rank, stores, comptime!(plan.routing.unwrap()));
+        }
+    }
     let place = Place {
         x_start: route / problem.routes_per_row * problem.x.row_stride,
-        expert: expert_of(&job.ids, route),
+        later_tokens: job.items - 1 - item,
+        expert,
         row: first_row + group * plan.rows,
         piece: part % plan.splits * plan.team + lane,
         rank: part / plan.splits,
@@ -55,8 +70,12 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         }
     }
     let scale = route_weight(&job.route_weights, route, has_expert);
-    if comptime!(plan.int16) {
-        stage_int16::<F, NX>(&job.x, item, staged, plan);
+    #[comptime]
+    if let ComptimeOption::Some(norm) = norm {
+        stage_normed::<F, NX>(&job.x, norm, job.items, CUBE_POS == 0, staged, squares, plan);
+    }
+    if comptime!(plan.int16 && !plan.normed) {
+        stage_int16::<F, NX>(&job.x, item, job.items, staged, plan);
     }
     if comptime!(plan.staged() > 0) {
         sync_cube();
@@ -66,11 +85,12 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     }
 
     #[unroll]
-    for i in 0..comptime!(operands * plan.rows) {
+    for i in 0..comptime!(plan.tokens * operands * plan.rows) {
         let sum = team_sum(sweep.sums[i], plan.team);
         if busy && lane == 0 {
-            let (operand, row) = (comptime!(i / plan.rows), comptime!(i % plan.rows));
-            terms[(part * operands + operand) * outputs + group * plan.rows + row] = sum;
+            let (operand, row) = (comptime!(i / plan.rows % operands), comptime!(i % plan.rows));
+            let token = comptime!(i / plan.rows / operands);
+            terms[((comptime!(token * parts) + part) * operands + operand) * outputs + group * plan.rows + row] = sum;
         }
     }
     if group == 0 && place.piece == 0 {
@@ -79,30 +99,41 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     sync_cube();
 
     let output = UNIT_POS as usize;
-    if output < outputs && first_row + output < problem.weight.rows {
-        let at = item * problem.weight.rows + first_row + output;
-        let mut value = 0.0f32;
-        if comptime!(problem.epilogue == Epilogue::Combine) {
-            #[unroll]
-            for rank in 0..ranks {
-                value += round::<F>(total(&*terms, rank, 0usize, plan));
+    #[unroll]
+    for token in 0..plan.tokens {
+        if output < outputs && first_row + output < problem.weight.rows && item + token < job.items {
+            let at = (item + token) * problem.weight.rows + first_row + output;
+            let mut value = 0.0f32;
+            if comptime!(problem.epilogue == Epilogue::Combine) {
+                #[unroll]
+                for rank in 0..ranks {
+                    value += round::<F>(total(&*terms, token, rank, 0usize, plan));
+                }
+                value = with_addend::<F>(value, &job.addend, &job.addend_gate, at, item);
+            } else {
+                value = total(&*terms, token, 0usize, 0usize, plan);
+                if comptime!(problem.gated()) {
+                    value = swiglu::<F>(value, total(&*terms, token, 0usize, 1usize, plan));
+                }
             }
-            value = with_addend::<F>(value, &job.addend, &job.addend_gate, at, item);
-        } else if comptime!(problem.gated()) {
-            value = swiglu::<F>(total(&*terms, 0usize, 0usize, plan), total(&*terms, 0usize, 1usize, plan));
-        } else {
-            value = total(&*terms, 0usize, 0usize, plan);
+            job.out[at] = F::cast_from(value);
         }
-        job.out[at] = F::cast_from(value);
     }
 }
 
-/// This thread's output for one rank and operand, times the route's weight.
+/// This thread's output for one token, rank and operand, times the route's weight.
 #[cube]
-fn total(terms: &Shared<[f32]>, #[comptime] rank: usize, #[comptime] operand: usize, #[comptime] plan: Plan) -> f32 {
+fn total(
+    terms: &Shared<[f32]>,
+    #[comptime] token: usize,
+    #[comptime] rank: usize,
+    #[comptime] operand: usize,
+    #[comptime] plan: Plan,
+) -> f32 {
+    let first = comptime!(token * plan.parts() + rank * plan.splits);
     let mut sum = 0.0f32;
     #[unroll]
-    for part in comptime!(rank * plan.splits)..comptime!((rank + 1) * plan.splits) {
+    for part in first..comptime!(first + plan.splits) {
         sum += terms[comptime!((part * plan.problem.operands() + operand) * plan.outputs()) + UNIT_POS as usize];
     }
     sum * terms[comptime!(plan.terms() - plan.ranks() + rank)]
@@ -139,29 +170,5 @@ fn stage_tails<W: Float, N: Size>(
             staged[first + place.staged_row * vectors + index] =
                 Words::reinterpret(values[end / 4 - vectors + index % vectors]);
         }
-    }
-}
-
-/// The workgroup quantises the inputs of all its ranks to int16, a thread for each half of a sub-block.
-#[cube]
-fn stage_int16<F: Float, N: Size>(
-    x: &[Vector<F, N>],
-    item: usize,
-    staged: &mut Shared<[Words]>,
-    #[comptime] plan: Plan,
-) {
-    let (problem, in_row) = (comptime!(plan.problem), comptime!(plan.problem.x.chunks() / 2));
-    let halves = comptime!(plan.ranks() * in_row);
-    // Whole planes go round together, since lanes exchange values.
-    let lane = UNIT_POS as usize % problem.plane;
-    for first in range_stepped(UNIT_POS as usize - lane, halves, THREADS) {
-        let half = min(first + lane, halves - 1);
-        let start = (item * comptime!(plan.ranks()) + half / in_row) / problem.routes_per_row * problem.x.row_stride;
-        let mut values = Array::<Chunk<f32>>::new(2usize);
-        #[unroll]
-        for i in 0..2usize {
-            values[i] = Chunk::<f32>::cast_from(fetch_row::<F, N>(x, start, half % in_row * 2 + i, problem.x));
-        }
-        int16::stage(&values, half, first + lane < halves, staged, comptime!(problem.weight.reader().unwrap().dialect));
     }
 }

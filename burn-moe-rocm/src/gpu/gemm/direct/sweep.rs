@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 
+use super::inputs::staged_chunk;
 use super::{Buffers, Plan};
 use crate::gpu::decode::{Fetched, Portion, Spot, fetch_row};
 use crate::gpu::launch::{CHUNK, Chunk, Words, chunks};
@@ -14,6 +15,8 @@ use crate::gpu::unpack::{SUB_BLOCK_CHUNKS, int16};
 #[derive(CubeType)]
 pub struct Place {
     pub x_start: usize,
+    /// The tokens of the pass after its first. Any others that the workgroup takes repeat the last.
+    pub later_tokens: usize,
     pub expert: usize,
     pub row: usize,
     pub piece: usize,
@@ -26,11 +29,11 @@ pub struct Place {
 /// A lane's registers: its running sums, and one batch of weights and activations as loaded.
 #[derive(CubeType)]
 pub struct Sweep<F: Float, W: Float, U: Float> {
-    /// This lane's share of each dot product, `[operand, row]`.
+    /// This lane's share of each dot product, `[token, operand, row]`.
     pub sums: Array<f32>,
     weights: Sequence<Fetched<W>>,
     ups: Sequence<Fetched<U>>,
-    /// The batch's activations. Unused if they are staged as int16.
+    /// The batch's activations. Unused unless the plan [holds them](Plan::holds_inputs).
     inputs: Array<Chunk<F>>,
     #[cube(comptime)]
     plan: Plan,
@@ -40,9 +43,9 @@ pub struct Sweep<F: Float, W: Float, U: Float> {
 impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
     pub fn new(#[comptime] plan: Plan) -> Self {
         let (rows, span) = (comptime!(plan.rows), comptime!(plan.span));
-        let mut sums = Array::<f32>::new(comptime!(plan.problem.operands() * rows));
+        let mut sums = Array::<f32>::new(comptime!(plan.tokens * plan.problem.operands() * rows));
         #[unroll]
-        for i in 0..comptime!(plan.problem.operands() * rows) {
+        for i in 0..comptime!(plan.tokens * plan.problem.operands() * rows) {
             sums[i] = 0.0;
         }
         let mut weights = Sequence::<Fetched<W>>::new();
@@ -72,7 +75,7 @@ impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
                     self.ups.index_mut(step).load_low::<NU>(&job.up, &spot);
                 }
                 #[unroll]
-                for i in 0..comptime!(if plan.int16 { 0 } else { plan.span }) {
+                for i in 0..comptime!(if plan.holds_inputs() { plan.span } else { 0 }) {
                     self.inputs[comptime!(step * plan.span + i)] =
                         fetch_row::<F, NX>(&job.x, place.x_start, spot.piece * plan.span + i, plan.problem.x);
                 }
@@ -94,21 +97,25 @@ impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
             for step in 0..comptime!(plan.batch()) {
                 let spot = spot(place, batch, step, plan);
                 if inside(&spot, step, plan) {
-                    let inputs = Inputs::new::<F>(&self.inputs, staged, place, &spot, step, plan);
-                    let (weight, sums) = (self.weights.index_mut(step), &mut self.sums);
-                    inputs.multiply::<F, W, NW>(
-                        &job.weight,
-                        weight,
-                        staged,
-                        place,
-                        &spot,
-                        sums,
-                        0usize,
-                        problem.weight,
-                    );
-                    if comptime!(problem.gated()) {
-                        let up = self.ups.index_mut(step);
-                        inputs.multiply::<F, U, NU>(&job.up, up, staged, place, &spot, sums, 1usize, problem.up);
+                    #[unroll]
+                    for token in 0..plan.tokens {
+                        let inputs =
+                            Inputs::new::<F, NX>(&job.x, &self.inputs, staged, place, &spot, step, token, plan);
+                        let (weight, sums) = (self.weights.index_mut(step), &mut self.sums);
+                        inputs.multiply::<F, W, NW>(
+                            &job.weight,
+                            weight,
+                            staged,
+                            place,
+                            &spot,
+                            sums,
+                            0usize,
+                            problem.weight,
+                        );
+                        if comptime!(problem.gated()) {
+                            let up = self.ups.index_mut(step);
+                            inputs.multiply::<F, U, NU>(&job.up, up, staged, place, &spot, sums, 1usize, problem.up);
+                        }
                     }
                 }
             }
@@ -139,17 +146,21 @@ struct Inputs {
     chunks: Array<Chunk<f32>>,
     quantised: Array<Words>,
     #[cube(comptime)]
+    token: usize,
+    #[cube(comptime)]
     plan: Plan,
 }
 
 #[cube]
 impl Inputs {
-    fn new<F: Float>(
+    fn new<F: Float, N: Size>(
+        x: &[Vector<F, N>],
         loaded: &Array<Chunk<F>>,
         staged: &Shared<[Words]>,
         place: &Place,
         spot: &Spot,
         #[comptime] step: usize,
+        #[comptime] token: usize,
         #[comptime] plan: Plan,
     ) -> Inputs {
         let mut chunks = Array::<Chunk<f32>>::new(plan.span);
@@ -158,15 +169,23 @@ impl Inputs {
             let count = comptime!(plan.span / SUB_BLOCK_CHUNKS * int16::VECTORS);
             #[unroll]
             for i in 0..count {
-                read[i] = staged[(place.rank * comptime!(plan.pieces()) + spot.piece) * count + i];
+                read[i] = staged[((place.rank + token) * comptime!(plan.pieces()) + spot.piece) * count + i];
             }
         } else {
             #[unroll]
             for i in 0..plan.span {
-                chunks[i] = Chunk::<f32>::cast_from(loaded[comptime!(step * plan.span + i)]);
+                let chunk = spot.piece * plan.span + i;
+                chunks[i] = if comptime!(plan.holds_inputs()) {
+                    Chunk::<f32>::cast_from(loaded[comptime!(step * plan.span + i)])
+                } else if comptime!(plan.normed) {
+                    staged_chunk(staged, token, chunk, plan)
+                } else {
+                    let start = place.x_start + min(place.later_tokens, token) * plan.problem.x.row_stride;
+                    Chunk::<f32>::cast_from(fetch_row::<F, N>(x, start, chunk, plan.problem.x))
+                };
             }
         }
-        Inputs { chunks, quantised: read, plan }
+        Inputs { chunks, quantised: read, token, plan }
     }
 
     /// Adds this piece's dot products with the rows of one operand (0 for the weight or gate, 1 for up) to `sums`.
@@ -185,7 +204,7 @@ impl Inputs {
         #[unroll]
         for row in 0..plan.rows {
             let tail = 4 * (comptime!(plan.tails(operand)) + (place.staged_row + row) * comptime!(view.tail_vectors()));
-            let at = comptime!(operand * plan.rows + row);
+            let at = comptime!((self.token * plan.problem.operands() + operand) * plan.rows + row);
             fetched.load_tail::<f32, Const<4>>(staged, tail, spot, row);
             if comptime!(plan.int16) {
                 sums[at] = fetched.dot_int16::<N>(values, &self.quantised, spot, sums[at], row);

@@ -10,6 +10,7 @@ use cubecl::prelude::*;
 use super::register_dequant::{SUB_BLOCK_WORDS, multiply, own_row, own_sub_block, put_sub_block, stage};
 use super::tile::Tile;
 use super::work::{Work, block_origin};
+use super::{warpgroups, warpgroups_dequant};
 use crate::gpu::cores::SIDE;
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{Chunk, Words};
@@ -93,7 +94,7 @@ impl Stream {
         for nth in 0..STRIPS {
             let strip = comptime!(self.strips[nth]);
             let count = comptime!(self.rows * strip.width);
-            if step % strip.period == 0 {
+            if step % strip.period == 0 || comptime!(self.tile.splits > 1) && step == work.first_step {
                 let window = step / comptime!(strip.period);
                 #[unroll]
                 for round in 0..comptime!(count.div_ceil(threads)) {
@@ -198,6 +199,7 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     up: &[Vector<U, NU>],
     work: &Work,
     x_starts: &Array<usize>,
+    members: &Shared<[u32]>,
     shared: &mut Shared<[Chunk<F>]>,
     sums: &mut Array<f32>,
     #[comptime] problem: Problem,
@@ -209,25 +211,46 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     let mut weights = Stream::new(outputs, problem.weight, tile);
     let mut ups = Stream::new(comptime!(tile.rows - outputs), problem.up, tile);
 
-    let (steps, ahead) = (comptime!(problem.weight.chunks().div_ceil(tile.chunks)), comptime!(tile.stages - 1));
+    let (steps, ahead) = (comptime!(tile.steps(&problem)), comptime!(tile.stages - 1));
+    let by_warpgroups = comptime!(tile.way.uses_warpgroups());
+    if by_warpgroups {
+        warpgroups::declare_sums(tile);
+        sync_cube();
+    }
     for requested in 0..comptime!(steps + ahead) {
         if requested >= ahead {
             wait(comptime!(ahead - 1));
+            if by_warpgroups {
+                gpu_asm!("fence.proxy.async.shared::cta;");
+            }
             // After this, everyone's copies for this step have landed, and the last step's room is free.
             sync_cube();
         }
         if requested < steps {
-            weights.request(weight, work, requested);
-            ups.request(up, work, requested);
-            stage::<F>(x, work, x_starts, requested, shared, problem, tile);
+            let step = work.first_step + requested;
+            weights.request(weight, work, step);
+            ups.request(up, work, step);
+            if by_warpgroups {
+                warpgroups_dequant::stage::<F>(x, work, members, step, shared, problem, tile);
+            } else {
+                stage::<F>(x, work, x_starts, step, shared, problem, tile);
+            }
         }
         commit();
         if requested >= ahead {
-            let step = requested - ahead;
+            let step = work.first_step + requested - ahead;
             let mut decoded = Array::<u32>::new(comptime!(2 * tile.cores.rows() * SUB_BLOCK_WORDS));
             weights.decode::<F>(weight, staged_row / operands, step, &mut decoded, 0usize);
             ups.decode::<F>(up, staged_row / operands, step, &mut decoded, 1usize);
-            multiply::<F>(&decoded, &*shared, step % tile.stages * comptime!(tile.stage()), work, sums, tile);
+            let start = step % tile.stages * comptime!(tile.stage());
+            if by_warpgroups {
+                warpgroups_dequant::multiply::<F>(&decoded, &*shared, start, work, tile);
+            } else {
+                multiply::<F>(&decoded, &*shared, start, work, sums, tile);
+            }
         }
+    }
+    if by_warpgroups {
+        warpgroups::read_sums(sums, tile);
     }
 }

@@ -32,7 +32,7 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     for step in 0..ahead {
         start_slice::<F>(x, weight, up, work, x_starts, step, shared, problem, tile);
     }
-    for step in 0..comptime!(problem.weight.chunks() / tile.chunks) {
+    for step in 0..comptime!(tile.steps(&problem)) {
         wait(comptime!(ahead - 1));
         // After this, everyone's copies for this step have landed, and the last step's stage is free.
         sync_cube();
@@ -54,10 +54,11 @@ pub fn start_slice<F: Float>(
     #[comptime] problem: Problem,
     #[comptime] tile: Tile,
 ) {
-    if step < comptime!(problem.weight.chunks() / tile.chunks) {
+    if step < comptime!(tile.steps(&problem)) {
         let (loader, own) = loader(tile);
         let staged = if comptime!(tile.way == Way::Warpgroups) { own ^ (loader % 8) } else { own };
-        let (chunk, stage) = (step * tile.chunks + own, step % tile.stages * comptime!(tile.stage()) + staged);
+        let (chunk, stage) =
+            ((work.first_step + step) * tile.chunks + own, step % tile.stages * comptime!(tile.stage()) + staged);
         let pitch = comptime!(tile.block().pitch);
         #[unroll]
         for i in 0..comptime!(tile.rows_per_loader(&problem)) {

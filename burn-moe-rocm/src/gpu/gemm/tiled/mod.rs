@@ -6,36 +6,49 @@ mod async_plain;
 pub mod cooperative;
 mod register_dequant;
 mod shared_dequant;
+mod split;
 pub mod tile;
 mod warpgroups;
+pub mod warpgroups_dequant;
 mod work;
 
 use burn::backend::TensorMetadata;
+use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::sort::Sorted;
-use super::{Problem, Product, route_weight, swiglu};
+use super::{Epilogue, Problem, Product, route_weight, swiglu};
 use crate::gpu::cores::{SIDE, fragment, position};
 use crate::gpu::decode::{store_row, store_width};
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, empty, grid, planes};
 use tile::{Tile, Way};
 use work::{Work, assigned, block_origin, route_at, x_starts};
 
+/// With more routes, the F32 sums of a split depth would cost more than the idle multiprocessors do.
+const SPLIT_ROUTES: usize = 128;
+
 /// Launches the GEMM in tiles of `tokens` routes. Returns `[routes, weight rows]` in the activations' dtype.
 pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem: Problem) -> CubeTensor {
     let [x, weight, up] = product.tensors();
     let routes = product.routing.routes;
     let hardware = &product.routing.hardware;
-    let tile = Tile::new(tokens, &problem, [x.dtype, weight.dtype, up.dtype], hardware);
+    let mut tile = Tile::new(tokens, &problem, [x.dtype, weight.dtype, up.dtype], hardware);
     let tiles = sorted.map_or(routes.div_ceil(tokens), |sorted| sorted.tiles.shape()[0]);
+    let workgroups = tiles * problem.weight.rows.div_ceil(tile.outputs(&problem));
+    if sorted.is_none() && problem.epilogue == Epilogue::Plain && routes <= SPLIT_ROUTES {
+        tile = tile.filling(workgroups, &problem, hardware);
+    }
+    let interleaved = (tile.way == Way::WarpgroupsDequant).then(|| product.routing.interleaved(&product.x));
+    let x = interleaved.as_ref().unwrap_or(x);
     let out = empty(x, [routes, problem.weight.rows], x.dtype);
+    let parts = (tile.splits > 1).then(|| empty(x, [tile.splits, routes, problem.weight.rows], DType::F32));
     // SAFETY: the tile index is checked against `tiles`, and the sort puts only real routes in a tile.
     // Loads clamp their rows and chunks; stores check theirs.
     unsafe {
         tiled::launch_unchecked(
             &client(x),
-            grid(tiles * problem.weight.rows.div_ceil(tile.outputs(&problem))),
+            grid(workgroups * tile.splits),
             planes(tile.plane, tile.planes[0] * tile.planes[1]),
             addresses([x, weight, up, &out]),
             problem.x.width(1),
@@ -49,6 +62,7 @@ pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem
             sorted.map(|sorted| buffer(&sorted.tiles)).into(),
             product.route_weights.as_ref().map(buffer).into(),
             buffer(&out),
+            parts.as_ref().map(buffer).into(),
             routes,
             tiles,
             problem,
@@ -56,6 +70,7 @@ pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem
             product.elements(&problem),
         );
     }
+    parts.iter().for_each(|parts| split::add_up(parts, &out));
     out
 }
 
@@ -68,6 +83,7 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     tiles: ComptimeOption<&[Vector<u32, Const<4>>]>,
     route_weights: ComptimeOption<Box<[f32]>>,
     out: &mut [Vector<F, NO>],
+    mut parts: ComptimeOption<Box<[f32]>>,
     routes: usize,
     tile_count: usize,
     #[comptime] problem: Problem,
@@ -77,7 +93,7 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     let work = assigned(&tiles, routes, tile_count, problem, tile);
     let outputs = comptime!(tile.outputs(&problem));
     let block = comptime!(tile.block());
-    let alignment = comptime!(if tile.way == Way::Warpgroups { warpgroups::PERIOD } else { 32 });
+    let alignment = comptime!(if tile.way.uses_warpgroups() { warpgroups::PERIOD } else { 32 });
     let mut shared = Shared::<[Chunk<F>]>::new_aligned_slice(comptime!(tile.shared(&problem)), alignment);
     let mut sums = Array::<f32>::new(comptime!(block.sums()));
     #[unroll]
@@ -103,8 +119,8 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
             Way::SharedDequant => shared_dequant::accumulate::<F, W, U, NX, NW, NU>(
                 x, weight, up, work, &starts, staged, sums, problem, tile,
             ),
-            Way::AsyncDequant => async_dequant::accumulate::<F, W, U, NX, NW, NU>(
-                x, weight, up, work, &starts, staged, sums, problem, tile,
+            Way::AsyncDequant | Way::WarpgroupsDequant => async_dequant::accumulate::<F, W, U, NX, NW, NU>(
+                x, weight, up, work, &starts, &members, staged, sums, problem, tile,
             ),
             Way::RegisterDequant => register_dequant::accumulate::<F, W, U, NX, NW, NU>(
                 x, weight, up, work, &starts, staged, sums, problem, tile,
@@ -119,9 +135,9 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     // A lane's sums are scattered over the tile. Where they can, they pass through shared memory, to leave as chunks.
     let (first_token, _) = block_origin(tile);
     if first_token < work.count {
-        finish::<F, NO>(&sums, &scales, &members, &work, &mut shared, out, problem, tile);
+        finish::<F, NO>(&sums, &scales, &members, &work, &mut shared, out, &mut parts, routes, problem, tile);
     }
-    if comptime!(!tile.scatters) {
+    if comptime!(!tile.scatters && tile.splits == 1) {
         sync_cube();
         let chunks = comptime!(outputs / CHUNK);
         for index in range_stepped(UNIT_POS as usize, work.count * chunks, comptime!(tile.threads())) {
@@ -136,7 +152,7 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
 }
 
 /// The epilogue: applies route weights and any SwiGLU to this plane's sums, and rounds them into `shared`, or straight
-/// into `out` if the tile scatters.
+/// into `out` if the tile scatters. A split tile leaves them in `parts` as they are.
 #[cube]
 fn finish<F: Float, N: Size>(
     sums: &Array<f32>,
@@ -145,6 +161,8 @@ fn finish<F: Float, N: Size>(
     work: &Work,
     shared: &mut Shared<[Chunk<F>]>,
     out: &mut [Vector<F, N>],
+    parts: &mut ComptimeOption<Box<[f32]>>,
+    routes: usize,
     #[comptime] problem: Problem,
     #[comptime] tile: Tile,
 ) {
@@ -171,7 +189,16 @@ fn finish<F: Float, N: Size>(
                     value = swiglu::<F>(value, sums[comptime!(block.index(i, j * operands + 1, nth))] * scale);
                 }
                 let column = first_row / operands + comptime!(j * SIDE) + across;
-                if comptime!(!tile.scatters) {
+                if comptime!(tile.splits > 1) {
+                    #[comptime]
+                    if let ComptimeOption::Some(parts) = parts {
+                        if token < work.count && work.column + column < problem.weight.rows {
+                            parts[(work.split * routes + work.first + token) * problem.weight.rows
+                                + work.column
+                                + column] = value;
+                        }
+                    }
+                } else if comptime!(!tile.scatters) {
                     let finished = shared.as_mut_slice().with_vector_size_mut::<Const<1>>();
                     finished[token * pitch + column] = Vector::cast_from(value);
                 } else if token < work.count && work.column + column < problem.weight.rows {

@@ -148,11 +148,11 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     let first = work.column + staged_row / operands;
     let mut weights = Held::<W>::new(work.expert, first, comptime!(2 / operands), problem.weight, tile);
     let mut ups = Held::<U>::new(work.expert, first, comptime!(operands - 1), problem.up, tile);
-    weights.load::<NW>(weight, 0usize);
-    ups.load::<NU>(up, 0usize);
+    weights.load::<NW>(weight, work.first_step);
+    ups.load::<NU>(up, work.first_step);
 
-    let steps = comptime!(problem.weight.chunks().div_ceil(tile.chunks));
-    for step in 0..steps {
+    let steps = work.first_step + comptime!(tile.steps(&problem));
+    for step in work.first_step..steps {
         weights.advance();
         ups.advance();
         sync_cube();

@@ -77,13 +77,13 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     #[comptime] problem: Problem,
     #[comptime] tile: Tile,
 ) {
-    let steps = comptime!(problem.weight.chunks().div_ceil(tile.chunks));
+    let steps = work.first_step + comptime!(tile.steps(&problem));
     let mut slice = Slice::<W, U>::new(problem, tile);
     let mut inputs = chunks::<F>(comptime!(tile.tokens_per_loader()));
-    slice.load::<NW, NU>(weight, up, work, 0usize, problem, tile);
-    load_inputs::<F, NX>(x, x_starts, 0usize, &mut inputs, problem, tile);
+    slice.load::<NW, NU>(weight, up, work, work.first_step, problem, tile);
+    load_inputs::<F, NX>(x, x_starts, work.first_step, &mut inputs, problem, tile);
 
-    for step in 0..steps {
+    for step in work.first_step..steps {
         stage_inputs::<F, Chunk<F>>(&inputs, step, shared, problem, tile);
         slice.stage::<F, Chunk<F>, NW, NU>(weight, up, work, step, shared, problem, tile);
         sync_cube();

@@ -2,6 +2,7 @@
 
 use burn::tensor::DType;
 
+use super::warpgroups_dequant::SLICE;
 use crate::gpu::cores::{Block, Cores, SIDE};
 use crate::gpu::decode::Portion;
 use crate::gpu::gemm::Problem;
@@ -9,6 +10,8 @@ use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::CHUNK;
 use crate::gpu::stored::{Access, View};
 use crate::gpu::unpack::SUB_BLOCK_CHUNKS;
+
+const MOST_SPLITS: usize = 8;
 
 /// How weights reach the matrix cores. Each way is the main loop in the module of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,12 +26,18 @@ pub enum Way {
     AsyncDequant,
     /// Plain weights, copied asynchronously and multiplied by Hopper's `wgmma`.
     Warpgroups,
+    /// Packed weights, dequantised as in `AsyncDequant` and multiplied by `wgmma`.
+    WarpgroupsDequant,
 }
 
 impl Way {
     /// Whether weights are dequantised by the lanes that multiply them, so that a stage holds only activations.
     pub fn dequantises_in_registers(self) -> bool {
-        matches!(self, Self::RegisterDequant | Self::AsyncDequant)
+        matches!(self, Self::RegisterDequant | Self::AsyncDequant | Self::WarpgroupsDequant)
+    }
+
+    pub fn uses_warpgroups(self) -> bool {
+        matches!(self, Self::Warpgroups | Self::WarpgroupsDequant)
     }
 }
 
@@ -47,6 +56,8 @@ pub struct Tile {
     pub planes: [usize; 2],
     /// Slices of the depth that shared memory holds.
     pub stages: usize,
+    /// Workgroups that each take an equal part of the depth: see [`split`](super::split).
+    pub splits: usize,
     pub way: Way,
     /// Whether stages are filled by asynchronous copies.
     pub copies: bool,
@@ -59,8 +70,10 @@ pub struct Tile {
 /// Routes in a tile, given the mean for an expert. A quarter more, so that most experts need one tile
 /// and are read once.
 pub fn tokens(hardware: &Hardware, mean_routes: usize, problem: &Problem) -> usize {
-    // Dequantising leaves no registers for more than 64 routes.
-    let most = if hardware.is_roomy() && problem.weight.packing().is_none() { 128 } else { 64 };
+    // Dequantising leaves `mma` no registers for more than 64 routes.
+    let tall =
+        hardware.is_roomy() && problem.weight.packing().is_none() || dequantises_for_warpgroups(problem, hardware);
+    let most = if tall { 128 } else { 64 };
     let least =
         if packed_way(problem, hardware) == Some(Way::AsyncDequant) && mean_routes < 4 { SIDE / 2 } else { SIDE };
     (mean_routes + mean_routes / 4).next_power_of_two().clamp(least, most)
@@ -78,6 +91,11 @@ fn packed_way(problem: &Problem, hardware: &Hardware) -> Option<Way> {
     })
 }
 
+fn dequantises_for_warpgroups(problem: &Problem, hardware: &Hardware) -> bool {
+    let suits = packed_way(problem, hardware) == Some(Way::AsyncDequant) && problem.weight.depth.is_multiple_of(SLICE);
+    suits && hardware.warpgroups
+}
+
 impl Tile {
     /// Chooses the tile for `present` routes. `dtypes` are those of the activations, the weight and up.
     pub fn new(present: usize, problem: &Problem, dtypes: [DType; 3], hardware: &Hardware) -> Self {
@@ -93,7 +111,25 @@ impl Tile {
             // The inputs of a larger tile leave no room for a third stage.
             let stages = if copies { 2 + usize::from(tokens <= 32) } else { 1 };
             let (rows, planes) = (128, [1, 4]);
-            return Self { tokens, present, rows, chunks, planes, stages, way, copies, scatters, cores, plane };
+            let way = if tokens >= 64 && dequantises_for_warpgroups(problem, hardware) {
+                Way::WarpgroupsDequant
+            } else {
+                way
+            };
+            return Self {
+                tokens,
+                present,
+                rows,
+                chunks,
+                planes,
+                stages,
+                splits: 1,
+                way,
+                copies,
+                scatters,
+                cores,
+                plane,
+            };
         }
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
         let aligned = [problem.x, problem.weight, problem.up].iter().all(|view| view.access == Access::AlongDepth);
@@ -126,6 +162,7 @@ impl Tile {
                 chunks: 8,
                 planes,
                 stages: 4,
+                splits: 1,
                 way: Way::Warpgroups,
                 copies,
                 scatters,
@@ -134,7 +171,20 @@ impl Tile {
             };
         }
         let (stages, way) = if copies { (3, Way::AsyncPlain) } else { (1, Way::SharedDequant) };
-        Self { tokens, present, rows, chunks: depth / CHUNK, planes, stages, way, copies, scatters, cores, plane }
+        Self {
+            tokens,
+            present,
+            rows,
+            chunks: depth / CHUNK,
+            planes,
+            stages,
+            splits: 1,
+            way,
+            copies,
+            scatters,
+            cores,
+            plane,
+        }
     }
 
     /// The tile of the kernel for cooperative matrices. That has its own way to divide the product, so the planes
@@ -147,12 +197,30 @@ impl Tile {
             chunks: 8,
             planes: [1, 4],
             stages: 1,
+            splits: 1,
             way: Way::SharedDequant,
             copies: false,
             scatters: false,
             cores: Cores::Plain,
             plane: 32,
         }
+    }
+
+    /// This tile, with its depth split until `workgroups` of them would fill the device.
+    pub fn filling(mut self, workgroups: usize, problem: &Problem, hardware: &Hardware) -> Self {
+        while self.splits < MOST_SPLITS
+            && workgroups * self.splits <= hardware.multiprocessors
+            && self.steps(problem).is_multiple_of(2)
+            && self.steps(problem) >= 4
+        {
+            self.splits *= 2;
+        }
+        self
+    }
+
+    /// Slices of the depth that a workgroup takes.
+    pub fn steps(&self, problem: &Problem) -> usize {
+        problem.weight.chunks().div_ceil(self.chunks) / self.splits
     }
 
     pub fn threads(&self) -> usize {
@@ -192,7 +260,7 @@ impl Tile {
             chunks: self.chunks,
             // An odd number of chunks puts the same chunk of neighbouring rows in different banks.
             // Warpgroups swizzle them instead.
-            pitch: self.chunks + usize::from(self.way != Way::Warpgroups),
+            pitch: self.chunks + usize::from(!self.way.uses_warpgroups()),
             cores: self.cores,
             plane: self.plane,
         }

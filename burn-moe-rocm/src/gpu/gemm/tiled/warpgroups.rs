@@ -34,25 +34,18 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     #[comptime] tile: Tile,
 ) {
     let (x, weight, up) = (x.downcast::<Chunk<F>>(), weight.downcast::<Chunk<F>>(), up.downcast::<Chunk<F>>());
-    // CubeCL's assembly has no operand that is both read and written, so the sums are registers with names.
-    let count = comptime!(tile.block().sums());
-    gpu_asm!(".reg .f32 sum<{count}>;");
-    #[unroll]
-    for i in 0..count {
-        let i = comptime!(i);
-        gpu_asm!("mov.f32 sum{i}, 0f00000000;");
-    }
+    declare_sums(tile);
 
     // One stage is being multiplied, and the one before may still be.
     let ahead = comptime!(tile.stages - 2);
     for step in 0..ahead {
         start_slice::<F>(x, weight, up, work, x_starts, step, shared, problem, tile);
     }
-    let first = address::<F, Const<8>>(&*shared, 0usize) / 16 % 16_384 + LAYOUT;
+    let first = descriptor::<F>(&*shared);
     let own = UNIT_POS_Y as usize / 4 * comptime!(ROUTES * tile.chunks);
     // An expert's last tile may leave a warpgroup no routes. It then only copies.
     let has_routes = UNIT_POS_Y as usize / 4 * ROUTES < work.count;
-    for step in 0..comptime!(problem.weight.chunks() / tile.chunks) {
+    for step in 0..comptime!(tile.steps(&problem)) {
         wait(comptime!(ahead - 1));
         gpu_asm!("fence.proxy.async.shared::cta;");
         sync_cube();
@@ -64,10 +57,34 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         gpu_asm!("wgmma.wait_group.sync.aligned 1;");
     }
     gpu_asm!("wgmma.wait_group.sync.aligned 0;");
+    read_sums(sums, tile);
+}
+
+/// Makes the sums, as zeros. CubeCL's assembly has no operand that is both read and written, so they are registers with
+/// names.
+#[cube]
+pub fn declare_sums(#[comptime] tile: Tile) {
+    let count = comptime!(tile.block().sums());
+    gpu_asm!(".reg .f32 sum<{count}>;");
     #[unroll]
     for i in 0..count {
+        let i = comptime!(i);
+        gpu_asm!("mov.f32 sum{i}, 0f00000000;");
+    }
+}
+
+#[cube]
+pub fn read_sums(sums: &mut Array<f32>, #[comptime] tile: Tile) {
+    #[unroll]
+    for i in 0..comptime!(tile.block().sums()) {
         sums[i] = sum(i);
     }
+}
+
+/// The descriptor of swizzled rows at the start of `shared`. Adding a number of chunks moves it.
+#[cube]
+pub fn descriptor<F: Float>(shared: &Shared<[Chunk<F>]>) -> u64 {
+    address::<F, Const<8>>(shared, 0usize) / 16 % 16_384 + LAYOUT
 }
 
 /// Starts the `wgmma`s of one slice of the depth, given the shared-memory descriptors of its two operands.

@@ -17,6 +17,9 @@ pub struct Work {
     pub count: usize,
     /// The first of its output columns.
     pub column: usize,
+    /// Its part of the depth, and the first slice of that.
+    pub split: usize,
+    pub first_step: usize,
 }
 
 /// This workgroup's routes and weight rows. A workgroup that has none terminates here.
@@ -31,7 +34,7 @@ pub fn assigned(
     // Columns vary fastest, so workgroups that run together share their routes' rows in the cache.
     let outputs = comptime!(tile.outputs(&problem));
     let columns = comptime!(problem.weight.rows.div_ceil(outputs));
-    let index = CUBE_POS / columns;
+    let (index, split) = (CUBE_POS / columns / tile.splits, CUBE_POS / columns % tile.splits);
     if index >= tile_count {
         terminate!();
     }
@@ -48,6 +51,8 @@ pub fn assigned(
         first: entry.extract(1usize) as usize,
         count: entry.extract(2usize) as usize,
         column: CUBE_POS % columns * outputs,
+        split,
+        first_step: split * comptime!(tile.steps(&problem)),
     };
     if work.count == 0 {
         terminate!();
