@@ -6,7 +6,7 @@ use burn_moe_common::config::DecoderConfig;
 #[cfg(feature = "gguf")]
 use burn_moe_common::convert::{Contents, Format};
 use burn_moe_common::layers::{Residual, Vocabulary};
-use burn_moe_common::{Architecture, Error, LanguageModel, Loader, Result, State, StateLayout};
+use burn_moe_common::{Architecture, DraftHead, Error, LanguageModel, Loader, Result, State, StateLayout};
 use burn_moe_deepseek_v2::DeepSeekV2;
 use burn_moe_granite::GraniteMoe;
 use burn_moe_qwen3::Qwen3;
@@ -17,6 +17,7 @@ use serde_json::Value;
 // The names of the variants are part of the paths in saved records.
 #[derive(Module, Debug)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a module cannot be boxed, and a model holds only one")]
 pub enum BuiltIn {
     /// DeepSeek-V2 and V2-Lite.
     DeepSeekV2(DeepSeekV2),
@@ -116,5 +117,13 @@ impl LanguageModel for BuiltIn {
 
     fn logits(&self, hidden: Tensor<2>) -> Result<Tensor<2>> {
         self.inner().logits(hidden)
+    }
+
+    fn draft_head(&self) -> Option<&dyn DraftHead> {
+        self.inner().draft_head()
+    }
+
+    fn can_verify_drafts(&self) -> bool {
+        self.inner().can_verify_drafts()
     }
 }

@@ -68,8 +68,8 @@ mod turn;
 
 pub use burn;
 pub use burn_moe_common::{
-    CpuExperts, DeviceMemory, ExpertCacheSize, LoadOptions, Memory, Plan, PlannedTensor, PoolOptions, Residency, Role,
-    Snapshot, StateSize,
+    CpuExperts, DeviceMemory, Drafts, ExpertCacheSize, LoadOptions, Memory, Plan, PlannedTensor, PoolOptions,
+    Residency, Role, Snapshot, StateSize,
 };
 pub use burn_moe_rocm::{CacheType, CacheUse, Encoding, Implementation, Integers, Op, Ops, Policy, Schedule};
 pub use constraint::{Constraint, Format};

@@ -2,10 +2,10 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use burn::module::Module;
-use burn::tensor::{DType, Device, StreamId};
+use burn::tensor::{DType, Device, StreamId, Tensor};
 use burn_moe_checkpoint::MappedFiles;
-use burn_moe_common::{Architecture, Checkpoint, LanguageModel, Loader, stage};
-use burn_moe_rocm::{CacheUse, ExpertCache};
+use burn_moe_common::{Architecture, Checkpoint, LanguageModel, Loader, Pass, State, Tape, stage};
+use burn_moe_rocm::{CacheUse, DeviceInfo, ExpertCache};
 use serde_json::Value;
 
 use crate::families::architecture_key;
@@ -151,6 +151,11 @@ impl<A: Architecture> Model<A> {
         self.erased().max_context()
     }
 
+    /// Whether it drafts with a head of its own.
+    pub fn has_draft_head(&self) -> bool {
+        self.network.draft_head().is_some()
+    }
+
     /// The dtype of its activations.
     pub fn dtype(&self) -> DType {
         self.network.vocabulary().dtype()
@@ -202,6 +207,19 @@ impl ModelRef<'_> {
     /// Runs `work`, which reads the weights, in its turn. Fails if a mapped file changed before or during it.
     pub fn with_weights<T>(self, turn: Turn, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.in_turn(turn, || self.runtime.files.while_unchanged(work))
+    }
+
+    /// Launches a whole pass, and returns its logits. If `taped`, also what it leaves for drafting.
+    pub fn forward(self, pass: &Pass, state: &mut State, taped: bool) -> Result<(Tensor<2>, Tape)> {
+        state.tape = taped.then(Tape::default);
+        let logits = if DeviceInfo::of(&self.device()).is_host {
+            // On one of the pool's threads, since from outside it every op would put this thread to sleep and wake it.
+            rayon::scope(|_| self.network.forward(pass, state))
+        } else {
+            self.network.forward(pass, state)
+        };
+        let tape = state.tape.take().unwrap_or_default();
+        Ok((logits?, tape))
     }
 
     pub fn has_expert_cache(self) -> bool {

@@ -24,7 +24,7 @@ pub struct Generate {
     /// The most tokens to generate
     #[arg(long, value_name = "N", default_value_t = 128)]
     max_tokens: usize,
-    /// Print one JSON object at the end: text, prompt_ids, ids, finish_reason
+    /// Print one JSON object at the end: text, prompt_ids, ids, finish_reason, drafted, accepted
     #[arg(long)]
     json: bool,
     /// Write JSON that is valid for the schema in this file
@@ -78,8 +78,16 @@ impl Generate {
         text.push_str(&stream.finish()?);
         if self.json {
             let finish_reason = if stopped { "stop" } else { "length" };
-            text = json!({ "text": text, "prompt_ids": prompt_ids, "ids": ids, "finish_reason": finish_reason })
-                .to_string();
+            let usage = generation.usage();
+            let object = json!({
+                "text": text,
+                "prompt_ids": prompt_ids,
+                "ids": ids,
+                "finish_reason": finish_reason,
+                "drafted": usage.drafted_tokens,
+                "accepted": usage.accepted_tokens,
+            });
+            text = object.to_string();
         }
         writeln!(out, "{text}")?;
         stopwatch.show(generation.usage());

@@ -27,7 +27,7 @@ pub struct WriteLogits {
 impl WriteLogits {
     pub fn run(self) -> Result<()> {
         let tokens = self.model.fit(self.ids.len())?;
-        let (path, load) = self.model.prepare()?;
+        let (path, load) = self.model.prepare_to_score()?;
         Checkpoint::open(&path)?.check_output(&self.out)?;
         let model = progress::load(&path, &load.with_room_for(1, tokens))?;
         let mut session = Session::new(&model, 1, tokens)?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use burn::tensor::DType;
 use burn_moe::hub::{self, Files};
 use burn_moe::{
-    CacheType, CpuExperts, DeviceChoice, ExpertCacheSize, LoadOptions, Ops, Policy, PoolOptions, Residency,
+    CacheType, CpuExperts, DeviceChoice, Drafts, ExpertCacheSize, LoadOptions, Ops, Policy, PoolOptions, Residency,
 };
 use burn_moe_checkpoint::strip_bom;
 use bytesize::ByteSize;
@@ -48,6 +48,9 @@ pub struct ModelOptions {
     /// The most tokens in a sequence [default: the model's own limit, as memory allows for serve; 4096 for inspect, 8192 for chat]
     #[arg(short, long, value_name = "N")]
     context: Option<NonZeroUsize>,
+    /// Tokens to draft at a time when generating; 0 is off [default: as many as pay]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=Drafts::MOST as i64))]
+    draft: Option<u8>,
     /// CPU threads [default: all]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -166,10 +169,16 @@ impl ModelOptions {
             ResidencyChoice::Keep => Residency::Keep,
             ResidencyChoice::Expand => Residency::Expand,
         };
+        options.drafts = self.draft.map_or(Drafts::Auto, |count| Drafts::Fixed(count.into()));
         options.memory_limit = self.memory_limit.map(|limit| limit.0);
         let path = self.path(Files::All)?;
         crate::devices::announce(&devices);
         Ok((path, options))
+    }
+
+    /// [`prepare`](Self::prepare) for a command that only scores text, and so needs no draft head.
+    pub fn prepare_to_score(&self) -> Result<(PathBuf, LoadOptions)> {
+        self.prepare().map(|(path, options)| (path, options.with_drafts(Drafts::Fixed(0))))
     }
 
     /// `needed` tokens, if they fit `--context`.

@@ -22,6 +22,9 @@ impl fmt::Display for Tally {
         if completion_tokens > 1 && decoding > 0.0 {
             write!(f, ", then {:.1} tokens/s", (completion_tokens - 1) as f64 / decoding)?;
         }
+        if self.usage.drafted_tokens > 0 {
+            write!(f, ", {} of {} drafts accepted", self.usage.accepted_tokens, self.usage.drafted_tokens)?;
+        }
         Ok(())
     }
 }

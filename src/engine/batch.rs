@@ -34,7 +34,7 @@ pub struct Batch {
     pub prompt_tokens: usize,
 }
 
-fn is_decoding(sequence: &Sequence) -> bool {
+pub fn is_decoding(sequence: &Sequence) -> bool {
     sequence.unfed() == 1 && sequence.remaining > 0
 }
 

@@ -21,6 +21,7 @@
 //! [`Chat`](crate::chat::Chat) drive one too.
 
 mod batch;
+mod drafting;
 mod handle;
 mod inline;
 mod intake;
@@ -30,6 +31,7 @@ mod prefixes;
 mod reader;
 mod reply;
 mod request;
+mod round;
 mod scheduler;
 mod sequence;
 mod worker;

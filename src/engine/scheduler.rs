@@ -5,12 +5,14 @@ use std::collections::VecDeque;
 use burn_moe_common::{Architecture, StateSize};
 use burn_moe_rocm::{CacheUse, DeviceInfo};
 
-use super::batch::{Batch, Part};
+use super::batch::{Batch, Part, is_decoding};
+use super::drafting::{Next, Policy};
 use super::pool::Pool;
 use super::prefixes::{Keep, shared_length};
+use super::round::{self, Fate};
 use super::{EngineOptions, Sequence, Step};
 use crate::model::ModelRef;
-use crate::session::{Executor, Outcome, Pace, Work};
+use crate::session::{Executor, Outcome, Pace, Round, Work};
 use crate::{Error, GenerateOptions, Model, Result};
 
 /// What cached prefixes may take on the CPU. Pages there cost memory only once they are written.
@@ -37,6 +39,7 @@ pub struct Scheduler<'m> {
     executor: Executor<'m>,
     pool: Pool,
     pace: Pace,
+    policy: Policy,
     size: StateSize,
     /// Oldest first.
     running: Vec<Sequence>,
@@ -55,7 +58,7 @@ impl<'m> Scheduler<'m> {
         Self::with_executor(Executor::new(model, &memory.size, memory.total(), true)?, memory.size, options)
     }
 
-    pub(super) fn with_executor(executor: Executor<'m>, size: StateSize, options: &EngineOptions) -> Result<Self> {
+    pub(super) fn with_executor(mut executor: Executor<'m>, size: StateSize, options: &EngineOptions) -> Result<Self> {
         let model: ModelRef = executor.model;
         let layout = model.network.state_layout();
         let device = DeviceInfo::of(&model.device());
@@ -64,7 +67,10 @@ impl<'m> Scheduler<'m> {
         let page_bytes = layout.bytes(&one_page, model.network.vocabulary().dtype()).max(1);
         let most_idle_pages = if device.is_host { (HOST_PREFIX_BYTES / page_bytes) as usize } else { usize::MAX };
         let pace = Pace::new(device, options.step_time, options.queued_steps);
+        let policy = Policy::of(model);
+        executor.feeds_head = policy.uses_head();
         Ok(Self {
+            policy,
             pool: Pool::new(&size, layout.is_recurrent(), options.pool.reuse_prefixes, most_idle_pages)?,
             pace: if model.has_expert_cache() { pace.with_expert_cache() } else { pace },
             executor,
@@ -115,7 +121,7 @@ impl<'m> Scheduler<'m> {
     }
 
     /// Admits what it can, and runs one pass: a token of every decoding sequence, and pieces of prompts. If all are
-    /// decoding, several passes are queued at once. Returns what the sequences have added, each one's steps in order.
+    /// decoding, several passes are queued at once, or one verifies drafts. Returns what the sequences have added, each one's steps in order.
     ///
     /// A sequence ends with a step that has a reason, or with an error. If the device fails, so do all that are running.
     pub fn step(&mut self) -> Vec<(SequenceId, Result<Step>)> {
@@ -124,13 +130,25 @@ impl<'m> Scheduler<'m> {
         if self.running.is_empty() {
             return steps;
         }
+        let mut most_steps = usize::MAX;
+        if self.running.iter().all(is_decoding) {
+            let head_is_ready = self.running.iter().all(|sequence| self.executor.rounds.can_draft(sequence.slot));
+            match self.policy.next(&mut self.running, head_is_ready) {
+                Next::Round(count, given) if self.reserve(count) => {
+                    self.run_round(Round { count, given: given.as_deref() }, &mut steps);
+                    return steps;
+                }
+                Next::Round(..) => (),
+                Next::Steps(steps) => most_steps = steps,
+            }
+        }
         let device = DeviceInfo::of(&self.executor.model.device());
         let fork = self.fork_for_mark(device.cheap_tokens);
         let mut batch = Batch::new(&self.running, &self.pace, device.is_host);
         if let Some((slot, (length, _))) = fork {
             batch.feed_again(&self.running[0], slot, length);
         }
-        let more_steps = if batch.can_run_ahead() { self.reserve_ahead() } else { 0 };
+        let more_steps = if batch.can_run_ahead() { self.reserve_ahead(most_steps) } else { 0 };
         let copies = std::mem::take(&mut self.pool.copies);
         let outcome = self.executor.run(Work {
             copies: &copies,
@@ -141,7 +159,7 @@ impl<'m> Scheduler<'m> {
             masks: Some(&|| batch.masks(&self.running)),
             more_steps,
             read: &batch.read,
-            trace: None,
+            ..Work::default()
         });
         if let Some((slot, (length, keep))) = fork {
             let sequence = &self.running[0];
@@ -251,15 +269,48 @@ impl<'m> Scheduler<'m> {
         Some((slot, mark))
     }
 
-    /// The number of decode steps to queue behind the next, for which it reserves pages.
-    fn reserve_ahead(&mut self) -> usize {
-        let more = self.running.iter().map(Sequence::unattended_draws).fold(self.pace.steps(), usize::min) - 1;
-        let lengths = self.running.iter().map(|sequence| (sequence.slot, sequence.ids.len() + more));
-        if !self.pool.has_room(lengths.clone()) {
-            return 0;
+    /// The number of decode steps to queue behind the next, up to `most` with that one, for which it reserves pages.
+    fn reserve_ahead(&mut self, most: usize) -> usize {
+        let more =
+            self.running.iter().map(Sequence::unattended_draws).fold(self.pace.steps().min(most), usize::min) - 1;
+        if self.reserve(more) { more } else { 0 }
+    }
+
+    /// Gives every running sequence pages for `more` tokens than it has, as far as the context goes, if there is room.
+    fn reserve(&mut self, more: usize) -> bool {
+        let lengths = self.running.iter().map(|it| (it.slot, self.size.context.min(it.ids.len() + more)));
+        let has_room = self.pool.has_room(lengths.clone());
+        lengths.filter(|_| has_room).for_each(|(slot, length)| self.pool.reserve(slot, length));
+        has_room
+    }
+
+    fn run_round(&mut self, drafts: Round, steps: &mut Steps) {
+        let copies = std::mem::take(&mut self.pool.copies);
+        let fates = match round::run(&mut self.executor, &mut self.running, drafts, (&copies, &self.pool.table), steps)
+        {
+            Ok(fates) => fates,
+            Err(error) => {
+                // A sequence that ended in an earlier part of the round has had its last step.
+                let failed = steps.len();
+                self.fail_all(error, steps);
+                let errors = steps.split_off(failed);
+                let is_last = |step: &Result<Step>| !step.as_ref().is_ok_and(|step| step.finish.is_none());
+                let ended: Vec<_> = steps.iter().filter(|(_, step)| is_last(step)).map(|&(id, _)| id).collect();
+                return steps.extend(errors.into_iter().filter(|(id, _)| !ended.contains(id)));
+            }
+        };
+        for (at, fate) in fates.into_iter().enumerate().rev() {
+            let sequence = &mut self.running[at];
+            if fate == Fate::Failed {
+                self.pool.distrust(Some(sequence.slot));
+                sequence.fed = 0;
+            } else {
+                self.executor.rounds.conclude(sequence.slot, &sequence.ids);
+            }
+            if fate != Fate::Parted {
+                self.release(at);
+            }
         }
-        lengths.for_each(|(slot, length)| self.pool.reserve(slot, length));
-        more
     }
 
     /// Hands each sequence its results, and releases those that have ended.
@@ -272,7 +323,9 @@ impl<'m> Scheduler<'m> {
             let id = sequence.id;
             let was_prompt = sequence.fed < sequence.usage.prompt_tokens;
             sequence.fed += part.tokens + more_steps;
-            match advance(sequence, part, outcome, logits, |step| steps.push((id, Ok(step)))) {
+            let advanced = advance(sequence, part, outcome, logits, |step| steps.push((id, Ok(step))));
+            self.executor.rounds.conclude(sequence.slot, &sequence.ids);
+            match advanced {
                 Ok(false) if was_prompt => save_prefix(&mut self.pool, sequence),
                 Ok(false) => (),
                 Ok(true) => drop(self.release(at)),

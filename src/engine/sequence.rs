@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use burn_moe_rocm::Draw;
 
 use super::SequenceId;
+use super::drafting::Acceptance;
 use super::prefixes::Keep;
 use crate::constraint::Guide;
 use crate::contain::contain;
@@ -21,6 +22,10 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// The tokens that were chosen, counting an end token.
     pub completion_tokens: usize,
+    /// The tokens that were [drafted](crate::Drafts).
+    pub drafted_tokens: usize,
+    /// Those drafts that were then chosen.
+    pub accepted_tokens: usize,
 }
 
 /// What a sequence has added since its last step: a token, its end, or both.
@@ -55,6 +60,7 @@ pub struct Sequence {
     pub(super) remaining: usize,
     /// Whether it has been admitted before, so that a prefix that it finds now may be its own.
     pub(super) has_run: bool,
+    pub(super) acceptance: Acceptance,
     seed: u64,
     /// Masks are computed while the pass borrows the sequence, and for several sequences side by side.
     guide: Option<Mutex<Guide>>,
@@ -91,6 +97,7 @@ impl Sequence {
             usage: Usage { prompt_tokens: length, ..Usage::default() },
             remaining: options.max_tokens.min(context - length),
             has_run: false,
+            acceptance: Acceptance::default(),
             seed: options.sampling.seed(),
             guide: options.constraint.as_ref().map(|constraint| Mutex::new(Guide::new(constraint))),
             suppressed_at_first: [&options.sampling.suppress_tokens[..], &options.end_tokens].concat(),

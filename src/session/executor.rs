@@ -12,11 +12,12 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Element, Int, Tensor, Transaction};
 use burn_moe_checkpoint::one_line;
 use burn_moe_common::{Pass, State, StateSize, Trace, stage};
-use burn_moe_rocm::{DeviceInfo, Draw, Draws, PageTable, Place};
+use burn_moe_rocm::{Draw, Draws, GraphInput, PageTable, Place};
 use bytesize::ByteSize;
 
 use super::dry_run;
 use super::graph::DecodeGraph;
+use super::rounds::{Round, Rounds, scratch_pass};
 use crate::model::ModelRef;
 use crate::turn::Turn;
 use crate::{Error, Result};
@@ -40,9 +41,22 @@ pub enum CacheCopy {
 
 type Masks = Vec<(usize, Vec<u32>)>;
 
+/// Where the logits of some work come from.
+#[derive(Clone, Copy, Default)]
+pub enum Kind<'a> {
+    /// A pass over its tokens, and then decode steps.
+    #[default]
+    Pass,
+    /// A pass that verifies drafts after each of its tokens. Its steps are that pass's positions.
+    Round(Round<'a>),
+    /// The last round's positions, from this one on.
+    RoundStep(usize),
+}
+
 /// One pass, and any decode steps that are queued behind it.
 #[derive(Default)]
 pub struct Work<'a> {
+    pub kind: Kind<'a>,
     /// Made first, in this order.
     pub copies: &'a [CacheCopy],
     /// Each sequence's together and in order.
@@ -66,6 +80,8 @@ pub struct Work<'a> {
 pub struct Outcome {
     /// For each step, the token of each draw. `None` stands for logits that are not finite.
     pub drawn: Vec<Vec<Option<u32>>>,
+    /// The ids of a round's verifying pass: each sequence's own token, then its drafts.
+    pub verified: Vec<Option<u32>>,
     /// The rows that were read.
     pub logits: Vec<f32>,
     /// Each sparse layer's index, its number of experts and the ids that were chosen, if there was a trace.
@@ -76,6 +92,15 @@ pub struct Outcome {
     pub step_time: Duration,
 }
 
+/// What the steps of one piece of work share.
+struct Steps {
+    /// The padded size of a captured step that suits the work, or else its pass.
+    graph: Option<usize>,
+    pass: Option<Pass>,
+    /// The final hidden states of all steps, each sequence's together, if a draft head needs them.
+    hidden: Option<GraphInput>,
+}
+
 pub struct Executor<'m> {
     pub model: ModelRef<'m>,
     state: Rc<RefCell<State>>,
@@ -84,6 +109,10 @@ pub struct Executor<'m> {
     bytes: u64,
     /// By padded number of sequences. `None` if the model cannot be captured.
     graphs: Option<BTreeMap<usize, DecodeGraph<'m>>>,
+    /// Drafting's graphs, and what the last pass left unsettled.
+    pub rounds: Rounds<'m>,
+    /// Whether passes keep the cache of the model's draft head up to date.
+    pub feeds_head: bool,
     /// Dropped after the state.
     _lasting: Option<Lasting<'m>>,
 }
@@ -112,9 +141,12 @@ impl<'m> Executor<'m> {
             device.memory_persistent_allocations((), |()| allocate(()).inspect(|_| drop(device.sync())))
         })?;
         let graphs = model.can_be_captured().then(BTreeMap::new);
+        let state = Rc::new(RefCell::new(state));
         Ok(Self {
             model,
-            state: Rc::new(RefCell::new(state)),
+            rounds: Rounds::new(model, state.clone()),
+            feeds_head: false,
+            state,
             sequences: size.sequences,
             bytes,
             graphs,
@@ -129,7 +161,8 @@ impl<'m> Executor<'m> {
 
     /// Whether decode steps have run, and all of them as hardware graphs.
     pub fn decodes_as_graph(&self) -> bool {
-        self.graphs.as_ref().is_some_and(|graphs| !graphs.is_empty() && graphs.values().all(DecodeGraph::is_hardware))
+        let graphs = self.graphs.iter().flat_map(BTreeMap::values).map(DecodeGraph::is_hardware);
+        graphs.chain(self.rounds.are_graphs()).reduce(|all, one| all && one).unwrap_or(false)
     }
 
     /// Runs `work`, and waits for it. After an error, the sequences in it may have been written in part.
@@ -139,23 +172,42 @@ impl<'m> Executor<'m> {
             work.outputs.len() == work.tokens.len() && work.tokens.windows(2).all(|pair| pair[0].slot != pair[1].slot);
         let graph = (is_decode_step && work.trace.is_none() && self.graphs.is_some())
             .then(|| stage::padded_batch(work.tokens.len(), self.sequences));
-        if let Some(size) = graph.filter(|size| self.graphs.as_ref().is_some_and(|graphs| !graphs.contains_key(size))) {
-            self.capture(size, &work)?;
+        match (work.kind, graph) {
+            (Kind::Pass, Some(size)) if self.graphs.as_ref().is_some_and(|graphs| !graphs.contains_key(&size)) => {
+                self.capture(size, &work)?;
+            }
+            (Kind::Round(round), _) => self.prepare_round([graph.unwrap_or(work.tokens.len()), round.count], &work)?,
+            _ => (),
         }
         model.with_weights(Turn::Devices, || self.run_in_turn(work, graph))
     }
 
     fn capture(&mut self, size: usize, work: &Work) -> Result<()> {
         let model = self.model;
-        let scratch_pass = || Pass::paged(&vec![(0, Place::SCRATCH); size], work.pages, &model.device());
+        let scratch_pass = || scratch_pass(model, [size, 1], work.pages);
         // Compiling takes seconds, in which other devices can go on.
         model.with_weights(Turn::Devices, || {
             self.dry_run(&scratch_pass()?, [size, 0], work);
             Ok(())
         })?;
-        let graph = model.with_weights(Turn::Capture, || DecodeGraph::capture(model, &self.state, scratch_pass()?))?;
+        let capture = || DecodeGraph::capture(model, &self.state, scratch_pass()?, self.feeds_head);
+        let graph = model.with_weights(Turn::Capture, capture)?;
         self.graphs.get_or_insert_default().insert(size, graph);
         Ok(())
+    }
+
+    fn prepare_round(&mut self, size @ [count, drafts]: [usize; 2], work: &Work) -> Result<()> {
+        let model = self.model;
+        if self.rounds.has_steps(size) {
+            return Ok(());
+        }
+        model.with_weights(Turn::Devices, || {
+            // No other pass has more rows of logits than tokens.
+            let (pass, tokens) = (scratch_pass(model, [count, drafts + 1], work.pages)?, count * (drafts + 1));
+            dry_run::prepare(model, [tokens, 2 * tokens], &pass, &mut self.state.borrow_mut(), |_| Ok(()));
+            Ok(())
+        })?;
+        model.with_weights(Turn::Capture, || self.rounds.prepare(size, work.pages, self.graphs.is_some()))
     }
 
     fn dry_run(&self, pass: &Pass, size: [usize; 2], work: &Work) {
@@ -171,14 +223,20 @@ impl<'m> Executor<'m> {
         let outputs = if work.outputs.is_empty() { &[0] } else { work.outputs };
         let rows = graph.unwrap_or(outputs.len());
         let mut pass = None;
-        if graph.is_none() {
-            let whole = Pass::paged(&placed(work.tokens, 0, 0), work.pages, &self.model.device())?;
+        if graph.is_none() && matches!(work.kind, Kind::Pass) {
+            let whole = Pass::paged(&placed(work.tokens, 0, 0), work.pages, None, &self.model.device())?;
             let selects = outputs.len() < work.tokens.len();
             let pass = pass.insert(if selects { whole.with_outputs(outputs)? } else { whole });
             self.dry_run(pass, [work.tokens.len(), if selects { rows } else { 0 }], &work);
         }
 
         let start = Instant::now();
+        // Copies may read what the last pass left unsettled.
+        let stream = match work.kind {
+            Kind::Round(Round { given: None, .. }) => self.rounds.settle(work.tokens, rows)?,
+            Kind::Round(_) | Kind::Pass => self.rounds.settle(&[], 0)?,
+            Kind::RoundStep(_) => None,
+        };
         for &copy in work.copies {
             match copy {
                 CacheCopy::Page { from, to, tokens } => self.state.borrow_mut().copy_page(from, to, tokens),
@@ -186,7 +244,12 @@ impl<'m> Executor<'m> {
             }?;
         }
         self.state.borrow_mut().trace = work.trace.take();
-        let logits = self.forward(&work, graph, &mut pass, 0, None);
+        let mut verified = None;
+        if let Kind::Round(Round { count, given }) = work.kind {
+            verified = Some(self.rounds.verify([rows, count], work.tokens, given, stream, work.pages)?);
+        }
+        let mut steps = Steps { graph, pass, hidden: None };
+        let logits = self.logits(&work, &mut steps, 0, None);
         let trace = self.state.borrow_mut().trace.take();
         let logits = logits?;
 
@@ -198,10 +261,16 @@ impl<'m> Executor<'m> {
             let mut draws = self.upload_draws(&work, rows, &work.masks.map_or_else(Vec::new, |masks| masks()));
             let mut drawn = vec![self.sample(logits.clone(), &mut draws)?];
             for step in 1..=work.more_steps {
-                let logits = self.forward(&work, graph, &mut pass, step, drawn.last().cloned())?;
+                let logits = self.logits(&work, &mut steps, step, drawn.last().cloned())?;
                 drawn.push(self.sample(logits, &mut draws)?);
             }
-            outcome.drawn = self.read_tokens(drawn, work.draws.len())?;
+            let is_round = verified.is_some();
+            outcome.drawn = self.read_tokens(drawn.into_iter().chain(verified))?;
+            outcome.verified = outcome.drawn.pop_if(|_| is_round).unwrap_or_default();
+            outcome.drawn.iter_mut().for_each(|ids| ids.truncate(work.draws.len()));
+        }
+        if let Some(hidden) = steps.hidden {
+            self.rounds.leave(work.tokens, 1 + work.more_steps, work.pages, hidden.tensor());
         }
         outcome.step_time = start.elapsed() / (1 + work.more_steps as u32);
         if let Some(mut trace) = trace {
@@ -214,31 +283,38 @@ impl<'m> Executor<'m> {
     }
 
     /// The logits of the work's pass, or of a later `step` whose tokens were `drawn` on the device.
-    fn forward(
+    fn logits(
         &mut self,
         work: &Work,
-        graph: Option<usize>,
-        pass: &mut Option<Pass>,
+        steps: &mut Steps,
         step: usize,
         drawn: Option<Tensor<1, Int>>,
     ) -> Result<Tensor<2>> {
+        match work.kind {
+            Kind::Round(_) => return Ok(self.rounds.logits(step)),
+            Kind::RoundStep(first) => return Ok(self.rounds.logits(first + step)),
+            Kind::Pass => (),
+        }
+        let size = steps.graph;
         let overwrite =
-            |pass: &mut Pass| pass.overwrite(&placed(work.tokens, step, graph.unwrap_or(0)), drawn, work.pages);
-        if let Some(graph) = self.graphs.as_mut().zip(graph).and_then(|(graphs, size)| graphs.get_mut(&size)) {
-            return graph.replay(overwrite);
+            |pass: &mut Pass| pass.overwrite(&placed(work.tokens, step, size.unwrap_or(0)), drawn, work.pages, None);
+        let (logits, tape) = match self.graphs.as_mut().zip(size).and_then(|(graphs, size)| graphs.get_mut(&size)) {
+            Some(graph) => (graph.replay(overwrite)?, graph.tape()),
+            None => {
+                let pass = steps.pass.as_mut().expect("work without a graph has a pass");
+                if step > 0 {
+                    overwrite(pass)?;
+                }
+                self.model.forward(pass, &mut self.state.borrow_mut(), self.feeds_head)?
+            }
+        };
+        if let Some(hidden) = tape.hidden {
+            let (tokens, count) = (work.tokens.len(), 1 + work.more_steps);
+            let new = || GraphInput::new([tokens * count, hidden.dims()[1]], hidden.dtype(), &hidden.device());
+            let all = steps.hidden.get_or_insert_with(new);
+            all.overwrite_rows(hidden.narrow(0, 0, tokens), step, count).map_err(burn_moe_common::Error::from)?;
         }
-        let pass = pass.as_mut().expect("work without a graph has a pass");
-        if step > 0 {
-            overwrite(pass)?;
-        }
-        let network = self.model.network;
-        let state = &mut *self.state.borrow_mut();
-        Ok(if DeviceInfo::of(&self.model.device()).is_host {
-            // On one of the pool's threads, since from outside it every op would put this thread to sleep and wake it.
-            rayon::scope(|_| network.forward(pass, state))
-        } else {
-            network.forward(pass, state)
-        }?)
+        Ok(logits)
     }
 
     /// The work's draws, and an argmax for each further row of logits.
@@ -253,11 +329,11 @@ impl<'m> Executor<'m> {
         Ok(self.model.runtime.ops.sample(logits, draws).map_err(burn_moe_common::Error::from)?)
     }
 
-    /// The first `count` tokens of each step, with one wait for the device.
-    fn read_tokens(&self, drawn: Vec<Tensor<1, Int>>, count: usize) -> Result<Vec<Vec<Option<u32>>>> {
-        let steps = drawn.into_iter().fold(Transaction::default(), Transaction::register).try_execute();
+    /// Reads several lists of tokens with one wait for the device.
+    fn read_tokens(&self, lists: impl Iterator<Item = Tensor<1, Int>>) -> Result<Vec<Vec<Option<u32>>>> {
+        let steps = lists.fold(Transaction::default(), Transaction::register).try_execute();
         let steps = steps.map_err(|error| self.failed(&error))?;
-        Ok(steps.iter().map(|ids| ids.iter::<i32>().take(count).map(|id| id.try_into().ok()).collect()).collect())
+        Ok(steps.iter().map(|ids| ids.iter::<i32>().map(|id| id.try_into().ok()).collect()).collect())
     }
 
     fn read_rows(&self, logits: Tensor<2>, rows: &[usize]) -> Result<Vec<f32>> {
@@ -293,13 +369,22 @@ fn placed(tokens: &[Token], step: usize, size: usize) -> Vec<(u32, Place)> {
 impl Clone for Executor<'_> {
     fn clone(&self) -> Self {
         let state = Rc::new(RefCell::new(self.with_state(|state| state.clone())));
-        Self { state, graphs: self.graphs.as_ref().map(|_| BTreeMap::new()), _lasting: None, ..*self }
+        Self {
+            rounds: Rounds::new(self.model, state.clone()),
+            state,
+            graphs: self.graphs.as_ref().map(|_| BTreeMap::new()),
+            _lasting: None,
+            ..*self
+        }
     }
 }
 
 /// Destroying a graph waits for its stream, so it needs a turn too.
 impl Drop for Executor<'_> {
     fn drop(&mut self) {
-        self.model.in_turn(Turn::Devices, || self.graphs = None);
+        self.model.in_turn(Turn::Devices, || {
+            self.graphs = None;
+            self.rounds = Rounds::new(self.model, self.state.clone());
+        });
     }
 }

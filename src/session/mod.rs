@@ -2,13 +2,15 @@ mod dry_run;
 mod executor;
 mod graph;
 mod pace;
+mod rounds;
 mod tensors;
 
 use burn_moe_common::{Architecture, Pass, Snapshot, Trace};
 use burn_moe_rocm::{DeviceInfo, Draw};
 pub(crate) use dry_run::DryRunSizes;
-pub(crate) use executor::{CacheCopy, Executor, Outcome, Token, Work};
+pub(crate) use executor::{CacheCopy, Executor, Kind, Outcome, Token, Work};
 pub(crate) use pace::{Pace, STEP_TIME};
+pub(crate) use rounds::Round;
 pub use tensors::Output;
 
 use crate::eval::ExpertUse;

@@ -1,9 +1,12 @@
 //! A model's results as Burn tensors.
 
 use burn::tensor::Tensor;
-use burn_moe_common::{Architecture, Trace};
+use burn_moe_common::{Architecture, Pass, Trace};
+use burn_moe_rocm::Place;
 
+use super::rounds::attend;
 use super::{Session, Work};
+use crate::logprobs::check_ids;
 use crate::{Error, Model, Result};
 
 /// What a model computes for some tokens, on its devices and in its dtype. Each tensor has a row for each token.
@@ -23,6 +26,26 @@ impl<A: Architecture> Model<A> {
     /// Runs one sequence from its start, and keeps no cache. [`Session::forward`] continues sequences.
     pub fn forward(&self, ids: &[u32]) -> Result<Output> {
         Session::new(self, 1, ids.len().max(1))?.forward(&[(0, ids)])
+    }
+
+    /// The `[tokens − 1, vocab_size]` logits of its draft head for one sequence. Row `t` predicts token `t + 2`.
+    ///
+    /// # Errors
+    ///
+    /// If it [has no head](Self::has_draft_head), or there are fewer than two tokens.
+    pub fn draft_logits(&self, ids: &[u32]) -> Result<Tensor<2>> {
+        let model = self.erased();
+        let head = model.network.draft_head().ok_or_else(|| Error::Input("the model has no draft head".into()))?;
+        let following = ids.get(1..).unwrap_or_default();
+        check_ids(following, self.vocab_size())?;
+        let mut session = Session::new(self, 1, ids.len().max(1))?;
+        let hidden = session.forward(&[(0, &ids[..following.len()])])?.hidden_states.pop().expect("a final norm");
+        let placed: Vec<_> = following.iter().zip(0..).map(|(&id, position)| (id, Place::new(0, position))).collect();
+        Ok(session.executor.with_state(|state| {
+            let pass = Pass::new(&placed, &model.device())?;
+            let stream = attend(model, head, hidden, pass.ids(), &pass, state)?;
+            model.network.logits(head.finish(stream, state)?)
+        })?)
     }
 }
 

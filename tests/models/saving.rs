@@ -87,17 +87,26 @@ fn a_packed_model_is_saved_and_moved_whole(on: &On) {
 }
 
 /// FNV-1a over each parameter's path, dtype and shape, and over format tags and packed words.
-struct Digest(u64);
+struct Digest(u64, Vec<String>);
 
 impl Digest {
     fn add(&mut self, bytes: &[u8]) {
-        self.0 = bytes.iter().fold(self.0, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+        let path = self.1.join(".");
+        self.0 = path
+            .as_bytes()
+            .iter()
+            .chain(bytes)
+            .fold(self.0, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     }
 }
 
 impl ModuleVisitor for Digest {
     fn enter_module(&mut self, name: &str, _: &str) {
-        self.add(name.as_bytes());
+        self.1.push(name.into());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.1.pop();
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
@@ -114,21 +123,21 @@ impl ModuleVisitor for Digest {
 #[test]
 fn records_keep_their_form() {
     let forms = [
-        ("granite_moe", 0xe2cb_caf5),
-        ("qwen3", 0xa164_7ce7),
-        ("qwen3_moe", 0xed69_7b54),
-        ("qwen3_5", 0x3494_74ae),
-        ("qwen3_5_moe", 0x2446_b5c9),
-        ("deepseek_v2_lite", 0x1238_7f0e),
-        ("deepseek_v2", 0x88a8_a123),
-        ("quantised/gptq_desc_act", 0x77b2_b18c),
-        ("quantised/awq", 0x5387_18a1),
-        ("quantised/quark_mxfp4", 0x4a5f_2c7c),
-        ("qwen3_5_moe/model.gguf", 0x2632_7cf3),
-        ("deepseek_v2_lite/model.gguf", 0xc4cf_c09d),
+        ("granite_moe", 0xb57b_472b),
+        ("qwen3", 0x6d4f_74fe),
+        ("qwen3_moe", 0x7729_99f8),
+        ("qwen3_5", 0xff64_5ed0),
+        ("qwen3_5_moe", 0x0bd1_29da),
+        ("deepseek_v2_lite", 0x9ae7_b3af),
+        ("deepseek_v2", 0x7619_4810),
+        ("quantised/gptq_desc_act", 0x1f4d_a891),
+        ("quantised/awq", 0xa1fd_370a),
+        ("quantised/quark_mxfp4", 0x3f1a_7d4c),
+        ("qwen3_5_moe/model.gguf", 0x54ce_856d),
+        ("deepseek_v2_lite/model.gguf", 0xfcff_108b),
     ];
     let digest = |name: &str| {
-        let mut digest = Digest(0xcbf2_9ce4_8422_2325);
+        let mut digest = Digest(0xcbf2_9ce4_8422_2325, Vec::new());
         On::cpu_native().load(&fixture(name), F32).visit(&mut digest);
         digest.0 >> 32
     };

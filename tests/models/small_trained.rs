@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use burn_moe::{CacheType, LoadOptions, Logits, Model, Session};
 
-use crate::support::{On, Reference, data};
+use crate::support::{On, Reference, data, is_interpreted};
 
 /// In nats. transformers' own BF16 has a mean of up to 7e-4 on these models.
 const MEAN_KL: f64 = 2e-3;
@@ -31,7 +31,7 @@ fn logits(model: &Model, ids: &[u32]) -> Vec<f32> {
 fn check(path: &Path, options: &LoadOptions, reference: &Reference) {
     let model = Model::load(path, options).unwrap();
     // An interpreted device has time for only the start.
-    let length = if std::env::var_os("AMD_INTERPRETER_TARGET").is_some() { 40 } else { reference.ids.len() };
+    let length = if is_interpreted() { 40 } else { reference.ids.len() };
     let (found, vocabulary) = (logits(&model, &reference.ids[..length]), model.vocab_size());
     let divergence = |(found, expected): (&[f32], &[f32])| {
         log_softmax(expected).zip(log_softmax(found)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>()

@@ -105,7 +105,7 @@ impl On {
     fn compare(&self, model: &Model, mut reference: Reference, path: &Path, exact: bool) {
         let dtype = model.dtype();
         // An interpreted device has time for only the start of a prompt, which still spans two chunks of the delta rule.
-        if std::env::var_os("AMD_INTERPRETER_TARGET").is_some() {
+        if is_interpreted() {
             reference.ids.truncate(21);
             reference.logits.truncate(21 * model.vocab_size());
         }
@@ -158,6 +158,10 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new("tests/fixtures").join(name)
 }
 
+pub fn is_interpreted() -> bool {
+    std::env::var_os("AMD_INTERPRETER_TARGET").is_some()
+}
+
 pub fn data() -> PathBuf {
     std::env::var_os("BURN_MOE_DATA").expect("BURN_MOE_DATA must name the test data").into()
 }
@@ -176,10 +180,8 @@ impl Reference {
 
     pub fn in_file(path: &Path) -> Self {
         let tensors = read_tensors(path);
-        let ids =
-            |tensor: &Stored| tensor.bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id) as u32).collect();
-        let greedy_ids = tensors.get("greedy_ids").map(ids).unwrap_or_default();
-        Self { ids: ids(&tensors["input_ids"]), logits: tensors["logits"].floats(), greedy_ids }
+        let greedy_ids = tensors.get("greedy_ids").map(Stored::ids).unwrap_or_default();
+        Self { ids: tensors["input_ids"].ids(), logits: tensors["logits"].floats(), greedy_ids }
     }
 }
 
@@ -191,6 +193,10 @@ pub struct Stored {
 }
 
 impl Stored {
+    pub fn ids(&self) -> Vec<u32> {
+        self.bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id) as u32).collect()
+    }
+
     pub fn floats(&self) -> Vec<f32> {
         self.bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
     }
@@ -224,8 +230,12 @@ impl std::ops::Deref for Copy {
 
 impl Copy {
     pub fn of(name: &str) -> Self {
+        Self::of_folder(&fixture(name))
+    }
+
+    pub fn of_folder(original: &Path) -> Self {
         let folder = tempfile::Builder::new().prefix("модель copy ").tempdir().unwrap();
-        for file in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
+        for file in fs::read_dir(original).unwrap().map(Result::unwrap) {
             fs::write(folder.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
         }
         Self(folder)

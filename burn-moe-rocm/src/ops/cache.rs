@@ -168,25 +168,29 @@ impl Cache {
 
     /// Copies a region of `source`, or else of this cache itself.
     fn copy(&mut self, source: Option<&Self>, region: Region) -> Result<()> {
-        if region.count * region.length == 0 {
-            return Ok(());
-        }
-        let device = self.values.device();
-        if Ops::default().runs_native(Op::Copy, None, self.values.dtype(), std::slice::from_ref(&device))? {
-            self.values = Tensor::from_dispatch(match source {
-                Some(source) => {
-                    Dispatch::copy(self.take(&source.values), source.values.clone().into_dispatch(), region)
-                }
-                None => Dispatch::copy_within(self.take(&Tensor::empty([1], &Device::flex())), region),
-            });
-            return Ok(());
-        }
-        for [from, to] in region.starts() {
-            let values = source.unwrap_or(self).values.clone().narrow(0, from, region.length);
-            self.values.inplace(|target| target.slice_assign(to..to + region.length, values));
-        }
-        Ok(())
+        copy_region(&mut self.values, source.map(|source| &source.values), region)
     }
+}
+
+/// Copies a region of `source`, or else of `target` itself, into the buffer of `target`.
+pub(super) fn copy_region(target: &mut Tensor<1>, source: Option<&Tensor<1>>, region: Region) -> Result<()> {
+    if region.count * region.length == 0 {
+        return Ok(());
+    }
+    if Ops::default().runs_native(Op::Copy, None, target.dtype(), &[target.device()])? {
+        // The CPU would copy a tensor that has another owner.
+        let own = std::mem::replace(target, Tensor::empty([1], &Device::flex())).into_dispatch();
+        *target = Tensor::from_dispatch(match source {
+            Some(source) => Dispatch::copy(own, source.clone().into_dispatch(), region),
+            None => Dispatch::copy_within(own, region),
+        });
+        return Ok(());
+    }
+    for [from, to] in region.starts() {
+        let values = source.unwrap_or(target).clone().narrow(0, from, region.length);
+        target.inplace(|target| target.slice_assign(to..to + region.length, values));
+    }
+    Ok(())
 }
 
 impl Clone for Cache {

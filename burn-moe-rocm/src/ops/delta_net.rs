@@ -7,7 +7,7 @@ use crate::error::require;
 use crate::extension::{DeltaLayer, MoeOps};
 use crate::{Cache, KeySharing, Op, Ops, Places, Result, Schedule};
 
-/// The values that one workgroup can keep in shared memory, for all the tokens of a run.
+/// The values that a workgroup of any GPU can keep in shared memory, for all the tokens of a run.
 const MOST_STAGED: usize = 7 << 10;
 
 /// The small weights and the settings of [`Ops::gated_delta_net`].
@@ -57,7 +57,8 @@ impl Ops {
 
         let staged = rule.pass.longest.next_power_of_two() * 2 * (key_width + heads / rule.key_heads * width);
         let is_short = (1..=Places::LONGEST_TENTATIVE).contains(&rule.pass.longest) && staged <= MOST_STAGED;
-        if !(native && is_short && (places.is_tentative() || self.schedule != Some(Schedule::Tiled))) {
+        let fuses = is_short && self.schedule != Some(Schedule::Tiled) || places.is_tentative() && tokens > 0;
+        if !(native && fuses) {
             let qkv = self.causal_conv(qkv, taps, window, places)?;
             let recalled = self.delta_rule(qkv, [a, b], [rate, bias], sharing, memory, places)?;
             let [recalled, z] = [recalled, z].map(|values| values.reshape([tokens * heads, width]));

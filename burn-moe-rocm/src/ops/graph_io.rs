@@ -2,7 +2,9 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData, Transaction};
 
+use super::cache::copy_region;
 use crate::error::require;
+use crate::extension::Region;
 #[cfg(feature = "gpu")]
 use crate::gpu::buffers::Buffers;
 use crate::{Error, Op, Result, device_name};
@@ -49,6 +51,16 @@ impl GraphInput {
         let flat = TensorData::from_bytes(source.into_bytes(), length, dtype);
         self.values = Tensor::from_data(flat, (&self.values.device(), dtype));
         Ok(())
+    }
+
+    /// Writes the rows of `source`, which is on the same device, over its own from `first` on, `step` apart.
+    pub fn overwrite_rows(&mut self, source: Tensor<2>, first: usize, step: usize) -> Result<()> {
+        let ([count, length], [rows, width]) = (source.dims(), self.shape);
+        let fits =
+            count > 0 && length == width && first + (count - 1) * step < rows && source.dtype() == self.values.dtype();
+        require!(Op::Copy, fits, "{count} rows of {length} from row {first} on do not fit {:?}", self.shape);
+        let region = Region { count, length, from: [0, length], to: [first * length, step * length] };
+        copy_region(&mut self.values, Some(&source.flatten(0, 1)), region)
     }
 }
 

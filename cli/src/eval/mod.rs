@@ -84,7 +84,7 @@ impl Perplexity {
     fn run(self) -> Result<()> {
         self.output.check(&self.text.file)?;
         let text = eval::read_text(&self.text.file)?;
-        let (path, load) = self.model.prepare()?;
+        let (path, load) = self.model.prepare_to_score()?;
         self.output.check_model(&path)?;
         let ids = Tokenizer::load(&path)?.encode(&text, true)?;
         drop(text);
@@ -113,7 +113,7 @@ impl Kl {
     fn run(self) -> Result<()> {
         self.output.check(&self.text.file)?;
         let text = eval::read_text(&self.text.file)?;
-        let (path, load) = self.model.prepare()?;
+        let (path, load) = self.model.prepare_to_score()?;
         self.output.check_model(&path)?;
         let against = self.model.path_of(&self.against, Files::All)?;
         self.output.check_model(&against)?;
@@ -168,7 +168,7 @@ impl Choice {
         if let Some(delimiter) = &self.delimiter {
             file = file.with_delimiter(delimiter.as_str());
         }
-        let (path, load) = self.model.prepare()?;
+        let (path, load) = self.model.prepare_to_score()?;
         self.output.check_model(&path)?;
         let items = file.items(&Tokenizer::load(&path)?)?;
         drop(file);

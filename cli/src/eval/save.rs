@@ -41,7 +41,7 @@ impl Save {
         let out = self.out.display();
         ensure!(!is_same_file(&self.out, &self.text.file), "cannot write {out}: it is the file that is being read");
         let text = eval::read_text(&self.text.file)?;
-        let (path, load) = self.model.prepare()?;
+        let (path, load) = self.model.prepare_to_score()?;
         let ids = Tokenizer::load(&path)?.encode(&text, true)?;
         drop(text);
         let (options, context) = self.text.options(&ids, EvalOptions::default(), &self.model);

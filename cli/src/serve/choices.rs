@@ -64,6 +64,10 @@ impl<C: Choice> Choices<C> {
                 "completion_tokens": usage.completion_tokens,
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
                 "prompt_tokens_details": { "cached_tokens": usage.cached_tokens },
+                "completion_tokens_details": {
+                    "accepted_prediction_tokens": usage.accepted_tokens,
+                    "rejected_prediction_tokens": usage.drafted_tokens - usage.accepted_tokens,
+                },
             });
         }
         object

@@ -52,7 +52,7 @@ impl Reporter {
             requests: counter("requests_total", "Requests that have ended.", &["route", "status"])?,
             tokens: counter(
                 "tokens_total",
-                "Tokens of those requests. Cached ones are part of the prompt's.",
+                "Tokens of those requests. Cached ones are part of the prompt's, and accepted drafts part of the completion's.",
                 &["kind"],
             )?,
             first_token: seconds("first_token_seconds", "From a request's head to its first token.")?,
@@ -147,6 +147,8 @@ impl Record {
             sum.prompt_tokens += usage.prompt_tokens;
             sum.cached_tokens += usage.cached_tokens;
             sum.completion_tokens += usage.completion_tokens;
+            sum.drafted_tokens += usage.drafted_tokens;
+            sum.accepted_tokens += usage.accepted_tokens;
             sum
         })
     }
@@ -169,6 +171,8 @@ impl Drop for Record {
                 ("prompt", usage.prompt_tokens),
                 ("cached", usage.cached_tokens),
                 ("completion", usage.completion_tokens),
+                ("drafted", usage.drafted_tokens),
+                ("accepted", usage.accepted_tokens),
             ];
             kinds.into_iter().for_each(|(kind, count)| reporter.tokens.with_label_values(&[kind]).inc_by(count as u64));
         }

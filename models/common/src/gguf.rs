@@ -13,6 +13,8 @@ use crate::{Checkpoint, Error, Result};
 pub struct Alias {
     hub: &'static str,
     file: &'static str,
+    /// The block that the file keeps the hub's `mtp` in, if that is what this alias says.
+    draft_block: Option<usize>,
     pub(crate) rows: Rows,
     pub(crate) change: Change,
 }
@@ -28,7 +30,13 @@ pub(crate) enum Rows {
 impl Alias {
     /// Maps the hub's `model.layers.N.{hub}` to GGUF's `blk.N.{file}`, with `.weight` after both or neither.
     pub const fn new(hub: &'static str, file: &'static str) -> Self {
-        Self { hub, file, rows: Rows::All, change: Change::NONE }
+        Self { hub, file, draft_block: None, rows: Rows::All, change: Change::NONE }
+    }
+
+    /// Maps the hub's draft head to `blk.{block}`: `mtp.layers.0.{name}` as a layer's `name`, and its other tensors by
+    /// aliases of their whole names.
+    pub const fn draft_head(block: usize) -> Self {
+        Self { draft_block: Some(block), ..Self::new("", "") }
     }
 
     /// Marks the hub's tensor as a slice of a fused GGUF tensor: it starts at row `first` of that one's `total` rows.
@@ -89,6 +97,11 @@ pub(crate) fn candidates(name: &str, own: &[Alias]) -> Vec<(String, Alias)> {
     let (stem, suffix) = name.strip_suffix(".weight").map_or((name, ""), |stem| (stem, ".weight"));
     let (prefix, stem, tables) = match stem.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
         Some((layer, stem)) => (format!("blk.{layer}."), stem, [own, &SHARED]),
+        None if let Some(block) =
+            own.iter().find_map(|alias| alias.draft_block).filter(|_| stem.starts_with("mtp.")) =>
+        {
+            (format!("blk.{block}."), stem.trim_start_matches("mtp.layers.0."), [own, &SHARED])
+        }
         None => (String::new(), stem, [own, &OUTSIDE_LAYERS]),
     };
     let aliases = tables.into_iter().flatten().filter(|alias| alias.hub == stem);

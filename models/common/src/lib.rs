@@ -5,6 +5,7 @@
 
 pub mod config;
 pub mod convert;
+mod draft;
 mod error;
 pub mod gguf;
 #[doc(hidden)]
@@ -19,14 +20,15 @@ mod state;
 mod yarn;
 
 pub use burn_moe_checkpoint::Checkpoint;
+pub use draft::{DraftHead, Drafts, Unsaved};
 pub use error::{Error, Result};
 pub use importance::Tap;
 pub use load::{
     CpuExperts, DeviceMemory, ExpertCacheSize, LoadOptions, Loader, Memory, Plan, PlannedTensor, PoolOptions,
-    Residency, Role,
+    Residency, Role, Upload,
 };
 pub use model::{Architecture, LanguageModel};
 pub use pass::Pass;
-#[doc(hidden)]
-pub use state::Trace;
 pub use state::{CacheSpec, Snapshot, State, StateLayout, StateSize};
+#[doc(hidden)]
+pub use state::{Tape, Trace};

@@ -6,7 +6,9 @@ use serde_json::Value;
 use crate::config::DecoderConfig;
 use crate::layers::{Residual, Vocabulary};
 use crate::load::Quantization;
-use crate::{Checkpoint, Error, LoadOptions, Loader, Pass, Plan, Result, State, StateLayout, StateSize, stage};
+use crate::{
+    Checkpoint, DraftHead, Error, LoadOptions, Loader, Pass, Plan, Result, State, StateLayout, StateSize, stage,
+};
 
 /// A decoder-only model, in parts, so that a caller can run or capture any run of layers.
 ///
@@ -36,6 +38,17 @@ pub trait LanguageModel: Send + Sync {
     /// From the final hidden states to `[tokens, vocab_size]` logits, in the model's dtype.
     fn logits(&self, hidden: Tensor<2>) -> Result<Tensor<2>> {
         self.vocabulary().project(hidden)
+    }
+
+    /// The head that drafts for it, if it has one.
+    fn draft_head(&self) -> Option<&dyn DraftHead> {
+        None
+    }
+
+    /// Whether a pass can be tried and then kept in part, as verifying drafts takes. Recurrent state must for that go
+    /// through [`State::gated_delta_net`].
+    fn can_verify_drafts(&self) -> bool {
+        !self.state_layout().is_recurrent()
     }
 
     /// Empty caches for `slots` sequences of up to `context` tokens each.
@@ -69,12 +82,16 @@ pub trait Architecture: LanguageModel + Module {
     fn plan(config: &Value, mut loader: Loader) -> Result<(Self, Plan)> {
         // A loader of zeros has not read these settings, and must refuse the same ones as a loader of a checkpoint.
         Quantization::from_json(config)?;
-        let model = Self::build(config, &mut loader)?;
+        let mut model: Self = loader.build(config)?;
         // Only now are the sizes known. Building reads no weight, so it can be done again.
-        let plan = loader.finish(&model)?;
-        let Some(mut loader) = loader.placed(&plan, &model)? else { return Ok((model, plan)) };
-        let model = Self::build(config, &mut loader)?;
-        let plan = loader.finish(&model)?;
+        let mut plan = loader.finish(&model)?;
+        if let Some(mut placed) = loader.placed(&plan, &model)? {
+            model = Self::build(config, &mut placed)?;
+            plan = placed.finish(&model)?;
+        }
+        if model.draft_head().is_some() && plan.has_no_room_for_head() {
+            return Self::plan(config, loader.without_head()?);
+        }
         Ok((model, plan))
     }
 

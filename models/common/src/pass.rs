@@ -26,14 +26,20 @@ impl Pass {
     /// Each token's id and place, with each sequence's tokens together and in order. The pass gives
     /// logits for all of them.
     pub fn new(tokens: &[(u32, Place)], device: &Device) -> Result<Self> {
-        Self::paged(tokens, None, device)
+        Self::paged(tokens, None, None, device)
     }
 
-    /// [`new`](Self::new), for a state whose keys and values are in these pages.
+    /// [`new`](Self::new), for a state whose keys and values are in these pages. With counts that are `kept`, it is
+    /// [tentative](PlaceTable::keeping).
     #[doc(hidden)]
-    pub fn paged(tokens: &[(u32, Place)], pages: Option<&PageTable>, device: &Device) -> Result<Self> {
+    pub fn paged(
+        tokens: &[(u32, Place)],
+        pages: Option<&PageTable>,
+        kept: Option<&[usize]>,
+        device: &Device,
+    ) -> Result<Self> {
         let (ids, places) = split(tokens);
-        let places = PlaceTable::new(&places, pages)?;
+        let places = table(&places, pages, kept)?;
         let uploaded = Mutex::new(vec![(device.clone(), places.upload(device))]);
         Ok(Self { ids: Ids::new(&ids, device), places, uploaded, outputs: None })
     }
@@ -56,9 +62,10 @@ impl Pass {
         tokens: &[(u32, Place)],
         drawn: Option<Tensor<1, Int>>,
         pages: Option<&PageTable>,
+        kept: Option<&[usize]>,
     ) -> Result<()> {
         let (ids, places) = split(tokens);
-        self.places = PlaceTable::new(&places, pages)?;
+        self.places = table(&places, pages, kept)?;
         let uploaded = self.uploaded.get_mut().unwrap_or_else(PoisonError::into_inner);
         uploaded.iter_mut().try_for_each(|(_, uploaded)| uploaded.overwrite_with(&self.places))?;
         Ok(match drawn {
@@ -67,13 +74,24 @@ impl Pass {
         }?)
     }
 
-    pub(crate) fn with_places<T>(&self, device: &Device, work: impl FnOnce(&Places) -> Result<T>) -> Result<T> {
+    /// The tokens' ids.
+    #[doc(hidden)]
+    pub fn ids(&self) -> Tensor<1, Int> {
+        self.ids.tensor()
+    }
+
+    #[doc(hidden)]
+    pub fn with_places<T>(&self, device: &Device, work: impl FnOnce(&Places) -> Result<T>) -> Result<T> {
         let mut uploaded = self.uploaded.lock().unwrap_or_else(PoisonError::into_inner);
         match uploaded.iter().find(|(known, _)| known == device) {
             Some((_, places)) => work(places),
             None => work(&uploaded.push_mut((device.clone(), self.places.upload(device))).1),
         }
     }
+}
+
+fn table(places: &[Place], pages: Option<&PageTable>, kept: Option<&[usize]>) -> Result<PlaceTable> {
+    Ok(kept.into_iter().try_fold(PlaceTable::new(places, pages)?, PlaceTable::keeping)?)
 }
 
 fn split(tokens: &[(u32, Place)]) -> (Vec<i32>, Vec<Place>) {

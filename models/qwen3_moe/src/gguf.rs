@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 use crate::Qwen3;
 use crate::config::{Block, Config, DeltaNetConfig, Sparse};
 
+const DRAFT_LAYERS: &str = "mtp_num_hidden_layers";
+
 const NAMES: [Alias; 6] = [
     Alias::new("self_attn.q_norm", "attn_q_norm"),
     Alias::new("self_attn.k_norm", "attn_k_norm"),
@@ -19,8 +21,9 @@ const NAMES: [Alias; 6] = [
     Alias::new("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
 ];
 
-/// The tensor aliases that Qwen3.5 adds or changes. These come before [`NAMES`].
-fn hybrid_names(sizes: DeltaNetConfig) -> [Alias; 19] {
+/// The tensor aliases that Qwen3.5 adds or changes. These come before [`NAMES`]. A draft head is the block after the
+/// model's `layers`.
+fn hybrid_names(sizes: DeltaNetConfig, layers: usize) -> [Alias; 24] {
     let norm = |hub, file| Alias::new(hub, file).changed(Change::NONE.mapped(|gain| gain + 1.0, |gain| gain - 1.0));
     // The hub lists the value heads of each key head together. A file cycles through the key heads.
     let (keys, heads) = (sizes.linear_num_key_heads, sizes.linear_num_value_heads);
@@ -43,6 +46,11 @@ fn hybrid_names(sizes: DeltaNetConfig) -> [Alias; 19] {
         Alias::new("linear_attn.dt_bias", "ssm_dt.bias").changed(Change::dealt_columns(single)),
         Alias::new("linear_attn.norm", "ssm_norm"),
         Alias::new("linear_attn.out_proj", "ssm_out").changed(Change::dealt_columns(wide)),
+        Alias::draft_head(layers),
+        Alias::new("mtp.fc", "nextn.eh_proj"),
+        norm("mtp.pre_fc_norm_embedding", "nextn.enorm"),
+        norm("mtp.pre_fc_norm_hidden", "nextn.hnorm"),
+        norm("mtp.norm", "nextn.shared_head_norm"),
         // Ollama's name.
         Alias::new("linear_attn.dt_bias", "ssm_dt").changed(Change::dealt_columns(single)),
         // Newer files of the dense models join the projections in pairs.
@@ -62,9 +70,7 @@ pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
     loader.alias(&NAMES);
 
     let layers = parse(&config["num_hidden_layers"])?;
-    let blocks = gguf.size("block_count")?;
-    check_range("block_count", blocks, u16::MAX.into())?;
-    (layers..blocks).for_each(|draft| loader.skip(&format!("blk.{draft}.")));
+    check_range("block_count", gguf.size("block_count")?, u16::MAX.into())?;
 
     if moe {
         gguf.require("expert_weights_scale", &[json!(0), json!(1)])?;
@@ -80,6 +86,13 @@ pub fn adapt(gguf: Metadata, loader: &mut Loader) -> Result<Value> {
         add_delta_net(gguf, &mut config, layers, loader)?;
     }
     Ok(config)
+}
+
+/// Leaves out what the model has not taken of a GGUF file's blocks after its `layers`.
+pub fn skip_draft_blocks(loader: &mut Loader, layers: usize) -> Result<()> {
+    let blocks = loader.gguf().map_or(Ok(0), |gguf| gguf.size("block_count"))?;
+    (layers..blocks).for_each(|draft| loader.skip(&format!("blk.{draft}.")));
+    Ok(())
 }
 
 fn add_delta_net(gguf: Metadata, config: &mut Value, layers: usize, loader: &mut Loader) -> Result<()> {
@@ -99,7 +112,7 @@ fn add_delta_net(gguf: Metadata, config: &mut Value, layers: usize, loader: &mut
     }
     // Ollama says which order the value heads have.
     gguf.require("ssm.v_head_reordered", &[json!(true)])?;
-    loader.alias(&hybrid_names(DeltaNetConfig::from_json(config)?));
+    loader.alias(&hybrid_names(DeltaNetConfig::from_json(config)?, layers));
     Ok(())
 }
 
@@ -121,7 +134,15 @@ impl Convertible for Qwen3 {
         };
         config["model_type"] = model_type.into();
         config["architectures"] = json!([class]);
-        let aliases = parsed.delta_net.into_iter().flat_map(hybrid_names).chain(NAMES).collect();
+        if loader.has_draft_head() || !config[DRAFT_LAYERS].is_null() {
+            config[DRAFT_LAYERS] = usize::from(loader.has_draft_head()).into();
+        }
+        let aliases = parsed
+            .delta_net
+            .into_iter()
+            .flat_map(|sizes| hybrid_names(sizes, parsed.decoder.num_hidden_layers))
+            .chain(NAMES)
+            .collect();
         Ok(Mapping::new(config, aliases, parsed.delta_net.map(|_| FUSED_EXPERTS)))
     }
 
@@ -139,6 +160,10 @@ impl Convertible for Qwen3 {
         }
         if let Some(sizes) = config.delta_net {
             write_delta_net(&mut settings, &config, sizes);
+        }
+        if json[DRAFT_LAYERS] == 1 {
+            settings.set("block_count", config.decoder.num_hidden_layers + 1);
+            settings.set("nextn_predict_layers", 1usize);
         }
         Ok(settings)
     }

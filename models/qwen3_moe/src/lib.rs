@@ -25,6 +25,7 @@
 
 mod config;
 mod delta_net;
+mod draft;
 mod gguf;
 mod model;
 mod weights;

@@ -2,11 +2,12 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use burn_moe_common::config::DecoderConfig;
 use burn_moe_common::layers::{Attention, FeedForward, Residual, RmsNorm, Vocabulary};
-use burn_moe_common::{LanguageModel, Result, State, StateLayout};
+use burn_moe_common::{DraftHead, LanguageModel, Result, State, StateLayout, Unsaved};
 use burn_moe_rocm::{KeySharing, Places};
 
 use crate::config::Config;
 use crate::delta_net::DeltaNet;
+use crate::draft::Head;
 
 /// The Qwen3 family: pre-norm layers of a token mixer, then a dense or a sparse block.
 ///
@@ -17,6 +18,7 @@ pub struct Qwen3 {
     pub(crate) vocabulary: Vocabulary,
     pub(crate) layers: Vec<Layer>,
     pub(crate) norm: RmsNorm,
+    pub(crate) draft_head: Unsaved<Option<Head>>,
     #[module(skip)]
     pub(crate) config: Config,
 }
@@ -61,8 +63,9 @@ impl LanguageModel for Qwen3 {
             Mixer::DeltaNet(delta_net) | Mixer::CycledDeltaNet(delta_net) => delta_net.caches(),
         };
         let layers = self.layers.iter().map(|layer| (layer.input_layernorm.device(), caches(layer)));
+        let head = self.draft_head.0.iter().map(|head| (head.norm.device(), head.self_attn.caches()));
         // Qwen3.5 deals its RoPE frequencies out among three position axes, which for text are all equal.
-        StateLayout::new(layers, self.config.attention.frequencies())
+        StateLayout::new(layers.chain(head), self.config.attention.frequencies())
             .with_rotary_factor(self.config.attention.rotary_factor())
     }
 
@@ -78,5 +81,13 @@ impl LanguageModel for Qwen3 {
 
     fn final_norm(&self, x: Residual) -> Result<Tensor<2>> {
         x.normed(&self.norm)
+    }
+
+    fn draft_head(&self) -> Option<&dyn DraftHead> {
+        self.draft_head.0.as_ref().map(|head| head as &dyn DraftHead)
+    }
+
+    fn can_verify_drafts(&self) -> bool {
+        true
     }
 }

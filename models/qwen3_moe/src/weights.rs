@@ -1,12 +1,13 @@
 //! Where each of the family's weights is in a checkpoint, and in what form.
 
 use burn_moe_common::layers::{Attention, ExpertLayout, FeedForward, Linear, Mlp, Moe, RmsNorm, Vocabulary};
-use burn_moe_common::{Architecture, Loader, Result};
+use burn_moe_common::{Architecture, Loader, Result, Unsaved};
 use burn_moe_rocm::{Op, Router};
 use serde_json::Value;
 
 use crate::config::{Block, Config, DeltaNetConfig, Sparse};
 use crate::delta_net::DeltaNet;
+use crate::draft::Head;
 use crate::gguf;
 use crate::model::{Layer, Mixer, Qwen3};
 
@@ -18,17 +19,37 @@ impl Architecture for Qwen3 {
         let has = |prefix| loader.has(&format!("{prefix}.embed_tokens.weight"));
         let long = has("model.language_model") || config.nested && !has("model");
         let prefix = if long { "model.language_model" } else { "model" };
-        // The vision model and the draft layers.
-        loader.skip_modules(&["visual", "vision_tower", "vision_model", "mtp"]);
-        loader.skip("v.");
-        loader.skip("mm.");
 
         let vocabulary = Vocabulary::load(loader, prefix, &config.decoder)?;
         let layers =
             loader.layers(config.decoder.num_hidden_layers, |loader, at| layer(loader, prefix, &config, at))?;
         let norm = norm(loader, &format!("{prefix}.norm"), config.decoder.hidden_size, &config)?;
-        Ok(Self { vocabulary, layers, norm, config })
+        let head = match config.delta_net {
+            Some(_) => loader.draft_head("mtp.fc.weight", |loader| draft_head(loader, &config))?,
+            None => None,
+        };
+        // The vision model, and whatever is left of draft layers.
+        loader.skip_modules(&["visual", "vision_tower", "vision_model", "mtp"]);
+        loader.skip("v.");
+        loader.skip("mm.");
+        gguf::skip_draft_blocks(loader, layers.len())?;
+        Ok(Self { vocabulary, layers, norm, draft_head: Unsaved(head), config })
     }
+}
+
+fn draft_head(loader: &mut Loader, config: &Config) -> Result<Head> {
+    let (hidden, layer) = (config.decoder.hidden_size, config.decoder.num_hidden_layers);
+    Ok(Head {
+        pre_fc_norm_embedding: norm(loader, "mtp.pre_fc_norm_embedding", hidden, config)?,
+        pre_fc_norm_hidden: norm(loader, "mtp.pre_fc_norm_hidden", hidden, config)?,
+        fc: Linear::load(loader, "mtp.fc", [hidden, 2 * hidden])?,
+        input_layernorm: norm(loader, "mtp.layers.0.input_layernorm", hidden, config)?,
+        self_attn: attention(loader, "mtp.layers.0.self_attn", config, layer)?,
+        post_attention_layernorm: norm(loader, "mtp.layers.0.post_attention_layernorm", hidden, config)?,
+        mlp: feed_forward(loader, "mtp.layers.0.mlp", config, layer)?,
+        norm: norm(loader, "mtp.norm", hidden, config)?,
+        layer,
+    })
 }
 
 fn norm(loader: &mut Loader, name: &str, width: usize, config: &Config) -> Result<RmsNorm> {
@@ -52,10 +73,14 @@ fn layer(loader: &mut Loader, prefix: &str, config: &Config, index: usize) -> Re
             None => Mixer::Attention(attention(loader, &at("self_attn"), config, index)?),
         },
         post_attention_layernorm: norm(loader, &at("post_attention_layernorm"), hidden, config)?,
-        mlp: match config.block_at(index)? {
-            Block::Sparse(sparse) => FeedForward::Sparse(moe(loader, &at("mlp"), config, sparse)?),
-            Block::Dense(width) => FeedForward::Dense(Mlp::load(loader, &at("mlp"), hidden, width)?),
-        },
+        mlp: feed_forward(loader, &at("mlp"), config, index)?,
+    })
+}
+
+fn feed_forward(loader: &mut Loader, name: &str, config: &Config, layer: usize) -> Result<FeedForward> {
+    Ok(match config.block_at(layer)? {
+        Block::Sparse(sparse) => FeedForward::Sparse(moe(loader, name, config, sparse)?),
+        Block::Dense(width) => FeedForward::Dense(Mlp::load(loader, name, config.decoder.hidden_size, width)?),
     })
 }
 

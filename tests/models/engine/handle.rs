@@ -23,7 +23,7 @@ fn engine_on(on: &On, sequences: usize) -> Engine {
     Engine::with_template(on.load(&fixture(NAME), F32), tokenizer, template, &options).unwrap()
 }
 
-fn whole(reply: burn_moe::Result<Reply>) -> burn_moe::Result<Event> {
+pub fn whole(reply: burn_moe::Result<Reply>) -> burn_moe::Result<Event> {
     reply?.try_fold(Event::default(), |mut whole, event| {
         whole.append(event?);
         Ok(whole)

@@ -1,15 +1,17 @@
 //! The scheduler and the engine, against cold runs of one sequence on the CPU, whose caches have no pages.
 
+mod drafts;
 mod handle;
 mod prefixes;
 mod schedules;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use burn::tensor::DType::F32;
 use burn_moe::engine::{EngineOptions, Scheduler, SequenceId, Step};
-use burn_moe::{FinishReason, GenerateOptions, Logits, Model, Sampler, Session};
+use burn_moe::{Drafts, FinishReason, GenerateOptions, Logits, Model, Sampler, Session};
 
 use crate::support::{On, assert_close, fixture};
 
@@ -27,7 +29,12 @@ fn tiny_pool(sequences: usize, tokens: usize) -> EngineOptions {
     options
 }
 
-/// Greedy, with the log-probability of every token in the vocabulary.
+/// A fixture that drafts nothing, so that every pass is a plain one.
+fn undrafted(on: &On, name: &str) -> Model {
+    Model::load(fixture(name), &on.options(F32).with_drafts(Drafts::Fixed(0))).unwrap()
+}
+
+/// Greedy, with the log-probability of every token in a fixture's vocabulary.
 fn scored(max_tokens: usize) -> GenerateOptions {
     let mut options = GenerateOptions::new(max_tokens);
     options.logprobs = Some(VOCABULARY);
@@ -58,8 +65,12 @@ struct Harness<'m> {
 
 impl<'m> Harness<'m> {
     fn new(model: &'m Model, name: &str, options: &EngineOptions) -> Self {
+        Self::at(model, &fixture(name), options)
+    }
+
+    fn at(model: &'m Model, path: &Path, options: &EngineOptions) -> Self {
         let scheduler = Scheduler::new(model, options).unwrap();
-        let cold = On::cpu_native().load(&fixture(name), F32);
+        let cold = On::cpu_native().load(path, F32);
         Self { scheduler, jobs: BTreeMap::new(), cold, preemptions: 0, longest_burst: 0 }
     }
 
@@ -108,7 +119,7 @@ impl<'m> Harness<'m> {
         for (&id, Job { prompt, options, steps }) in &self.jobs {
             let text = self.text(id);
             let logits = Session::new(&self.cold, 1, text.len()).unwrap().feed(&[(0, &text)], Logits::All).unwrap();
-            let rows: Vec<&[f32]> = logits.chunks(VOCABULARY).collect();
+            let rows: Vec<&[f32]> = logits.chunks(self.cold.vocab_size()).collect();
             let mut sampler = Sampler::new(&options.sampling, prompt).unwrap();
             for (step, row) in steps.iter().zip(&rows[prompt.len() - 1..]) {
                 let expected = sampler.sample(row).unwrap();
@@ -126,9 +137,11 @@ impl<'m> Harness<'m> {
             };
             assert_eq!(scores.len(), wanted, "{id:?}");
             for (score, row) in scores.into_iter().zip(&rows[first..]) {
-                let mut found = vec![f32::NAN; VOCABULARY];
-                score.top.iter().for_each(|&(id, logprob)| found[id as usize] = logprob);
-                assert_close(&found, &log_softmax(row));
+                let all = log_softmax(row);
+                let (found, expected): (Vec<_>, Vec<_>) =
+                    score.top.iter().map(|&(id, logprob)| (logprob, all[id as usize])).unzip();
+                assert_eq!(found.len(), VOCABULARY);
+                assert_close(&found, &expected);
             }
         }
     }

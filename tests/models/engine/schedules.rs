@@ -1,16 +1,16 @@
 //! Queued steps, pieces of prompts, and random arrivals and cancellations against a tiny pool.
 
+use std::path::Path;
 use std::time::Duration;
 
-use burn::tensor::DType::F32;
-use burn_moe::{GenerateOptions, Sampling};
+use burn_moe::{GenerateOptions, Model, Sampling};
 use rand::prelude::*;
 
-use super::{Harness, MODELS, scored, tiny_pool};
-use crate::support::{On, Reference, fixture};
+use super::{Harness, MODELS, scored, tiny_pool, undrafted};
+use crate::support::{On, Reference, fixture, is_interpreted};
 
 /// One of several kinds of sampling, which between them have every setting.
-fn sampling(kind: u64, seed: u64) -> Sampling {
+pub fn sampling(kind: u64, seed: u64) -> Sampling {
     let mut sampling = Sampling::default();
     sampling.seed = Some(seed);
     match kind % 5 {
@@ -26,7 +26,7 @@ fn sampling(kind: u64, seed: u64) -> Sampling {
 
 fn steps_are_queued_for_any_mix_of_settings(on: &On) {
     let name = MODELS[0];
-    let model = on.load(&fixture(name), F32);
+    let model = undrafted(on, name);
     let ids = Reference::of(&fixture(name)).ids;
     // Five sequences take the graph of six.
     let mut harness = Harness::new(&model, name, &tiny_pool(8, 100));
@@ -43,7 +43,7 @@ tests!(steps_are_queued_for_any_mix_of_settings on [cpu_native cpu_composable | 
 #[test]
 fn a_stream_flows_while_a_long_prompt_is_read_and_a_short_one_overtakes_that() {
     let name = MODELS[0];
-    let model = On::cpu_native().load(&fixture(name), F32);
+    let model = undrafted(&On::cpu_native(), name);
     let ids = Reference::of(&fixture(name)).ids;
     let mut options = tiny_pool(3, 1000);
     // With no time to spend and no decode step to compare with, every piece is the smallest.
@@ -62,15 +62,14 @@ fn a_stream_flows_while_a_long_prompt_is_read_and_a_short_one_overtakes_that() {
     harness.check();
 }
 
-/// Returns the tokens that were cached, the preemptions and the longest burst.
-fn random_schedule(on: &On, name: &str, seed: u64, arrivals: usize) -> [usize; 3] {
-    let model = on.load(&fixture(name), F32);
+/// Returns the tokens that were cached, the preemptions, the longest burst, and the drafts that were accepted and not.
+fn random_schedule(model: &Model, path: &Path, seed: u64, arrivals: usize) -> [usize; 5] {
     let mut rng = StdRng::seed_from_u64(seed);
     let mut options = tiny_pool(rng.random_range(1..=5), 40);
     options.pool.page_size = 1 << rng.random_range(0..4);
     options.pool.saved_states = Some(rng.random_range(0..3));
     options.pool.reuse_prefixes = seed % 8 != 7;
-    let mut harness = Harness::new(&model, name, &options);
+    let mut harness = Harness::at(model, path, &options);
     let (mut all, mut cancelled) = (Vec::new(), Vec::new());
     while all.len() < arrivals {
         match rng.random_range(0..8) {
@@ -103,17 +102,31 @@ fn random_schedule(on: &On, name: &str, seed: u64, arrivals: usize) -> [usize; 3
     }
     // No page or slot has been lost, since one sequence can still fill the pool.
     harness.run(&[1; 39], GenerateOptions::new(1));
-    let cached = harness.jobs.values().filter_map(|job| job.steps.first()).map(|step| step.usage.cached_tokens);
-    [cached.sum(), harness.preemptions, harness.longest_burst]
+    let usages = || harness.jobs.values().filter_map(|job| job.steps.last()).map(|step| step.usage);
+    [
+        usages().map(|usage| usage.cached_tokens).sum(),
+        harness.preemptions,
+        harness.longest_burst,
+        usages().map(|usage| usage.accepted_tokens).sum(),
+        usages().map(|usage| usage.drafted_tokens - usage.accepted_tokens).sum(),
+    ]
+}
+
+/// The most that any of several [schedules](random_schedule) reached, unless there was time for only one.
+pub fn random_schedules(model: &Model, path: &Path, seeds: u64) -> Option<[usize; 5]> {
+    // An interpreted device has time for little.
+    let (seeds, arrivals) = if is_interpreted() { (1, 8) } else { (seeds, 40) };
+    let reached: Vec<_> = (0..seeds).map(|seed| random_schedule(model, path, seed, arrivals)).collect();
+    (seeds > 1).then(|| std::array::from_fn(|at| reached.iter().map(|it| it[at]).max().unwrap()))
 }
 
 fn random_schedules_equal_cold_runs(on: &On) {
-    // An interpreted device has time for little.
-    let (seeds, arrivals) = if std::env::var_os("AMD_INTERPRETER_TARGET").is_some() { (1, 8) } else { (24, 40) };
     for name in MODELS {
-        let reached: Vec<_> = (0..seeds).map(|seed| random_schedule(on, name, seed, arrivals)).collect();
-        let [cached, preemptions, burst] = [0, 1, 2].map(|at| reached.iter().map(|it| it[at]).max().unwrap());
-        assert!(seeds == 1 || (cached > 0 && preemptions > 0 && burst == 4), "{name}: {reached:?}");
+        if let Some(reached @ [cached, preemptions, burst, ..]) =
+            random_schedules(&undrafted(on, name), &fixture(name), 24)
+        {
+            assert!(cached > 0 && preemptions > 0 && burst == 4, "{name}: {reached:?}");
+        }
     }
 }
 

@@ -80,7 +80,9 @@ pub fn launch(
     let tokens = pass.longest.next_power_of_two();
     let mut sizes =
         Sizes { heads: Heads::of(call.rule), window: call.window, tokens, threads: 0, plane: hardware.plane };
-    sizes.threads = (sizes.rows() * sizes.team()).next_power_of_two().clamp(64, 512.min(hardware.max_threads));
+    // Two larger workgroups would not fit one of AMD's compute units.
+    let most = (if hardware.is_roomy() { 512 } else { 256 }).min(hardware.max_threads);
+    sizes.threads = (sizes.rows() * sizes.team()).next_power_of_two().clamp(64, most);
     let out = empty(&z, z.shape(), z.dtype);
     let workgroups = pass.runs * sizes.heads.key_heads;
     // SAFETY: each workgroup is checked against their number and each slot against the state, a run's tokens are all in

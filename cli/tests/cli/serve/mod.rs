@@ -42,6 +42,9 @@ fn a_chat_reply_is_what_generate_gives_whole_or_streamed() {
     let prompt = expected["prompt_ids"].as_array().unwrap().len();
     let mut usage = json!({ "prompt_tokens": prompt, "completion_tokens": 9, "total_tokens": prompt + 9 });
     usage["prompt_tokens_details"] = json!({ "cached_tokens": 0 });
+    let [drafted, accepted] = ["drafted", "accepted"].map(|key| expected[key].as_u64().unwrap());
+    usage["completion_tokens_details"] =
+        json!({ "accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted });
 
     let messages = json!([{ "role": "user", "content": [{ "type": "text", "text": "Hi" }] }]);
     let mut request = json!({ "model": "any", "messages": messages, "max_tokens": 9, "top_p": 0.5, "n": 1 });

@@ -92,7 +92,7 @@ impl Contents {
 
     fn arranged<A: Convertible>(checkpoint: &Checkpoint, format: Format) -> Result<Self> {
         let mut loader = Loader::new(checkpoint, &LoadOptions::new(&Device::flex()))?;
-        let model = A::build(checkpoint.config(), &mut loader)?;
+        let model: A = loader.build(checkpoint.config())?;
         let (tensors, skipped) = loader.values()?;
         let Mapping { mut config, aliases, fused_experts } = A::mapping(checkpoint.config(), &mut loader)?;
         loader.finish(&model)?;
@@ -111,7 +111,10 @@ impl Contents {
         }
 
         let mut tensors = A::arrange(&config, tensors, format)?;
-        for layer in (0..model.config().num_hidden_layers).map(|layer| format!("model.layers.{layer}")) {
+        let layers =
+            (0..model.config().num_hidden_layers).map(|layer| (format!("model.layers.{layer}"), fused_experts));
+        // The hub stores a draft head's experts one by one.
+        for (layer, fused_experts) in layers.chain([("mtp.layers.0".into(), None)]) {
             experts::stack(&mut tensors, &layer, fused_experts);
             if format == Format::Hub {
                 experts::unstack(&mut tensors, &layer, fused_experts);

@@ -27,9 +27,11 @@ impl Settings {
         settings
     }
 
-    /// Adds the setting `{architecture}.{key}`.
+    /// Sets `{architecture}.{key}`.
     pub fn set(&mut self, key: &str, value: impl Into<Setting>) {
-        self.entries.push((format!("{}.{key}", self.architecture), value.into()));
+        let key = format!("{}.{key}", self.architecture);
+        self.entries.retain(|(other, _)| *other != key);
+        self.entries.push((key, value.into()));
     }
 
     /// Adds the head counts, head widths and RoPE settings of grouped-query attention.

@@ -17,7 +17,7 @@ use super::{CpuExperts, ExpertCacheSize, LoadOptions, Plan, PlannedTensor, Resid
 use crate::convert::{Named, Values};
 use crate::gguf::{Alias, Metadata, Rows, candidates};
 use crate::importance::{BlockTaps, Tap};
-use crate::{Error, LanguageModel, Result};
+use crate::{Architecture, Drafts, Error, LanguageModel, Result};
 
 /// Hands a model its tensors by their Hugging Face names, checking each and deciding how it is held.
 #[derive(Debug)]
@@ -30,6 +30,9 @@ pub struct Loader<'a> {
     plan: Plan,
     /// Where in the model the tensors that are now being asked for belong, which decides their device.
     site: Site,
+    /// Whether a draft head is to be loaded, and whether the model has asked that.
+    wants_head: bool,
+    offered_head: bool,
     /// For each sparse block so far, the stage whose cache serves it, if one does.
     blocks: Vec<Option<usize>>,
     /// The size of the weights that cannot stay as they are stored, by the name of that encoding.
@@ -44,6 +47,7 @@ impl<'a> Loader<'a> {
 
     /// A loader with no checkpoint, whose every tensor is zeros.
     pub fn empty(options: &LoadOptions) -> Result<Self> {
+        options.drafts.check()?;
         let placement = Placement::unsplit(options)?;
         let lacking = |dtype: DType| placement.devices.iter().find(|it| !dtype.is_float() || !it.supports_dtype(dtype));
         // The CPU computes in F32 whatever the dtype, so a narrower one only adds rounding.
@@ -66,6 +70,8 @@ impl<'a> Loader<'a> {
             options: LoadOptions { ops, ..options.clone() },
             plan,
             site: Site::default(),
+            wants_head: options.drafts != Drafts::Fixed(0) && options.recorder.is_none(),
+            offered_head: false,
             blocks: Vec::new(),
             expanded: BTreeMap::new(),
         })
@@ -84,6 +90,39 @@ impl<'a> Loader<'a> {
     /// Loads a model's layers by their indices, each on the device that the plan gives it.
     pub fn layers<T>(&mut self, count: usize, layer: impl Fn(&mut Self, usize) -> Result<T>) -> Result<Vec<T>> {
         (0..count).map(|index| self.at(Site { layer: Some(index), routed: None }, |it| layer(it, index))).collect()
+    }
+
+    /// Loads the model's draft head, unless the options leave it out or the checkpoint lacks its tensor `name`.
+    pub fn draft_head<T>(&mut self, name: &str, load: impl FnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
+        self.offered_head = self.wants_head && self.has(name);
+        self.offered_head.then(|| load(self)).transpose()
+    }
+
+    /// Whether the model that was built has a draft head.
+    pub fn has_draft_head(&self) -> bool {
+        self.offered_head
+    }
+
+    /// Builds a model. It runs as well without its draft head, so if that cannot be built, it is left out with a note.
+    pub(crate) fn build<A: Architecture>(&mut self, config: &Value) -> Result<A> {
+        match A::build(config, self) {
+            Err(error) if self.offered_head => {
+                *self = self.without_head()?;
+                self.note(format!("the draft head is left out: {error}"));
+                A::build(config, self)
+            }
+            built => built,
+        }
+    }
+
+    /// A new loader, which leaves any draft head out.
+    pub(crate) fn without_head(&self) -> Result<Self> {
+        Ok(Self { wants_head: false, ..self.anew()? })
+    }
+
+    fn anew(&self) -> Result<Self> {
+        let tensors = self.tensors.as_ref().map(|tensors| Tensors::new(tensors.checkpoint)).transpose()?;
+        Ok(Self { tensors, wants_head: self.wants_head, ..Self::empty(&self.options)? })
     }
 
     /// Loads a layer's routed experts.
@@ -297,18 +336,17 @@ impl<'a> Loader<'a> {
     }
 
     /// A new loader, if the model that this one built belongs elsewhere than on its first device.
-    pub(crate) fn placed(self, plan: &Plan, model: &dyn LanguageModel) -> Result<Option<Self>> {
+    pub(crate) fn placed(&self, plan: &Plan, model: &dyn LanguageModel) -> Result<Option<Self>> {
         let placement = Placement::choose(plan, model, &self.options)?;
         if placement == plan.placement {
             return Ok(None);
         }
-        let tensors = self.tensors.map(|tensors| Tensors::new(tensors.checkpoint)).transpose()?;
         let cache =
             |(slots, device): (&Option<SlotPlan>, _)| slots.clone().map(|it| ExpertCache::new(it, device)).transpose();
         let caches = placement.slots.iter().zip(&placement.devices).map(cache).collect::<burn_moe_rocm::Result<_>>()?;
         // The placement was chosen for the memory that was free then.
         let plan = Plan { free: plan.free.clone(), caches, ..Plan::new(plan.dtype, &self.options, placement) };
-        Ok(Some(Self { tensors, plan, ..Self::empty(&self.options)? }))
+        Ok(Some(Self { plan, ..self.anew()? }))
     }
 
     /// The tensors that the model has asked for, by the names that it used, and how many others were skipped.

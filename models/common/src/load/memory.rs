@@ -70,7 +70,8 @@ impl Plan {
     /// The planned placement, unless `model` has been moved since.
     pub(super) fn placement_of(&self, model: &dyn LanguageModel) -> Placement {
         let first = model.vocabulary().device();
-        let layers = model.state_layout().devices;
+        let mut layers = model.state_layout().devices;
+        layers.truncate(model.config().num_hidden_layers);
         let planned = (0..layers.len()).map(|layer| &self.placement.devices[self.placement.stage(Some(layer))]);
         if first == self.placement.devices[0] && planned.eq(&layers) {
             self.placement.clone()
@@ -85,6 +86,8 @@ impl Plan {
 pub(super) struct Needs<'a> {
     plan: &'a Plan,
     layout: StateLayout,
+    /// The model's own layers. Any other in the layout is its draft head's, on the first device.
+    layers: usize,
     dtype: DType,
     pub size: StateSize,
     /// Activations of a token at the widest step, and its logits.
@@ -105,7 +108,15 @@ impl<'a> Needs<'a> {
         let vocabulary = model.config().vocab_size;
         let dense = plan.tensors.iter().filter(|tensor| tensor.role == Role::Dense && tensor.shape[0] != vocabulary);
         let widest = dense.map(|tensor| tensor.shape.iter().sum()).fold(plan.widest_step, usize::max);
-        Self { plan, layout: model.state_layout(), dtype: model.vocabulary().dtype(), size, widest, vocabulary }
+        Self {
+            plan,
+            layout: model.state_layout(),
+            layers: model.config().num_hidden_layers,
+            dtype: model.vocabulary().dtype(),
+            size,
+            widest,
+            vocabulary,
+        }
     }
 
     /// The tokens of the largest pass.
@@ -113,11 +124,11 @@ impl<'a> Needs<'a> {
         self.size.tokens().min(Pass::MAX_TOKENS.max(self.size.sequences))
     }
 
-    /// The rows of all graphs that decoding may capture on `device`. Each keeps its own activations and logits.
+    /// The rows of all graphs that decoding and drafting may capture on `device`. Each keeps its own activations and logits.
     fn graph_rows(&self, device: &Device) -> usize {
         let most = if is_host(device) { 0 } else { self.size.sequences };
         let sizes = std::iter::successors(Some(0), |&size| (size < most).then(|| stage::padded_batch(size + 1, most)));
-        sizes.fold(0, usize::saturating_add)
+        sizes.map(|size| size.saturating_add(self.plan.drafts.verified_tokens(size))).fold(0, usize::saturating_add)
     }
 
     /// The bytes of the largest tensor of the state.
@@ -130,7 +141,7 @@ impl<'a> Needs<'a> {
     }
 
     fn layers(&self) -> std::ops::Range<usize> {
-        0..self.layout.devices.len()
+        0..self.layers
     }
 
     fn state(&self, layer: usize) -> u64 {
@@ -140,7 +151,13 @@ impl<'a> Needs<'a> {
     /// The caches of a stage's layers, and its rotary table.
     fn state_of_stage(&self, placement: &Placement, stage: usize) -> u64 {
         let layers = self.layers().filter(|&layer| placement.stage(Some(layer)) == stage);
-        sum(layers.map(|layer| self.state(layer)).chain([self.layout.rotary_bytes(self.size.context)]))
+        sum(layers.map(|layer| self.state(layer)).chain([self.state_outside_layers(stage)]))
+    }
+
+    /// A stage's rotary table, and on the first the cache of any draft head.
+    fn state_outside_layers(&self, stage: usize) -> u64 {
+        let head = (self.layers..self.layout.devices.len()).filter(|_| stage == 0).map(|layer| self.state(layer));
+        sum(head.chain([self.layout.rotary_bytes(self.size.context)]))
     }
 
     /// What each layer takes on its device.
@@ -160,7 +177,7 @@ impl<'a> Needs<'a> {
     /// What a device needs whichever layers it has, and its limit.
     pub fn room(&self, placement: &Placement, stage: usize) -> (u64, u64) {
         let outside = self.weights(|tensor| stage == 0 && tensor.site.layer.is_none());
-        let fixed = [outside, self.layout.rotary_bytes(self.size.context), self.scratch(placement, stage)];
+        let fixed = [outside, self.state_outside_layers(stage), self.scratch(placement, stage)];
         (sum(fixed.into_iter()), self.limit(&placement.devices[stage]).unwrap_or(u64::MAX).max(1))
     }
 

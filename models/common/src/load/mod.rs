@@ -18,8 +18,8 @@ mod upload;
 use burn::tensor::{DType, Device};
 use burn_moe_rocm::{CacheType, Ops};
 
-use crate::Error;
 use crate::importance::Recorder;
+use crate::{Drafts, Error};
 
 pub use loader::Loader;
 pub use memory::{DeviceMemory, Memory};
@@ -27,6 +27,7 @@ pub use placement::{CpuExperts, ExpertCacheSize};
 pub use plan::{Plan, PlannedTensor, Residency, Role};
 pub use pool::PoolOptions;
 pub(crate) use quantization_config::Quantization;
+pub use upload::Upload;
 
 /// Where and how to load a model.
 #[derive(Clone, Debug)]
@@ -58,6 +59,8 @@ pub struct LoadOptions {
     pub pool: Option<PoolOptions>,
     /// How keys and values are held. `None` is the dtype of activations.
     pub cache_type: Option<CacheType>,
+    /// How many tokens generation drafts at a time.
+    pub drafts: Drafts,
     /// Where the layers report their inputs, while an importance matrix is made.
     #[doc(hidden)]
     pub recorder: Option<Recorder>,
@@ -79,6 +82,7 @@ impl LoadOptions {
             context: 4096,
             pool: None,
             cache_type: None,
+            drafts: Drafts::Auto,
             recorder: None,
         }
     }
@@ -142,6 +146,12 @@ impl LoadOptions {
     #[must_use]
     pub fn with_pool(self, pool: &PoolOptions) -> Self {
         Self { pool: Some(pool.clone()), ..self }
+    }
+
+    /// Sets [`drafts`](Self::drafts).
+    #[must_use]
+    pub fn with_drafts(self, drafts: Drafts) -> Self {
+        Self { drafts, ..self }
     }
 
     /// Sets [`cache_type`](Self::cache_type).

@@ -4,6 +4,7 @@ use burn_moe_rocm::{CacheType, DeviceInfo, Encoding, ExpertCache, GpuMemory, Imp
 
 use super::placement::{Placement, Site};
 use super::{LoadOptions, Memory};
+use crate::Drafts;
 
 /// What a tensor is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +78,8 @@ pub struct Plan {
     pub dtype: DType,
     /// The type of the KV cache. `None` is the dtype of activations.
     pub cache_type: Option<CacheType>,
+    /// How many tokens generation drafts at a time.
+    pub drafts: Drafts,
     /// The tensors, in the order that they are used.
     pub tensors: Vec<PlannedTensor>,
     /// Each op that a forward pass runs, once.
@@ -103,6 +106,7 @@ impl Plan {
         Self {
             dtype,
             cache_type: options.cache_type,
+            drafts: options.drafts,
             tensors: Vec::new(),
             ops: Vec::new(),
             notes: Vec::new(),
@@ -120,6 +124,11 @@ impl Plan {
     /// Whether the GPUs can take all the memory that the host has free, so that none is gained on the CPU.
     pub(super) fn has_unified_memory(&self) -> bool {
         self.free.iter().all(|free| free.is_some_and(|free| free.is_hosts))
+    }
+
+    /// Whether a draft head that nobody insisted on takes memory that the model itself lacks.
+    pub(crate) fn has_no_room_for_head(&self) -> bool {
+        self.drafts == Drafts::Auto && (self.placement.hosts_experts() || self.memory.check().is_err())
     }
 
     /// The layers that have routed experts, in order.

@@ -1,7 +1,7 @@
 //! Lazy parameters, and filling them. Weights get allocations of their own size, outside the pools that
 //! activations share.
 
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::module::{ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_moe_checkpoint::one_line;
@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 
 use super::Plan;
 use super::source::Source;
-use crate::{Error, Result};
+use crate::{Architecture, Error, Result};
 
 /// A float parameter that is read and uploaded when it is first used.
 pub fn floats<const D: usize>(
@@ -44,8 +44,8 @@ pub fn words(
     Param::uninitialized(ParamId::new(), upload, device.clone(), false, [count].into())
 }
 
-/// Fills each parameter while the one before is being copied, so that the host holds no more than two.
-struct Upload<'a, F> {
+/// The visitor that fills each parameter while the one before is being copied, so that the host holds no more than two.
+pub struct Upload<'a> {
     unfilled: &'a [ParamId],
     /// Waits for the latest upload, and returns its error. Only a read tells whether its allocation failed.
     pending: Option<Box<dyn FnOnce() -> Option<String>>>,
@@ -55,11 +55,11 @@ struct Upload<'a, F> {
     last: u64,
     failure: Option<String>,
     /// The progress callback: it is given the bytes of each parameter as it is filled, and says whether to go on.
-    filled: F,
+    filled: &'a mut dyn FnMut(u64) -> bool,
     stopped: bool,
 }
 
-impl<F: FnMut(u64) -> bool> Upload<'_, F> {
+impl Upload<'_> {
     /// A parameter's tensor and its size, unless the upload has ended.
     fn fill<const D: usize, K: Basic>(&mut self, value: impl FnOnce() -> Tensor<D, K>) -> Option<(Tensor<D, K>, u64)> {
         let tensor = (self.failure.is_none() && !self.stopped).then(value)?;
@@ -86,7 +86,7 @@ impl<F: FnMut(u64) -> bool> Upload<'_, F> {
     }
 }
 
-impl<F: FnMut(u64) -> bool> ModuleVisitor for Upload<'_, F> {
+impl ModuleVisitor for Upload<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         self.send(|| param.val());
     }
@@ -107,19 +107,19 @@ impl<F: FnMut(u64) -> bool> ModuleVisitor for Upload<'_, F> {
 impl Plan {
     /// Reads the weights of `model`, which was built with this plan, and uploads them. Fails if they do not fit. The
     /// plan's notes are logged through `tracing`.
-    pub fn upload(&self, model: &impl Module) -> Result<()> {
+    pub fn upload(&self, model: &impl Architecture) -> Result<()> {
         self.upload_while(model, |_| true).map(|_| ())
     }
 
     /// Uploads the weights as [`upload`](Self::upload) does, until `go_on` returns false. `go_on` is given the bytes
     /// filled so far, which end at [`weight_bytes`](Self::weight_bytes). Returns whether it always returned true.
-    pub fn upload_while(&self, model: &impl Module, mut go_on: impl FnMut(u64) -> bool) -> Result<bool> {
+    pub fn upload_while(&self, model: &impl Architecture, mut go_on: impl FnMut(u64) -> bool) -> Result<bool> {
         self.memory.check()?;
         self.notes.iter().for_each(|note| tracing::warn!("{note}"));
         let mut done = 0u64;
         let total = self.weight_bytes();
         let unpinned = || self.expert_caches().find_map(ExpertCache::failure);
-        let filled = |bytes: u64| {
+        let filled = &mut |bytes: u64| {
             done = total.min(done + bytes);
             unpinned().is_none() && go_on(done)
         };
@@ -133,6 +133,7 @@ impl Plan {
             stopped: false,
         };
         model.visit(&mut upload);
+        model.draft_head().iter().for_each(|head| head.upload(&mut upload));
         upload.confirm();
         let Upload { arrived, last, failure, stopped, .. } = upload;
         if let Some(cause) = unpinned() {

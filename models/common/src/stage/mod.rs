@@ -6,6 +6,7 @@ mod crossing;
 mod experts;
 
 use burn::tensor::{Device, Tensor};
+use burn_moe_rocm::Ids;
 pub use crossing::Crossing;
 pub use experts::Branch;
 pub(crate) use experts::{Block, sparse_block};
@@ -89,8 +90,14 @@ pub fn run<M: LanguageModel + ?Sized>(
         } else if stream.device() != device {
             return Ok(Reached::Boundary(Boundary { stream: x.into_tensor()?, waiting: None, layer, device }));
         } else if layer >= model.config().num_hidden_layers {
-            let wanted = if let Some(tokens) = &pass.outputs { x.select(tokens.tensor())? } else { x };
-            let hidden = model.final_norm(wanted)?;
+            let wanted = pass.outputs.as_ref().map(Ids::tensor);
+            let hidden = match &mut state.tape {
+                Some(tape) => {
+                    let all = tape.hidden.insert(model.final_norm(x)?).clone();
+                    wanted.into_iter().fold(all, |all, tokens| all.select(0, tokens))
+                }
+                None => model.final_norm(wanted.into_iter().try_fold(x, Residual::select)?)?,
+            };
             state.trace_hidden(|| Ok(hidden.clone()))?;
             return model.logits(hidden).map(Reached::Logits);
         }
@@ -109,8 +116,12 @@ pub fn padded_batch(count: usize, most: usize) -> usize {
 
 /// The devices that a model's layers and its vocabulary are on, the vocabulary's first.
 pub fn devices(model: &dyn LanguageModel) -> Vec<Device> {
-    let mut devices = [vec![model.vocabulary().device()], model.state_layout().devices].concat();
-    devices.dedup();
+    let mut devices = vec![model.vocabulary().device()];
+    for device in model.state_layout().devices {
+        if !devices.contains(&device) {
+            devices.push(device);
+        }
+    }
     devices
 }
 

@@ -79,7 +79,7 @@ pub struct StateLayout {
 }
 
 impl StateLayout {
-    /// Each layer's device and caches, and the rotary frequencies.
+    /// Each layer's device and caches, followed by those of any draft head, and the rotary frequencies.
     pub fn new(layers: impl IntoIterator<Item = (Device, Vec<CacheSpec>)>, frequencies: Vec<f32>) -> Self {
         let (devices, layers) = layers.into_iter().unzip();
         Self { layers, devices, frequencies, rotary_factor: 1.0 }

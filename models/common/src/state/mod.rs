@@ -1,10 +1,12 @@
 //! What changes while a model runs.
 
 mod layout;
+mod tape;
 
 use burn::tensor::{Device, Int, Tensor};
-use burn_moe_rocm::{Cache, DeltaNetWeights, Ops, Places, Rotary, Routes};
+use burn_moe_rocm::{Cache, Rotary, Routes};
 pub use layout::{CacheSpec, StateLayout, StateSize};
+pub use tape::Tape;
 
 use crate::model::check_context;
 use crate::{Error, LanguageModel, Result};
@@ -23,6 +25,9 @@ pub struct State {
     /// What passes note besides their logits, while there is one. A replayed graph notes nothing.
     #[doc(hidden)]
     pub trace: Option<Trace>,
+    /// What a pass leaves for drafting, while there is one.
+    #[doc(hidden)]
+    pub tape: Option<Tape>,
 }
 
 /// What a pass has computed on the way to its logits, each in the order of the layers.
@@ -74,7 +79,7 @@ impl State {
             let new = || (device.clone(), Rotary::new(&layout.frequencies, layout.rotary_factor, context, device));
             homes.push(homes.last().filter(|(last, _)| last == device).cloned().unwrap_or_else(new));
         }
-        Ok(Self { layers, specs: layout.layers.concat(), homes, trace: None })
+        Ok(Self { layers, specs: layout.layers.concat(), homes, trace: None, tape: None })
     }
 
     /// The device of a layer, if there is such a layer.
@@ -86,18 +91,6 @@ impl State {
     pub fn layer<const N: usize>(&mut self, layer: usize) -> Result<(&mut [Cache; N], &Rotary)> {
         let caches = self.layers.get_mut(layer).and_then(|caches| caches.as_mut_slice().try_into().ok());
         Ok((caches.ok_or_else(another_model)?, &self.homes[layer].1))
-    }
-
-    /// [`Ops::gated_delta_net`] on the two caches of `layer`.
-    pub fn gated_delta_net(
-        &mut self,
-        layer: usize,
-        ops: Ops,
-        inputs: [Tensor<2>; 4],
-        weights: DeltaNetWeights,
-        places: &Places,
-    ) -> Result<Tensor<2>> {
-        Ok(ops.gated_delta_net(inputs, weights, self.layer(layer)?.0, places)?)
     }
 
     pub(crate) fn trace_routes(&mut self, layer: usize, experts: usize, routes: &Routes) {
