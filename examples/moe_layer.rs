@@ -1,75 +1,47 @@
-//! A mixture-of-experts layer inside your own Burn module: inference on the native ops, and a step of gradient
-//! descent through the composable ones. It needs only `burn-moe-rocm`, and Burn with `autodiff`.
+//! A mixture-of-experts layer inside your own Burn module, trained with a Burn optimiser.
 //!
 //! ```sh
 //! cargo run --release -p burn-moe --example moe_layer
 //! ```
 
-use burn::module::{Module, ModuleMapper, Param};
-use burn::tensor::{DType, Device, Distribution, Gradients, Tensor};
-use burn_moe_rocm::{Experts, Layout, Ops, Policy, Router, Weight};
+use burn_moe::DeviceChoice;
+use burn_moe::burn::optim::{AdamConfig, GradientsParams};
+use burn_moe::burn::tensor::{Distribution, Tensor};
+use burn_moe::burn::{self, module::Module};
+use burn_moe::nn::{Moe, MoeConfig};
 
-const TOKENS: usize = 64;
 const HIDDEN: usize = 32;
-const WIDTH: usize = 16;
-const EXPERTS: usize = 8;
-const LEARNING_RATE: f32 = 10.0;
 
-/// A residual block that sends each token to two experts.
+/// A residual block that sends each token to two of eight experts.
 #[derive(Module, Debug)]
 struct Block {
-    gate: Weight,
-    experts: Experts,
-}
-
-fn random<const D: usize>(shape: [usize; D], deviation: f64, device: &Device) -> Tensor<D> {
-    Tensor::random(shape, Distribution::Normal(0.0, deviation), device)
+    moe: Moe,
 }
 
 impl Block {
-    fn new(device: &Device) -> Self {
-        let stack = |shape: [usize; 3]| Weight::stack(Param::from_tensor(random(shape, 0.1, device)), DType::F32);
-        Self {
-            gate: Weight::dense(Param::from_tensor(random([EXPERTS, HIDDEN], 0.1, device)), Layout::OutIn, DType::F32),
-            experts: Experts::fused(stack([EXPERTS, 2 * WIDTH, HIDDEN]), stack([EXPERTS, HIDDEN, WIDTH])),
-        }
+    /// The mean squared error, and the loss that keeps all experts in use.
+    fn losses(&self, x: Tensor<3>, target: Tensor<3>) -> burn_moe::ops::Result<[Tensor<1>; 2]> {
+        let output = self.moe.forward(x.clone())?;
+        let balance = output.load_balancing_loss();
+        Ok([(x + output.hidden - target).square().mean(), balance])
     }
-
-    fn forward(&self, ops: Ops, x: Tensor<2>) -> burn_moe_rocm::Result<Tensor<2>> {
-        let routes = ops.route(ops.linear(x.clone(), &self.gate)?, Router::top(2).renormalized(true))?;
-        Ok(ops.experts(x.clone(), &self.experts, &routes)? + x)
-    }
-}
-
-/// Moves each parameter against its gradient.
-struct Descent(Gradients);
-
-impl ModuleMapper for Descent {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some(gradient) = param.val().grad(&self.0) else { return param };
-        param.map(|value| (value.without_autodiff() - gradient * LEARNING_RATE).autodiff().require_grad())
-    }
-}
-
-fn mean_squared_error(found: Tensor<2>, target: Tensor<2>) -> Tensor<1> {
-    (found - target).square().mean()
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let device = Device::flex();
+    let device = DeviceChoice::Auto.open()?.autodiff();
     device.seed(0);
-    let block = Block::new(&device);
-    let (x, target) = (random([TOKENS, HIDDEN], 1.0, &device), random([TOKENS, HIDDEN], 1.0, &device));
+    let mut block = Block { moe: MoeConfig::new(HIDDEN, 16, 8, 2).init(&device) };
+    let [x, target] = [(); 2].map(|()| Tensor::<3>::random([4, 16, HIDDEN], Distribution::Normal(0.0, 1.0), &device));
 
-    // `Ops::default()` would choose for itself: native ops, except under autodiff.
-    let (native, composable) = (Ops::new(Policy::Native), Ops::new(Policy::Composable));
-    let before: f32 = mean_squared_error(block.forward(native, x.clone())?, target.clone()).into_scalar();
-
-    let block = block.train();
-    let loss = mean_squared_error(block.forward(composable, x.clone().autodiff())?, target.clone().autodiff());
-    let block = block.map(&mut Descent(loss.backward())).valid();
-
-    let after: f32 = mean_squared_error(block.forward(native, x)?, target).into_scalar();
-    println!("loss {before:.4} before the step, {after:.4} after");
-    if after < before { Ok(()) } else { Err("the step did not lower the loss".into()) }
+    let mut optimiser = AdamConfig::new().init();
+    let mut errors = Vec::new();
+    for _ in 0..50 {
+        let [error, balance] = block.losses(x.clone(), target.clone())?;
+        errors.push(error.clone().into_scalar::<f32>());
+        let gradients = GradientsParams::from_grads((error + balance * 0.01).backward(), &block);
+        block = optimiser.step(1e-2, block, gradients);
+    }
+    let (before, after) = (errors[0], errors[errors.len() - 1]);
+    println!("error {before:.4} at first, {after:.4} after training");
+    if after < before { Ok(()) } else { Err("training did not lower the error".into()) }
 }

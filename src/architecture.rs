@@ -5,10 +5,10 @@
 //! `examples/olmoe` in the repository is a whole one.
 
 pub use burn_moe_common::{
-    Architecture, CacheSpec, DraftHead, Error, LanguageModel, Loader, Result, Role, State, StateLayout, Unsaved,
-    Upload, config, layers,
+    Architecture, CacheSpec, DraftHead, Error, LanguageModel, Loader, Part, Result, Role, State, StateLayout, Stored,
+    Unsaved, Upload, config, layers,
 };
 pub use burn_moe_rocm::{
-    Cache, DeltaNetWeights, Experts, KeySharing, Layout, Op, Ops, Places, Rotary, Router, Routes, Weight,
+    Cache, DeltaNetWeights, Experts, KeySharing, Layout, Master, Op, Ops, Places, Rotary, Router, Routes, Weight,
 };
 pub use serde_json::Value;

@@ -6,7 +6,7 @@ use burn_moe_common::config::DecoderConfig;
 #[cfg(feature = "gguf")]
 use burn_moe_common::convert::{Contents, Format};
 use burn_moe_common::layers::{Residual, Vocabulary};
-use burn_moe_common::{Architecture, DraftHead, Error, LanguageModel, Loader, Result, State, StateLayout};
+use burn_moe_common::{Architecture, DraftHead, Error, LanguageModel, Loader, Part, Result, State, StateLayout};
 use burn_moe_deepseek_v2::DeepSeekV2;
 use burn_moe_granite::GraniteMoe;
 use burn_moe_qwen3::Qwen3;
@@ -35,7 +35,7 @@ pub(crate) struct Family {
     build: fn(&Value, &mut Loader) -> Result<BuiltIn>,
     /// Arranges a checkpoint for conversion to a format.
     #[cfg(feature = "gguf")]
-    pub arrange: fn(&burn_moe_common::Checkpoint, Format) -> Result<Contents>,
+    pub arrange: fn(&burn_moe_common::Checkpoint, Format, &burn_moe_common::edit::Changes) -> Result<Contents>,
 }
 
 /// A row of the table, for the architecture that shares its name with a variant of [`BuiltIn`].
@@ -87,6 +87,14 @@ impl BuiltIn {
 impl Architecture for BuiltIn {
     fn build(config: &Value, loader: &mut Loader) -> Result<Self> {
         (Family::of(config, loader.gguf().is_some())?.build)(config, loader)
+    }
+
+    fn parts(&mut self) -> Vec<Part<'_>> {
+        match self {
+            Self::DeepSeekV2(network) => network.parts(),
+            Self::GraniteMoe(network) => network.parts(),
+            Self::Qwen3(network) => network.parts(),
+        }
     }
 }
 

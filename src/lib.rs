@@ -20,6 +20,8 @@
 //!
 //! An [`engine::Engine`] runs many requests together, for any number of threads or async tasks. A [`Session`] feeds a
 //! model tokens step by step, [`Model::forward`] gives tensors, and [`architecture`] is for models of your own.
+//! [`Model::apply_lora`] and [`Model::loss`] fine-tune, [`Model::pruned`] removes experts, and [`nn`] has a layer for
+//! your own Burn modules, on the [`ops`] that the models use.
 //! [`Model::generate`] continues a prompt as it stands:
 //!
 //! ```
@@ -51,6 +53,7 @@ mod contain;
 #[cfg(feature = "gguf")]
 pub mod convert;
 mod device;
+mod edit;
 pub mod engine;
 mod error;
 pub mod eval;
@@ -64,14 +67,16 @@ mod reasoning;
 mod sample;
 mod session;
 mod tokenizer;
+mod train;
 mod turn;
 
 pub use burn;
 pub use burn_moe_common::{
-    CpuExperts, DeviceMemory, Drafts, ExpertCacheSize, LoadOptions, Memory, Plan, PlannedTensor, PoolOptions,
-    Residency, Role, Snapshot, StateSize,
+    CpuExperts, DeviceMemory, Drafts, ExpertCacheSize, ExpertSet, LoadOptions, LoraConfig, Memory, Plan, PlannedTensor,
+    PoolOptions, Residency, Role, Snapshot, StateSize,
 };
-pub use burn_moe_rocm::{CacheType, CacheUse, Encoding, Implementation, Integers, Op, Ops, Policy, Schedule};
+pub use burn_moe_rocm as ops;
+pub use burn_moe_rocm::{CacheType, CacheUse, Encoding, Implementation, Integers, Op, Ops, Policy, Schedule, nn};
 pub use constraint::{Constraint, Format};
 pub use device::DeviceChoice;
 pub use error::{Error, Result};

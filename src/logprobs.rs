@@ -17,7 +17,7 @@ pub fn check_ids(ids: &[u32], vocabulary: usize) -> Result<()> {
 }
 
 /// How likely the model found a token, before any temperature or penalty. Logarithms are natural.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Logprobs {
     /// The token.

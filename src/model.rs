@@ -1,11 +1,11 @@
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use burn::module::Module;
+use burn::module::{Content, DisplaySettings, Module, ModuleDisplay};
 use burn::tensor::{DType, Device, StreamId, Tensor};
 use burn_moe_checkpoint::MappedFiles;
 use burn_moe_common::{Architecture, Checkpoint, LanguageModel, Loader, Pass, State, Tape, stage};
-use burn_moe_rocm::{CacheUse, DeviceInfo, ExpertCache};
+use burn_moe_rocm::{CacheUse, Counted, DeviceInfo, ExpertCache};
 use serde_json::Value;
 
 use crate::families::architecture_key;
@@ -14,10 +14,11 @@ use crate::turn::{Turn, in_turn};
 use crate::{BuiltIn, Error, Implementation, LoadOptions, Ops, Plan, Result};
 
 /// A model of any built-in architecture, or of [your own](crate::architecture). It is immutable, and a Burn module: it
-/// can be moved with `to_device`, and saved with Burn's own store.
+/// can be moved with `to_device`, saved with Burn's own store, and [trained](Self::loss).
 #[derive(Module, Debug)]
+#[module(custom_display)]
 pub struct Model<A = BuiltIn> {
-    network: A,
+    network: Counted<A>,
     #[module(skip)]
     runtime: Runtime,
 }
@@ -34,6 +35,9 @@ pub(crate) struct Runtime {
     /// Whether layers read their inputs back, for an importance matrix.
     is_tapped: bool,
     files: MappedFiles,
+    /// The checkpoint that it was built from, unless that was only a `config.json`.
+    #[cfg_attr(not(feature = "gguf"), expect(dead_code, reason = "only conversion reads it again"))]
+    pub source: Option<PathBuf>,
 }
 
 /// How far the weights have come.
@@ -84,6 +88,7 @@ impl Model {
         let build = || Model::build(checkpoint.config(), &checkpoint.config_file(), loader, options);
         let mut model = checkpoint.files().while_unchanged(build)?;
         model.runtime.files = checkpoint.files().clone();
+        model.runtime.source = std::path::absolute(checkpoint.path()).ok();
         Ok(model)
     }
 
@@ -105,8 +110,8 @@ impl<A: Architecture> Model<A> {
         let (network, plan) = planned.map_err(|error| error.in_file(file))?;
         let dry_run_sizes = DryRunSizes::default();
         let (is_tapped, files) = (options.recorder.is_some(), MappedFiles::default());
-        let runtime = Runtime { plan, ops, dry_run_sizes, architecture, stream, is_tapped, files };
-        Ok(Self { network, runtime })
+        let runtime = Runtime { plan, ops, dry_run_sizes, architecture, stream, is_tapped, files, source: None };
+        Ok(Self { network: Counted(network), runtime })
     }
 
     fn open_and_upload(
@@ -126,7 +131,7 @@ impl<A: Architecture> Model<A> {
         let Runtime { plan, files, .. } = &self.runtime;
         let total = plan.weight_bytes();
         let go_on = |done: u64| progress(LoadProgress { done, total }).is_continue() && files.check().is_ok();
-        let whole = self.erased().with_weights(Turn::Devices, || Ok(plan.upload_while(&self.network, go_on)?))?;
+        let whole = self.erased().with_weights(Turn::Devices, || Ok(plan.upload_while(&self.network.0, go_on)?))?;
         files.release_pages();
         if whole { Ok(self) } else { Err(Error::Cancelled) }
     }
@@ -153,12 +158,12 @@ impl<A: Architecture> Model<A> {
 
     /// Whether it drafts with a head of its own.
     pub fn has_draft_head(&self) -> bool {
-        self.network.draft_head().is_some()
+        self.network.0.draft_head().is_some()
     }
 
     /// The dtype of its activations.
     pub fn dtype(&self) -> DType {
-        self.network.vocabulary().dtype()
+        self.network.0.vocabulary().dtype()
     }
 
     /// Its device, or the first of several.
@@ -175,8 +180,34 @@ impl<A: Architecture> Model<A> {
         self.erased().expert_cache_use()
     }
 
+    pub(crate) fn network(&self) -> &A {
+        &self.network.0
+    }
+
+    /// A model that differs from this one in its layers.
+    pub(crate) fn with_network(&self, network: A, plan: Plan) -> Self {
+        Self {
+            network: Counted(network),
+            runtime: Runtime { plan, dry_run_sizes: DryRunSizes::default(), ..self.runtime.clone() },
+        }
+    }
+
     pub(crate) fn erased(&self) -> ModelRef<'_> {
-        ModelRef { network: &self.network, runtime: &self.runtime }
+        ModelRef { network: &self.network.0, runtime: &self.runtime }
+    }
+}
+
+impl<A: Module + ModuleDisplay> ModuleDisplay for Model<A> {
+    fn custom_settings(&self) -> Option<DisplaySettings> {
+        DisplaySettings::new().with_new_line_after_attribute(false).optional()
+    }
+
+    fn custom_content(&self, content: Content) -> Option<Content> {
+        let Runtime { architecture, plan, .. } = &self.runtime;
+        let devices: Vec<String> = self.devices().iter().map(burn_moe_rocm::device_name).collect();
+        let weights = bytesize::ByteSize(plan.weight_bytes()).to_string();
+        let content = content.add("architecture", architecture).add("weights", &weights);
+        content.add("dtype", plan.dtype.name()).add("devices", &devices.join(" and ")).optional()
     }
 }
 
@@ -237,6 +268,8 @@ impl ModelRef<'_> {
         let Runtime { plan, ops, is_tapped, .. } = self.runtime;
         let dtype = self.network.vocabulary().dtype();
         let on_gpu = |op, device| matches!(ops.implementation(op, None, dtype, device), Ok(Implementation::Gpu));
-        !is_tapped && stage::devices(self.network).iter().all(|device| plan.ops.iter().all(|&op| on_gpu(op, device)))
+        !is_tapped
+            && !self.device().is_autodiff()
+            && stage::devices(self.network).iter().all(|device| plan.ops.iter().all(|&op| on_gpu(op, device)))
     }
 }

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 /// model's files ask for.
 ///
 /// The biases apply first, then the penalties and bans, the temperature, top-k, top-p and min-p, each to what the one before left.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Sampling {
     /// Divides the logits. 0 always takes the likeliest token.

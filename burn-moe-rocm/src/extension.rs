@@ -264,6 +264,51 @@ pub trait MoeOps: Backend {
         ops: Ops,
     ) -> FloatTensor<Self>;
 
+    /// [`grouped_gemm`](Self::grouped_gemm) of a row for each route, and then the weighted sum of each token's routes.
+    #[fusion(dtype = x, shape = Shape::new([ids[0], *out]))]
+    fn combined_gemm(
+        x: FloatTensor<Self>,
+        #[extension_type] weight: Operand<Self>,
+        ids: IntTensor<Self>,
+        route_weights: FloatTensor<Self>,
+        out: usize,
+        ops: Ops,
+    ) -> FloatTensor<Self>;
+
+    /// `silu(gate) · up`, where each row of `x` is a gate and then an up.
+    #[fusion(dtype = x, shape = Shape::new([x[0], x[1] / 2]))]
+    fn swiglu(x: FloatTensor<Self>) -> FloatTensor<Self>;
+
+    /// For `weights · swiglu(x)`, with an F32 weight for each row and the gradient `upstream`: the gradient of `x`, the
+    /// value itself, and the gradient of the weights.
+    #[fusion(meta = |x, upstream, weights| (x.clone(), upstream.clone(), weights.clone()))]
+    fn swiglu_backward(
+        x: FloatTensor<Self>,
+        upstream: FloatTensor<Self>,
+        weights: FloatTensor<Self>,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
+
+    // In the next two, `upstream` and the input each have a row for each token or for each route.
+
+    /// The gradient of a grouped GEMM's input, which has this `shape`.
+    #[fusion(dtype = upstream, shape = Shape::new(*shape))]
+    fn input_gradient(
+        upstream: FloatTensor<Self>,
+        #[extension_type] weight: Operand<Self>,
+        ids: IntTensor<Self>,
+        shape: [usize; 2],
+    ) -> FloatTensor<Self>;
+
+    /// The gradient of its weight, as `[experts, out, in]` in the `stored` dtype.
+    #[fusion(dtype = *stored, shape = Shape::new([*experts, upstream[1], x[1]]))]
+    fn weight_gradient(
+        upstream: FloatTensor<Self>,
+        x: FloatTensor<Self>,
+        ids: IntTensor<Self>,
+        experts: usize,
+        stored: burn::tensor::DType,
+    ) -> FloatTensor<Self>;
+
     /// A whole MoE block. Returns the prologue's sum, the `[tokens, out]` result, and `[tokens, top_k]` expert ids and
     /// route weights.
     #[fusion(meta = |x, _, _, _, _, _, router, out, _| {

@@ -3,7 +3,8 @@
 //!
 //! Every op is a method of [`Ops`] and exists three ways: as CubeCL kernels (features `rocm`, `cuda`
 //! and `vulkan`), as SIMD code for the Flex CPU backend, and as composable tensor code, which is its
-//! definition and runs everywhere else, under autodiff too. The tensors' device picks among them.
+//! definition and runs everywhere else. The tensors' device picks among them. Under autodiff, the products have a
+//! native backward pass, and [`nn`] has a layer to train.
 //!
 //! ```
 //! use burn::module::Param;
@@ -41,6 +42,7 @@
 //! The composable path rounds at the same points, but may copy weights, reads ids and positions
 //! back to the host and, on NVIDIA, multiplies F32 as TF32.
 
+mod autodiff;
 mod cache_layout;
 mod composable;
 mod cpu;
@@ -50,6 +52,7 @@ mod extension;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod gpus;
+pub mod nn;
 mod ops;
 mod packed;
 mod pages;
@@ -85,4 +88,4 @@ pub use packed::{IntegerRow, Packed};
 pub use policy::{Implementation, Op, Ops, Policy, Schedule};
 pub use sampling::{Draw, top_logits};
 pub use store::{CacheUse, ExpertCache, SlotPlan};
-pub use weight::{Encoding, Integers, Layout, Weight};
+pub use weight::{Counted, Encoding, Integers, Layout, Lora, Master, Weight};

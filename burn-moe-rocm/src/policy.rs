@@ -183,15 +183,14 @@ impl Ops {
 }
 
 /// The native implementation for this case, or the reason that there is none.
-#[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only GPU kernels limit an op's sizes"))]
 fn native(op: Op, dtype: DType, device: &Device) -> std::result::Result<Implementation, String> {
-    if device.is_autodiff() {
-        return Err("native ops do not track gradients".into());
+    if device.is_autodiff() && !matches!(op, Op::Linear | Op::GroupedGemm(_) | Op::Router(_) | Op::Embedding) {
+        return Err("only products, the router and the embedding track gradients natively".into());
     }
     if Encoding::of(dtype).is_none() {
         return Err("native ops take f32, bf16 and f16".into());
     }
-    match device.as_dispatch() {
+    match device.clone().without_autodiff().as_dispatch() {
         DispatchDevice::Flex(_) => Ok(Implementation::Cpu),
         #[cfg(feature = "gpu")]
         DispatchDevice::Cube(device) => crate::gpu::supports(op, dtype, device).map(|()| Implementation::Gpu),

@@ -58,7 +58,10 @@ pub fn insert(tensors: &mut Tensors, name: String, tensor: StoredTensor) -> Resu
 /// Fails if `folder` holds an adapter's settings in place of a model's.
 pub fn refuse_adapter(folder: &Path) -> Result<()> {
     if folder.join("adapter_config.json").exists() && !folder.join(crate::CONFIG_FILE).exists() {
-        return Err(Error::invalid(folder, "this is a PEFT adapter, not a whole model; merge it into its base model"));
+        return Err(Error::invalid(
+            folder,
+            "this is a PEFT adapter, not a whole model; give it with --lora, beside its base model",
+        ));
     }
     Ok(())
 }

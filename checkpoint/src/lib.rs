@@ -27,10 +27,12 @@ pub use files::{gguf_file, refuse_adapter, split_name};
 pub use inputs::is_same_file;
 pub use json::{read_json, read_text, strip_bom};
 pub use mapping::MappedFiles;
-pub use safetensors::{INDEX_FILE, WEIGHTS_FILE, shard_names, write_f32};
+pub use safetensors::{INDEX_FILE, WEIGHTS_FILE, shard_names, write_adapter, write_f32};
 pub use write::{Destination, Entry, Setting, TensorWriter};
 
 const CONFIG_FILE: &str = "config.json";
+const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
+const ADAPTER_FILE: &str = "adapter_model.safetensors";
 /// The folder of a model's named chat templates.
 const TEMPLATES_FOLDER: &str = "additional_chat_templates";
 
@@ -90,6 +92,7 @@ pub struct StoredTensor {
 pub struct Checkpoint {
     path: PathBuf,
     is_gguf: bool,
+    config_file: PathBuf,
     config: serde_json::Value,
     tensors: files::Tensors,
     files: MappedFiles,
@@ -106,7 +109,17 @@ impl Checkpoint {
         let read = Self::read(&path, is_gguf, &mut files);
         files.check()?;
         let (config, tensors) = read?;
-        Ok(Self { path, is_gguf, config, tensors, files })
+        let config_file = if is_gguf { path.clone() } else { path.join(CONFIG_FILE) };
+        Ok(Self { path, is_gguf, config_file, config, tensors, files })
+    }
+
+    /// Opens the settings and the tensors of a PEFT adapter's folder.
+    pub fn open_adapter(folder: impl AsRef<Path>) -> Result<Self> {
+        let (path, mut files) = (folder.as_ref().to_owned(), MappedFiles::default());
+        let config_file = path.join(ADAPTER_CONFIG_FILE);
+        let config = read_json(&config_file)?;
+        let tensors = safetensors::read_file(&path.join(ADAPTER_FILE), &mut files)?.into_iter().collect();
+        Ok(Self { path, is_gguf: false, config_file, config, tensors, files })
     }
 
     fn read(path: &Path, is_gguf: bool, mapped: &mut MappedFiles) -> Result<(serde_json::Value, files::Tensors)> {
@@ -134,7 +147,7 @@ impl Checkpoint {
 
     /// The file that holds the checkpoint's [`config`](Self::config): `config.json`, or the GGUF file.
     pub fn config_file(&self) -> PathBuf {
-        if self.is_gguf { self.path.clone() } else { self.path.join(CONFIG_FILE) }
+        self.config_file.clone()
     }
 
     /// The contents of `config.json`, or a GGUF file's metadata as one flat object.

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::files::{Tensors, insert};
 use crate::json::check_size;
-use crate::{Element, Error, MappedFiles, Result, StoredTensor, read_json};
+use crate::{ADAPTER_CONFIG_FILE, ADAPTER_FILE, Element, Error, MappedFiles, Result, StoredTensor, read_json};
 
 /// The file that holds a checkpoint's weights, unless they are sharded.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -43,7 +43,7 @@ pub(crate) fn read_folder(folder: &Path, mapped: &mut MappedFiles) -> Result<Ten
     Ok(tensors)
 }
 
-fn read_file(path: &Path, mapped: &mut MappedFiles) -> Result<Vec<(String, StoredTensor)>> {
+pub(crate) fn read_file(path: &Path, mapped: &mut MappedFiles) -> Result<Vec<(String, StoredTensor)>> {
     let bytes = mapped.map(path)?;
     let header =
         bytes.split_first_chunk().and_then(|(&length, rest)| rest.get(..u64::from_le_bytes(length).try_into().ok()?));
@@ -65,6 +65,27 @@ fn read_file(path: &Path, mapped: &mut MappedFiles) -> Result<Vec<(String, Store
         file: path.to_owned(),
     };
     Ok(parsed.iter().map(|(name, view)| (name.to_owned(), stored(view))).collect())
+}
+
+/// Writes a PEFT adapter's settings, and its F32 tensors by name and shape, in place of any that the folder has.
+pub fn write_adapter(
+    folder: &Path,
+    config: &serde_json::Value,
+    tensors: &[(String, Vec<usize>, Vec<f32>)],
+) -> Result<()> {
+    let (weights, settings) = (folder.join(ADAPTER_FILE), folder.join(ADAPTER_CONFIG_FILE));
+    let views = tensors.iter().map(|(name, shape, values)| {
+        TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).map(|view| (name, view))
+    });
+    let bytes = views.collect::<std::result::Result<Vec<_>, _>>().and_then(|views| safetensors::serialize(views, None));
+    let bytes = bytes.map_err(|error| Error::invalid(&weights, error))?;
+    std::fs::create_dir_all(folder).map_err(Error::io(folder))?;
+    // Neither file is replaced until both are whole.
+    let staging = tempfile::tempdir_in(folder).map_err(Error::io(folder))?;
+    let files = [(weights, bytes), (settings, format!("{config:#}\n").into_bytes())];
+    let staged = |path: &Path| staging.path().join(path.file_name().unwrap_or_default());
+    files.iter().try_for_each(|(path, bytes)| std::fs::write(staged(path), bytes).map_err(Error::io(path)))?;
+    files.iter().try_for_each(|(path, _)| std::fs::rename(staged(path), path).map_err(Error::io(path)))
 }
 
 /// Writes a safetensors file that holds one F32 tensor.

@@ -21,6 +21,9 @@ pub struct Convert {
     /// An importance matrix from `eval imatrix` or llama.cpp, which makes quantised weights more accurate
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
+    /// Prune to the experts in this JSON file, such as `eval rank --keep N` prints
+    #[arg(long, value_name = "FILE")]
+    keep_experts: Option<PathBuf>,
     /// Replace the file, or the model in the folder
     #[arg(long)]
     force: bool,
@@ -38,13 +41,14 @@ fn weight_types() -> impl TypedValueParser<Value = WeightType> {
 impl Convert {
     pub fn run(self) -> Result<()> {
         self.model.start_threads()?;
+        let keep_experts = self.keep_experts.as_deref().map(burn_moe_checkpoint::read_json).transpose()?;
         let source = self.model.path(burn_moe::hub::Files::All)?;
         interrupt::catch_signals()?;
 
         let bar = crate::progress::bar("{msg:40!} {wide_bar} {bytes}/{total_bytes} {eta}");
         let mut options =
             ConvertOptions::new(self.weights).with_force(self.force).with_burn_moe_only(self.burn_moe_only);
-        options.imatrix = self.imatrix;
+        (options.imatrix, options.lora, options.keep_experts) = (self.imatrix, self.model.lora, keep_experts);
         let converted = convert(source, &self.out, &options, |progress| {
             bar.set_length(progress.total);
             bar.set_message(progress.tensor.to_owned());

@@ -21,6 +21,9 @@ pub struct ModelOptions {
     /// A folder, a GGUF file, or a name on the Hugging Face hub, such as OWNER/NAME or OWNER/NAME:Q4_K_M
     #[arg(short, long, default_value = "ibm-granite/granite-3.1-1b-a400m-instruct")]
     model: PathBuf,
+    /// A PEFT folder with a LoRA adapter to apply; convert merges it
+    #[arg(long, value_name = "DIR")]
+    pub lora: Option<PathBuf>,
     /// auto, cpu, rocm:N, cuda:N or vulkan:N. The layers are divided among several GPUs, as in rocm:0,rocm:1
     #[arg(long, value_delimiter = ',', default_value = "auto")]
     device: Vec<DeviceChoice>,
@@ -170,6 +173,7 @@ impl ModelOptions {
             ResidencyChoice::Expand => Residency::Expand,
         };
         options.drafts = self.draft.map_or(Drafts::Auto, |count| Drafts::Fixed(count.into()));
+        options.lora.clone_from(&self.lora);
         options.memory_limit = self.memory_limit.map(|limit| limit.0);
         let path = self.path(Files::All)?;
         crate::devices::announce(&devices);

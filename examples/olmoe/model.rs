@@ -2,7 +2,7 @@
 
 use burn_moe::architecture::config::{self, AttentionConfig, DecoderConfig};
 use burn_moe::architecture::layers::{Attention, ExpertLayout, Moe, Residual, RmsNorm, Vocabulary};
-use burn_moe::architecture::{Architecture, Error, LanguageModel, Loader, Places, Result, Router};
+use burn_moe::architecture::{Architecture, Error, LanguageModel, Loader, Part, Places, Result, Router};
 use burn_moe::architecture::{State, StateLayout, Value};
 use burn_moe::burn::{self, module::Module, tensor::Tensor};
 
@@ -88,5 +88,10 @@ impl Architecture for Olmoe {
         })?;
         let norm = norm(loader, "model.norm", hidden)?;
         Ok(Self { vocabulary, layers, norm, decoder, attention })
+    }
+
+    fn parts(&mut self) -> Vec<Part<'_>> {
+        let layers = self.layers.iter_mut().flat_map(|layer| [layer.self_attn.parts(), layer.mlp.parts()]);
+        self.vocabulary.parts().into_iter().chain(layers.flatten()).collect()
     }
 }

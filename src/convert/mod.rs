@@ -30,13 +30,15 @@ use std::path::{Path, PathBuf};
 use burn::tensor::Device;
 use burn_moe_checkpoint::{Checkpoint, Destination, Entry, TensorWriter, is_same_file, one_line};
 use burn_moe_common::convert::{Contents, Format, Row};
+use burn_moe_common::edit::Changes;
 use importance::Importance;
 use rayon::prelude::*;
 pub use recipe::WeightType;
 use recipe::{Planned, Recipe};
 
 use crate::families::Family;
-use crate::{Error, LoadOptions, Model, Result};
+use crate::turn::Turn;
+use crate::{Drafts, Error, ExpertSet, LoadOptions, Model, Result};
 
 /// The values that are encoded between two writes.
 const BATCH: usize = 1 << 23;
@@ -55,12 +57,16 @@ pub struct ConvertOptions {
     /// An importance matrix in llama.cpp's GGUF format, such as [`save_imatrix`](crate::eval::save_imatrix) writes.
     /// Quantising then takes most care of the columns that are used most.
     pub imatrix: Option<PathBuf>,
+    /// A PEFT folder whose LoRA adapter [`convert`] merges into the weights.
+    pub lora: Option<PathBuf>,
+    /// The routed experts that [`convert`] keeps, if not all. Every layer must keep equally many.
+    pub keep_experts: Option<ExpertSet>,
 }
 
 impl ConvertOptions {
     /// Weights of this type, replacing nothing.
     pub fn new(weights: WeightType) -> Self {
-        Self { weights, force: false, burn_moe_only: false, imatrix: None }
+        Self { weights, force: false, burn_moe_only: false, imatrix: None, lora: None, keep_experts: None }
     }
 
     /// Sets [`force`](Self::force).
@@ -80,6 +86,18 @@ impl ConvertOptions {
     pub fn with_imatrix(self, file: impl Into<PathBuf>) -> Self {
         Self { imatrix: Some(file.into()), ..self }
     }
+
+    /// Sets [`lora`](Self::lora).
+    #[must_use]
+    pub fn with_lora(self, folder: impl Into<PathBuf>) -> Self {
+        Self { lora: Some(folder.into()), ..self }
+    }
+
+    /// Sets [`keep_experts`](Self::keep_experts).
+    #[must_use]
+    pub fn with_kept_experts(self, kept: ExpertSet) -> Self {
+        Self { keep_experts: Some(kept), ..self }
+    }
 }
 
 /// How far a conversion has come.
@@ -95,7 +113,7 @@ pub struct Progress<'a> {
 }
 
 /// What a conversion wrote.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Converted {
     /// The number of tensors.
@@ -116,18 +134,61 @@ pub fn convert(
     options: &ConvertOptions,
     mut progress: impl FnMut(Progress<'_>) -> ControlFlow<()>,
 ) -> Result<Converted> {
-    run(source.as_ref(), out.as_ref(), options, &mut progress)
+    // What does not load is not converted.
+    let mut load = LoadOptions::new(&Device::flex()).with_drafts(Drafts::Fixed(0));
+    load.lora.clone_from(&options.lora);
+    let model = Model::open(source, &load)?;
+    let model = options.keep_experts.iter().try_fold(model, |model, kept| model.pruned(kept))?;
+    run(&model, false, out.as_ref(), options, &mut progress)
+}
+
+impl Model {
+    /// Writes the model as it is now, as [`convert`] would: with what training has changed, its adapter merged, and only
+    /// the experts that are left. Rows that have not changed keep their stored bytes if the type allows. The checkpoint
+    /// that it was loaded from must still be there, and gives the tokenizer.
+    ///
+    /// ```
+    /// use std::ops::ControlFlow;
+    ///
+    /// use burn_moe::convert::{ConvertOptions, WeightType};
+    /// # use burn_moe::{DeviceChoice, LoadOptions, Model};
+    ///
+    /// # let model = Model::load("tests/fixtures/granite_moe", &LoadOptions::new(&DeviceChoice::Cpu.open()?))?;
+    /// # let scratch = tempfile::tempdir().unwrap();
+    /// # let out = scratch.path().join("model.gguf");
+    /// model.with_top_k(1)?.save(&out, &ConvertOptions::new(WeightType::Q8_0), |_| ControlFlow::Continue(()))?;
+    /// # Ok::<(), burn_moe::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`convert`]; if experts are masked, or layers differ in their number; if the model came from
+    /// [`empty`](Self::empty); and if `options` name an adapter or experts, which the model itself decides here.
+    pub fn save(
+        &self,
+        out: impl AsRef<Path>,
+        options: &ConvertOptions,
+        mut progress: impl FnMut(Progress<'_>) -> ControlFlow<()>,
+    ) -> Result<Converted> {
+        if options.lora.is_some() || options.keep_experts.is_some() {
+            return Err(Error::Convert(
+                "a model is saved as it is; load it with the adapter, or prune it, first".into(),
+            ));
+        }
+        self.erased().with_weights(Turn::Devices, || run(self, true, out.as_ref(), options, &mut progress))
+    }
 }
 
 type Report<'a> = &'a mut dyn FnMut(Progress<'_>) -> ControlFlow<()>;
 
-fn run(source: &Path, out: &Path, options: &ConvertOptions, progress: Report<'_>) -> Result<Converted> {
+/// `compares` says whether the model's values may differ from its checkpoint's.
+fn run(model: &Model, compares: bool, out: &Path, options: &ConvertOptions, progress: Report<'_>) -> Result<Converted> {
     let format = if Destination::is_gguf(out) { Format::Gguf } else { Format::Hub };
-    // What does not load is not converted.
-    Model::open(source, &LoadOptions::new(&Device::flex()))?;
-    let checkpoint = Checkpoint::open(source)?;
+    let unknown = || Error::Convert("the model has no checkpoint; load its record into one from `Model::open`".into());
+    let checkpoint = &Checkpoint::open(model.erased().runtime.source.as_ref().ok_or_else(unknown)?)?;
+    let changes = Changes::of(&mut model.network().clone(), model.plan(), compares)?;
     let arrange = Family::of(checkpoint.config(), checkpoint.is_gguf())?.arrange;
-    let Contents { config, mut metadata, tensors, mut notes, mut misread, .. } = arrange(&checkpoint, format)?;
+    let Contents { config, mut metadata, tensors, mut notes, mut misread, .. } = arrange(checkpoint, format, &changes)?;
     let recipe = Recipe::new(options.weights, options.imatrix.is_some(), &config, &tensors);
     let tensors = recipe.plan(tensors, format)?;
     let importance = options.imatrix.as_ref().map(|file| Importance::open(file, &tensors, &mut notes)).transpose()?;
@@ -137,15 +198,15 @@ fn run(source: &Path, out: &Path, options: &ConvertOptions, progress: Report<'_>
     let entries: Vec<_> =
         tensors.iter().map(|it| Entry::new(&it.name, encode::element(it.encoding), it.values.shape())).collect();
 
-    let destination = Destination::new(out, options.force, &checkpoint)?;
+    let destination = Destination::new(out, options.force, checkpoint)?;
     let mut writer = if format == Format::Gguf {
-        let described = metadata::describe(&checkpoint, &config, options.weights, &mut notes)?;
+        let described = metadata::describe(checkpoint, &config, options.weights, &mut notes)?;
         misread.extend(vocabulary::misread(&described));
         check_misread(&misread, options, &mut notes)?;
         metadata.extend(described);
         destination.gguf(&metadata, &entries)?
     } else {
-        folder::write(&destination, &checkpoint, config, options.weights)?;
+        folder::write(&destination, checkpoint, config, options.weights)?;
         destination.safetensors(&entries)?
     };
     notes.iter().for_each(|note| tracing::warn!("{note}"));

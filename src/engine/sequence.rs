@@ -13,7 +13,7 @@ use crate::logprobs::{check_ids, not_finite};
 use crate::{Cancel, Error, FinishReason, GenerateOptions, Logprobs, Result};
 
 /// A sequence's tokens so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// The length of the prompt.

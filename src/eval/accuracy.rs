@@ -14,7 +14,7 @@ use crate::model::ModelRef;
 use crate::{Error, Logits, Model, Result, Session};
 
 /// What [`choice`] measured.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Accuracy {
     /// The share of items whose answer has the highest log-likelihood. A tie goes to the earlier choice.

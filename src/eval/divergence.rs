@@ -11,7 +11,7 @@ use crate::model::ModelRef;
 use crate::{Error, Model, Result, Tokenizer};
 
 /// What [`kl`] measured.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Divergence {
     /// The mean over the scored tokens of `KL(reference ‖ model) = Σ p·ln(p / q)`, in nats, where `p` is the

@@ -1,7 +1,7 @@
 use std::fmt;
 
 /// A figure measured on a sample. It displays as `value ± error`, to 4 decimal places unless told otherwise.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Estimate {
     /// The measured value.

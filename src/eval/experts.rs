@@ -2,7 +2,7 @@ use super::heat_map::HeatMap;
 
 /// How often each expert was chosen, from [`Session::count_experts`](crate::Session::count_experts). Shared
 /// experts, which take every token, are left out.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct ExpertUse {
     /// The layers that have a router, in order. A dense model has none.
@@ -10,7 +10,7 @@ pub struct ExpertUse {
 }
 
 /// The choices of one layer's router.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct LayerUse {
     /// The layer's index among all of the model's layers.

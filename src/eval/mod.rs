@@ -1,5 +1,5 @@
 //! Measuring a model: its [`perplexity()`] on a text, its [`kl`] divergence from another model, and its accuracy on
-//! multiple-[`choice`] items. Each can also count how the experts were used.
+//! multiple-[`choice`] items. Each can also count how the experts were used, and [`rank_experts`] finds those to keep.
 //!
 //! ```
 //! use std::ops::ControlFlow;
@@ -28,6 +28,7 @@ mod heat_map;
 mod item;
 mod perplexity;
 mod question;
+mod ranking;
 mod reference;
 mod row;
 #[cfg(feature = "gguf")]
@@ -37,12 +38,14 @@ mod windows;
 use std::ops::ControlFlow;
 
 pub use accuracy::{Accuracy, choice};
+pub use burn_moe_common::ExpertScores;
 pub use divergence::{Divergence, encode_for_both, kl, kl_saved};
 pub use estimate::Estimate;
 pub use experts::{ExpertUse, LayerUse};
 pub use files::{ItemFile, read_text};
 pub use item::Item;
 pub use perplexity::{Perplexity, perplexity};
+pub use ranking::{RankBy, Ranking, rank_experts};
 pub use reference::Reference;
 #[cfg(feature = "gguf")]
 pub use saving::{Saving, save_imatrix, save_reference};
@@ -52,7 +55,7 @@ use crate::model::ModelRef;
 use crate::{Error, Result};
 
 /// How to run a measurement.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct EvalOptions {
     /// The tokens in each window of a text. `None` is [`DEFAULT_WINDOW`](Self::DEFAULT_WINDOW), or the context if

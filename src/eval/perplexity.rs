@@ -10,7 +10,7 @@ use crate::architecture::Architecture;
 use crate::{Model, Result};
 
 /// What [`perplexity()`] measured.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Perplexity {
     /// `e` to the mean negative log-likelihood of the scored tokens.

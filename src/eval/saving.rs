@@ -95,7 +95,8 @@ pub fn save_imatrix(
     progress: impl FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<Windows> {
     let (source, destination) = saving.open(importance::KIND)?;
-    let contents = (Family::of(source.config(), source.is_gguf())?.arrange)(&source, Format::Gguf)?;
+    let contents =
+        (Family::of(source.config(), source.is_gguf())?.arrange)(&source, Format::Gguf, &Default::default())?;
     let (recorded, windows) = record(saving, ids, options, progress)?;
 
     let mut tensors = BTreeMap::<String, ([usize; 2], Vec<f32>)>::new();

@@ -13,7 +13,7 @@ use crate::{Error, Logits, Result, Session};
 
 /// How a text was divided. Each window starts from empty state, `stride` tokens after the one before, and scores
 /// the tokens that no earlier window reached. It cannot score its own first token, which nothing predicts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Windows {
     /// The tokens in a window. The last may have fewer.

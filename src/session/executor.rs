@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Element, Int, Tensor, Transaction};
 use burn_moe_checkpoint::one_line;
-use burn_moe_common::{Pass, State, StateSize, Trace, stage};
+use burn_moe_common::{ExpertScores, Pass, State, StateSize, Trace, stage};
 use burn_moe_rocm::{Draw, Draws, GraphInput, PageTable, Place};
 use bytesize::ByteSize;
 
@@ -86,6 +86,8 @@ pub struct Outcome {
     pub logits: Vec<f32>,
     /// Each sparse layer's index, its number of experts and the ids that were chosen, if there was a trace.
     pub routes: Vec<(usize, usize, Vec<i32>)>,
+    /// The trace's scores of experts.
+    pub scores: Vec<ExpertScores>,
     /// The logits and the trace, if that asked for activations.
     pub tensors: Option<(Tensor<2>, Trace)>,
     /// What each step took, without any capture or dry run.
@@ -277,6 +279,7 @@ impl<'m> Executor<'m> {
             for (layer, experts, ids) in trace.routes.drain(..) {
                 outcome.routes.push((layer, experts, self.read(ids)?));
             }
+            outcome.scores = trace.scores.take().unwrap_or_default();
             outcome.tensors = trace.activations.then_some((logits, trace));
         }
         Ok(outcome)

@@ -1,7 +1,7 @@
 //! A model's results as Burn tensors.
 
 use burn::tensor::Tensor;
-use burn_moe_common::{Architecture, Pass, Trace};
+use burn_moe_common::{Architecture, ExpertScores, Pass, Trace};
 use burn_moe_rocm::Place;
 
 use super::rounds::attend;
@@ -23,8 +23,16 @@ pub struct Output {
 }
 
 impl<A: Architecture> Model<A> {
-    /// Runs one sequence from its start, and keeps no cache. [`Session::forward`] continues sequences.
+    /// Runs one sequence from its start, and keeps no cache. [`Session::forward`] continues sequences. After
+    /// [`train`](burn::module::Module::train), gradients flow through the results.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`forward_batch`](Self::forward_batch), and if the sequence does not fit the device's memory.
     pub fn forward(&self, ids: &[u32]) -> Result<Output> {
+        if self.device().is_autodiff() {
+            return self.forward_batch(&[ids]);
+        }
         Session::new(self, 1, ids.len().max(1))?.forward(&[(0, ids)])
     }
 
@@ -50,6 +58,17 @@ impl<A: Architecture> Model<A> {
 }
 
 impl Session<'_> {
+    /// Feeds `ids` to the first sequence, and adds what the experts did to `scores`.
+    pub(crate) fn score_experts(&mut self, ids: &[u32], mut scores: Vec<ExpertScores>) -> Result<Vec<ExpertScores>> {
+        let placed = self.place(&[(0, ids)])?;
+        for tokens in placed.tokens.chunks(self.pace.most_tokens) {
+            let trace = Some(Trace { scores: Some(scores), ..Trace::default() });
+            scores = self.run(Work { tokens, trace, ..Work::default() })?.scores;
+        }
+        self.lengths = placed.lengths;
+        Ok(scores)
+    }
+
     /// [`feed`](Self::feed), for tensors in place of a list of logits. All tokens go in one pass, which is never
     /// replayed as a graph. The fit check counts neither the results nor a pass of over 4096 tokens.
     pub fn forward(&mut self, feeds: &[(usize, &[u32])]) -> Result<Output> {

@@ -27,6 +27,7 @@ mod mutations;
 mod oracles;
 mod outside;
 mod placement;
+mod pruning;
 mod published;
 mod quantised;
 mod released;
@@ -40,4 +41,5 @@ mod text;
 mod tokenizer_config;
 #[cfg(feature = "hub")]
 mod trained;
+mod training;
 mod variations;

@@ -1,6 +1,7 @@
 //! Every op in Burn's own tensor ops: its definition, and the fallback. Gradients flow through it.
 
 mod attention;
+mod chunked;
 mod gemm;
 mod norm;
 mod recurrent;
@@ -11,13 +12,13 @@ use burn::tensor::{DType, Int, Tensor};
 use crate::Places;
 use crate::extension::Run;
 pub use attention::{attention, latent_attention};
-pub use gemm::{embedding, experts, grouped_gemm, linear, mlp};
+pub use gemm::{combine, embedding, experts, grouped, linear, swiglu, weighted};
 pub use norm::{add_rms_norm, gated_rms_norm, rms_norm};
 pub use recurrent::{causal_conv, delta_rule};
-pub use router::route;
+pub use router::{route, route_weights};
 
 /// `x` in the dtype that arithmetic happens in.
-fn widen<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+pub fn widen<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     if x.dtype() == DType::F64 { x } else { x.cast(DType::F32) }
 }
 

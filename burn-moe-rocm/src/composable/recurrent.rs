@@ -1,7 +1,7 @@
 use burn::tensor::Tensor;
 use burn::tensor::activation::{relu, sigmoid, silu};
 
-use super::widen;
+use super::{chunked, widen};
 use crate::extension::{Delta, Run};
 use crate::{Cache, Places};
 
@@ -68,8 +68,22 @@ pub fn delta_rule(
     let v = qkv.clone().narrow(1, 2 * keys, heads * width).reshape([tokens, heads, width, 1]);
     let shifted = a + bias.unsqueeze();
     let softplus = relu(shifted.clone()) + (-shifted.abs()).exp().log1p();
-    let [decay, beta] = [(softplus * rate.unsqueeze()).exp(), sigmoid(b)].map(|x| x.reshape([tokens, heads, 1, 1]));
+    let [log_decay, beta] = [softplus * rate.unsqueeze(), sigmoid(b)].map(|x| x.reshape([tokens, heads, 1, 1]));
 
+    if qkv.is_autodiff() {
+        let inputs = [q, k, v, log_decay, beta].map(|x| x.flatten::<3>(2, 3));
+        let mut out = inputs[2].zeros_like();
+        for run in recurrent_runs(places, slots) {
+            run.advance(state, |before| {
+                let (own, after) =
+                    chunked::delta_rule(inputs.clone().map(|x| x.narrow(0, run.first, run.count)), before);
+                out.inplace(|out| out.slice_assign([run.first..run.first + run.count, 0..heads, 0..width], own));
+                after
+            });
+        }
+        return out.flatten(1, 2).cast(dtype);
+    }
+    let decay = log_decay.exp();
     let mut out = vec![v.clone().narrow(0, 0, 1).squeeze_dim::<3>(0).zeros_like(); tokens];
     for run in recurrent_runs(places, slots) {
         run.advance(state, |before| {

@@ -17,8 +17,8 @@ const TASKS_PER_THREAD: usize = 12;
 /// The routes that each expert serves. A route is a token's index times `top_k`, plus its top-k rank.
 pub struct Routing {
     relaxed: bool,
-    routes: usize,
-    by_expert: Vec<Vec<usize>>,
+    pub routes: usize,
+    pub by_expert: Vec<Vec<usize>>,
 }
 
 impl Routing {

@@ -4,6 +4,7 @@
 //! The instruction set (AVX2, AVX-512 or NEON) is chosen at run time, from one source.
 
 mod attention;
+mod backward;
 mod decode;
 mod gemm;
 mod grid;
@@ -103,6 +104,62 @@ impl MoeOps for Flex {
         let inner = gemm::swiglu(&floats(&x), &gate, &up, &routing, on_input.then_some(&weights));
         let results = gemm::project(&inner, &down, &routing, (!on_input).then_some(&weights));
         store(gemm::combine(&results, top_k, out), [tokens, out], dtype)
+    }
+
+    fn combined_gemm(
+        x: FlexTensor,
+        weight: Operand<Self>,
+        ids: FlexTensor,
+        route_weights: FlexTensor,
+        out: usize,
+        ops: Ops,
+    ) -> FlexTensor {
+        let [tokens, top_k] = ids.shape().dims();
+        let weight = Stack::new(weight, x.dtype());
+        let routing = Routing::sorted(&integers(ids), weight.experts, ops);
+        let results = gemm::project(&floats(&x), &weight, &routing, Some(&floats(&route_weights)));
+        store(gemm::combine(&results, top_k, out), [tokens, out], x.dtype())
+    }
+
+    fn swiglu(x: FlexTensor) -> FlexTensor {
+        let (rows, width, dtype) = (x.shape()[0], x.shape()[1] / 2, x.dtype());
+        let mut out = crate::pages::zeroed(rows * width);
+        out.par_chunks_mut(width).zip(floats(&x).par_chunks(2 * width)).with_min_len(64).for_each(|(out, x)| {
+            out.copy_from_slice(&x[..width]);
+            simd::swiglu(out, &x[width..], 1.0, dtype);
+        });
+        store(out, [rows, width], dtype)
+    }
+
+    fn swiglu_backward(
+        x: FlexTensor,
+        upstream: FlexTensor,
+        weights: FlexTensor,
+    ) -> (FlexTensor, FlexTensor, FlexTensor) {
+        let [of_x, weighted, of_weights] = backward::swiglu(&floats(&x), &floats(&upstream), &floats(&weights));
+        let like = |values, tensor: FlexTensor| store(values, tensor.shape(), tensor.dtype());
+        (like(of_x, x), like(weighted, upstream), like(of_weights, weights))
+    }
+
+    fn input_gradient(upstream: FlexTensor, weight: Operand<Self>, ids: FlexTensor, shape: [usize; 2]) -> FlexTensor {
+        let weight = Stack::new(weight, upstream.dtype());
+        let routing = Routing::sorted(&integers(ids), weight.experts, Ops::default());
+        let rows = backward::input_gradient(&floats(&upstream), &weight, &routing);
+        let summed = routing.routes / shape[0];
+        store(if summed > 1 { gemm::combine(&rows, summed, shape[1]) } else { rows }, shape, upstream.dtype())
+    }
+
+    fn weight_gradient(
+        upstream: FlexTensor,
+        x: FlexTensor,
+        ids: FlexTensor,
+        experts: usize,
+        stored: DType,
+    ) -> FlexTensor {
+        let [rows, depth] = [upstream.shape()[1], x.shape()[1]];
+        let routing = Routing::sorted(&integers(ids), experts, Ops::default());
+        let values = backward::weight_gradient(&floats(&upstream), &floats(&x), [rows, depth], &routing);
+        store(values, [experts, rows, depth], stored)
     }
 
     fn sparse_block(

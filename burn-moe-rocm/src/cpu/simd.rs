@@ -101,6 +101,13 @@ pub fn silu(x: &mut [f32]) {
     update!(x, None, [], |simd, x, _| silu_of(simd, x));
 }
 
+pub fn sigmoid(x: &mut [f32]) {
+    update!(x, None, [], |simd, x, _| {
+        let one = simd.splat_f32s(1.0);
+        simd.div_f32s(one, simd.add_f32s(one, exp(simd, simd.neg_f32s(x))))
+    });
+}
+
 /// `x = r(x · factor)`.
 pub fn scale(x: &mut [f32], factor: f32, dtype: DType) {
     update!(x, None, [factor: f32, dtype: DType], |simd, x, _| {

@@ -117,6 +117,14 @@ impl Stack {
         }
     }
 
+    /// `count` rows of an expert: in place, or dequantised into `panel`.
+    pub fn plain_rows<'a>(&'a self, expert: usize, first: usize, count: usize, panel: &'a mut Vec<f32>) -> Matrix<'a> {
+        let Some(packing) = &self.packing else { return self.matrix(expert).narrow(first, count) };
+        panel.resize(count * self.depth, 0.0);
+        self.with_packed(packing, expert, first, count, |packed| packed.unpack(0, panel));
+        Matrix::of_values(panel, self.depth)
+    }
+
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has relaxed products"))]
     pub fn inputs<'a>(&'a self, values: &'a [f32], relaxed: bool) -> Inputs<'a> {
         Inputs {

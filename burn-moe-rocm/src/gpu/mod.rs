@@ -42,6 +42,7 @@ mod staging;
 pub mod store;
 mod stored;
 mod sums;
+mod swiglu;
 mod unpack;
 
 use burn::backend::{DispatchDevice, TensorMetadata};
@@ -110,6 +111,46 @@ impl MoeOps for CubeBackend {
         ops: Ops,
     ) -> CubeTensor {
         layers::experts(x, experts, [ids, route_weights], on_input, ops)
+    }
+
+    fn combined_gemm(
+        x: CubeTensor,
+        weight: Operand<Self>,
+        ids: CubeTensor,
+        route_weights: CubeTensor,
+        _: usize,
+        ops: Ops,
+    ) -> CubeTensor {
+        let weight = Stored::weight(weight, ops.relaxed);
+        let routing = Routing::routed(&x, ids, weight.experts, ops);
+        routing.product(x, vec![weight], Epilogue::Combine).weighted(Some(route_weights)).launch()
+    }
+
+    fn swiglu(x: CubeTensor) -> CubeTensor {
+        swiglu::forward(x)
+    }
+
+    fn swiglu_backward(
+        x: CubeTensor,
+        upstream: CubeTensor,
+        weights: CubeTensor,
+    ) -> (CubeTensor, CubeTensor, CubeTensor) {
+        swiglu::backward(x, upstream, weights)
+    }
+
+    fn input_gradient(upstream: CubeTensor, weight: Operand<Self>, ids: CubeTensor, shape: [usize; 2]) -> CubeTensor {
+        let sums_routes = shape[0] == ids.shape()[0];
+        gemm::backward::input_gradient(upstream, Stored::weight(weight, false), ids, sums_routes)
+    }
+
+    fn weight_gradient(
+        upstream: CubeTensor,
+        x: CubeTensor,
+        ids: CubeTensor,
+        experts: usize,
+        stored: DType,
+    ) -> CubeTensor {
+        gemm::backward::weight_gradient(upstream, x, ids, experts, stored)
     }
 
     fn sparse_block(

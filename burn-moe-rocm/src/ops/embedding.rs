@@ -17,13 +17,17 @@ impl Ops {
         let [tokens] = ids.dims();
         let [experts, vocabulary, width] = part.dims();
         require!(Op::Embedding, experts == 1, "the table is a stack of {experts} matrices, not one");
+        require!(Op::Embedding, table.loras().is_empty(), "a table takes no adapter");
         let native =
             self.runs_native(Op::Embedding, Some(table.encoding()?), dtype, &[ids.device(), table.device()])?;
         Ok(if [tokens, vocabulary, width].contains(&0) {
             Tensor::zeros([tokens, width], (&table.device(), dtype))
-        } else if native {
+        } else if native && !table.is_tracked() {
+            let is_autodiff = ids.is_autodiff() || table.device().is_autodiff();
+            let (ids, table) = (ids.without_autodiff(), table.untracked());
             let ids = if ids.dtype() == DType::I64 { ids } else { narrow_ids(ids) };
-            Tensor::from_dispatch(Dispatch::embedding(ids.into_dispatch(), part.operand(), width, dtype))
+            let rows = Dispatch::embedding(ids.into_dispatch(), table.whole().operand(), width, dtype);
+            if is_autodiff { Tensor::from_dispatch(rows).autodiff() } else { Tensor::from_dispatch(rows) }
         } else {
             composable::embedding(narrow_ids(ids), part)
         })

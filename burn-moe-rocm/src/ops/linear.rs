@@ -4,10 +4,11 @@ use burn::backend::Dispatch;
 use burn::tensor::Tensor;
 
 use super::experts::block;
+use super::stepwise::{self, Step};
 use super::{is_empty, zeros_like};
 use crate::error::require;
 use crate::extension::{Further, MoeOps, Prologue};
-use crate::{Experts, Op, Ops, PreNorm, Result, Weight, composable};
+use crate::{Experts, Op, Ops, PreNorm, Result, Weight};
 
 impl Ops {
     /// A dense layer: `r(x·Wᵀ)`, from `[tokens, in]` to `[tokens, out]`.
@@ -18,10 +19,10 @@ impl Ops {
         let native = self.multiplies_natively(Op::Linear, &x, &[part], &[])?;
         Ok(if is_empty(&x, &[part]) {
             zeros_like(&x, [x.dims()[0], out])
-        } else if native {
+        } else if native && !stepwise::is_needed(&x, [weight]) {
             Tensor::from_dispatch(Dispatch::linear(x.into_dispatch(), part.operand(), out, *self))
         } else {
-            composable::linear(x, part)
+            Step::new(*self, native, None).run(x, weight)
         })
     }
 
@@ -61,7 +62,7 @@ impl Ops {
 
     /// Whether one native op can multiply `x` by all of `weights`.
     fn multiplies_together(&self, x: &Tensor<2>, weights: &[&Weight]) -> Result<bool> {
-        let mut together = true;
+        let mut together = !stepwise::is_needed(x, weights.iter().copied());
         for part in weights.iter().map(|weight| [weight.whole()]) {
             together &=
                 part[0].dims()[0] == 1 && self.multiplies_natively(Op::Linear, x, &part, &[])? && !is_empty(x, &part);
@@ -93,10 +94,10 @@ impl Ops {
         let native = self.multiplies_natively(Op::Linear, &x, &parts, &[])?;
         Ok(if is_empty(&x, &parts) {
             zeros_like(&x, [x.dims()[0], out])
-        } else if native {
+        } else if native && !stepwise::is_needed(&x, mlp.stacks()) {
             Tensor::from_dispatch(Dispatch::mlp(x.into_dispatch(), block(parts), out, *self))
         } else {
-            composable::mlp(x, parts)
+            Step::new(*self, native, None).block(x, &mlp.stacks(), None)
         })
     }
 }

@@ -16,6 +16,7 @@ pub mod router;
 pub mod sample;
 pub mod sparse;
 mod split;
+mod stepwise;
 
 use burn::tensor::{DType, Device, Int, Tensor};
 

@@ -45,6 +45,20 @@ impl Router {
         Self { sigmoid: true, ..self }
     }
 
+    /// The number of [groups](Self::grouped) of experts.
+    pub fn groups(&self) -> usize {
+        self.groups[0]
+    }
+
+    /// Whether it can choose among this many experts.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Argument`](crate::Error::Argument), with the reason.
+    pub fn fits(&self, experts: usize) -> Result<()> {
+        self.check(experts, None)
+    }
+
     pub(crate) fn floor(&self) -> f32 {
         if self.sigmoid { Self::SIGMOID_FLOOR } else { 0.0 }
     }
@@ -136,7 +150,7 @@ impl Routes {
 }
 
 pub(super) fn bias_operand(bias: Option<Tensor<1>>) -> Bias<Dispatch> {
-    bias.map_or(Bias::Absent, |bias| Bias::Present(bias.cast(DType::F32).into_dispatch()))
+    bias.map_or(Bias::Absent, |bias| Bias::Present(bias.without_autodiff().cast(DType::F32).into_dispatch()))
 }
 
 impl Ops {
@@ -170,8 +184,13 @@ impl Ops {
         let (ids, weights) = if tokens == 0 {
             (Tensor::zeros([0, top_k], (&device, DType::I32)), Tensor::zeros([0, top_k], (&device, DType::F32)))
         } else if native {
-            let (ids, weights) = Dispatch::route(logits.into_dispatch(), bias_operand(bias), router);
-            (Tensor::from_dispatch(ids), Tensor::from_dispatch(weights))
+            let (ids, weights) =
+                Dispatch::route(logits.clone().without_autodiff().into_dispatch(), bias_operand(bias), router);
+            let ids = Tensor::<2, Int>::from_dispatch(ids);
+            match logits.is_autodiff() {
+                true => (ids.clone().autodiff(), composable::route_weights(logits, ids.autodiff(), router)),
+                false => (ids, Tensor::from_dispatch(weights)),
+            }
         } else {
             composable::route(logits, bias, router)
         };

@@ -2,8 +2,8 @@ use burn::backend::Dispatch;
 use burn::tensor::Tensor;
 
 use super::experts::{block, with_routed};
-use super::is_empty;
 use super::router::bias_operand;
+use super::{is_empty, stepwise};
 use crate::error::require;
 use crate::extension::{MoeOps, Prologue, Shared};
 use crate::{Experts, Op, Ops, PreNorm, Result, Router, Routes, Weight, composable};
@@ -16,6 +16,7 @@ type Outputs = (Tensor<2>, Tensor<2>, Routes);
 pub struct SparseBlock<'a> {
     scorer: &'a Weight,
     bias: Option<&'a Tensor<1>>,
+    mask: Option<&'a Tensor<1>>,
     router: Router,
     experts: &'a Experts,
     shared: Option<(&'a Experts, Option<&'a Weight>)>,
@@ -24,13 +25,19 @@ pub struct SparseBlock<'a> {
 impl<'a> SparseBlock<'a> {
     /// A block with no shared expert. `scorer` is `[experts, in]`, and gives the logits that `router` chooses by.
     pub fn new(scorer: &'a Weight, router: Router, experts: &'a Experts) -> Self {
-        Self { scorer, bias: None, router, experts, shared: None }
+        Self { scorer, bias: None, mask: None, router, experts, shared: None }
     }
 
     /// Gives a sigmoid router its [selection bias](Ops::biased_route).
     #[must_use]
     pub fn with_bias(self, bias: &'a Tensor<1>) -> Self {
         Self { bias: Some(bias), ..self }
+    }
+
+    /// Adds `mask`, `[experts]`, to each token's logits. Minus infinity takes an expert out of the choice.
+    #[must_use]
+    pub fn with_mask(self, mask: &'a Tensor<1>) -> Self {
+        Self { mask: Some(mask), ..self }
     }
 
     /// Adds a shared expert: a dense block that every token goes to, and its gate of one output if it has one.
@@ -49,12 +56,27 @@ impl Ops {
             let (_, result, routes) = block(x, Prologue::Absent);
             return Ok((result, routes));
         }
-        let routes = self.route_with(self.linear(x.clone(), weights.scorer)?, weights.bias.cloned(), weights.router)?;
+        let routes = self.block_routes(x.clone(), weights)?;
         let mut result = self.experts(x.clone(), weights.experts, &routes)?;
         if let Some((mlp, gate)) = weights.shared {
             result = result + self.shared_expert(x, mlp, gate)?;
         }
         Ok((result, routes))
+    }
+
+    /// The routes of a [`sparse_block`](Self::sparse_block), for a caller that runs its experts elsewhere.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`linear`](Self::linear) and [`route`](Self::route), and if a mask has another length than the logits.
+    pub fn block_routes(&self, x: Tensor<2>, weights: SparseBlock) -> Result<Routes> {
+        let mut logits = self.linear(x, weights.scorer)?;
+        if let Some(mask) = weights.mask {
+            let ([_, experts], [length]) = (logits.dims(), mask.dims());
+            require!(Op::Router(experts), length == experts, "there are {experts} experts, but a mask for {length}");
+            logits = logits.clone() + mask.clone().cast(logits.dtype()).unsqueeze();
+        }
+        self.route_with(logits, weights.bias.cloned(), weights.router)
     }
 
     /// [`sparse_block`](Self::sparse_block) of a [`pre_norm`](Self::pre_norm), in no more launches. Returns its stream
@@ -78,7 +100,7 @@ impl Ops {
     fn native_block<'a>(
         &self,
         x: &Tensor<2>,
-        SparseBlock { scorer, bias, router, experts, shared }: SparseBlock<'a>,
+        SparseBlock { scorer, bias, mask, router, experts, shared }: SparseBlock<'a>,
     ) -> Result<Option<impl FnOnce(Tensor<2>, Prologue<Dispatch>) -> Outputs + use<'a>>> {
         let count = experts.count();
         let (mlp, gate) = shared.map_or((None, None), |(mlp, gate)| (Some(mlp), gate));
@@ -101,6 +123,8 @@ impl Ops {
             native &= self.multiplies_natively(Op::Linear, x, &parts, &[])? && !is_empty(x, &parts);
         }
         router.check(count, bias)?;
+        let stacks = experts.stacks().into_iter().chain(mlp.into_iter().flat_map(Experts::stacks));
+        native &= mask.is_none() && !stepwise::is_needed(x, stacks.chain(gate).chain([scorer]));
 
         let ops = *self;
         let run = move |x: Tensor<2>, prologue| {

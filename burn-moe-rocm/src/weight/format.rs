@@ -79,7 +79,7 @@ fn code<T: PartialEq>(table: &[T], value: T) -> i32 {
     table.iter().position(|entry| *entry == value).map_or(-1, |index| index as i32)
 }
 
-fn parse(tag: &[i32]) -> Option<Format> {
+pub(super) fn parse(tag: &[i32]) -> Option<Format> {
     let (&[VERSION, packing, layout, dtype], rest) = tag.split_first_chunk()? else { return None };
     let (layout, dtype) = (*LAYOUTS.get(layout as usize)?, *DTYPES.get(dtype as usize)?);
     if packing == PLAIN {
@@ -110,6 +110,11 @@ impl Module for Format {
             Some(format) => Self { id: mapped.id, ..format },
             None => Self { unknown: Some(tag), ..self },
         }
+    }
+
+    /// The values of a packed weight, whose words Burn does not count.
+    fn num_params(&self) -> usize {
+        self.packed.map_or(0, |(_, shape)| shape.iter().product())
     }
 
     fn collect_devices(&self, devices: Devices) -> Devices {

@@ -19,7 +19,7 @@ pub(super) struct Blocks {
 }
 
 impl Blocks {
-    fn repack(&self) -> Packed {
+    pub fn repack(&self) -> Packed {
         // `to_data` would copy them first.
         let stored = self.bytes.clone().try_into_primitive::<Flex>().expect("blocks stay on the CPU");
         let length = stored.bytes().len() / self.shape[0] / self.shape[1];
@@ -67,7 +67,9 @@ impl Weight {
     /// A copy on another device. Unlike `to_device`, it leaves a mapped weight as it is.
     pub(crate) fn copied_to(&self, device: &Device) -> Self {
         match self.blocks() {
-            Some(blocks) => blocks.repack().into_weight(self.dtype(), device),
+            Some(blocks) => {
+                Self { lora: self.lora.clone().to_device(device), ..blocks.repack().into_weight(self.dtype(), device) }
+            }
             None => self.clone().to_device(device),
         }
     }

@@ -51,7 +51,7 @@ impl Weight {
     /// This stack, with its values in memory that is pinned for the GPU of `cache`.
     pub(crate) fn pinned_for(self, cache: &ExpertCache) -> Self {
         let values = match self.values {
-            Values::Stack(values) => Values::Stack(pinning(values, floats, cache)),
+            Values::Stack(values) => Values::Stack(values.changed(|param| pinning(param, floats, cache))),
             Values::Packed(values) => Values::Packed(pinning(values, words, cache)),
             matrix @ Values::Dense(_) => matrix,
         };

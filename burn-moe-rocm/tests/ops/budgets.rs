@@ -99,6 +99,18 @@ fn run(on: &On, layer: &Experts, [experts, top_k, _, hidden]: [usize; 4], tokens
         .unwrap()
 }
 
+/// The backward pass of Qwen3.5's experts: through plain stacks that are trained, or else through Q4_K.
+fn backward_pass(on: &On, stored: Option<DType>, dtype: DType) -> burn::tensor::Gradients {
+    let [experts, top_k, width, hidden] = LAYERS[0];
+    let stack = |shape| match stored {
+        Some(stored) => Weight::stack(Param::from_tensor(unwritten(on, shape, stored).autodiff()), dtype),
+        None => packed(on, Encoding::Q4K, shape),
+    };
+    let layer = Experts::fused(stack([experts, 2 * width, hidden]), stack([experts, hidden, width]));
+    let routes = on.routes(&vec![0; 2048 * top_k], &vec![1.0; 2048 * top_k], top_k);
+    on.ops.experts(unwritten(on, [2048, hidden], dtype).autodiff().require_grad(), &layer, &routes).unwrap().backward()
+}
+
 fn dense_layers(on: &On, tokens: usize, [stored, dtype]: [DType; 2]) -> Vec<Tensor<2>> {
     let dense = |shape| Weight::dense(Param::from_tensor(unwritten(on, shape, stored)), Layout::OutIn, dtype);
     let (x, table) = (unwritten(on, [tokens, 2048], dtype), dense([151_936, 2048]));
@@ -222,6 +234,9 @@ fn no_kernel_spills_or_crowds_out_a_second_workgroup() {
     cases.extend([1, 4, 32].map(|tokens| (BF16, launches_of(&on, || normed_layers(&on, tokens)))));
     cases.push((BF16, launches_of(&on, || other_ops(&on, 4, BF16))));
     cases.push((BF16, launches_of(&on, || cached_layer(&on, 1))));
+    for (stored, dtype) in [(Some(BF16), BF16), (Some(F32), BF16), (Some(F32), F32), (None, BF16)] {
+        cases.push((dtype, launches_of(&on, || backward_pass(&on, stored, dtype))));
+    }
     // Every encoding, and the commonest file's, on the direct schedule and in the tallest tiles.
     for encodings in layers().into_iter().chain([[Encoding::Q4K, Encoding::Q4K, Encoding::Q6K]]) {
         let relaxed = On { ops: on.ops.relaxed(), ..On::gpu_native() };
@@ -233,7 +248,9 @@ fn no_kernel_spills_or_crowds_out_a_second_workgroup() {
         launches.iter().for_each(Launch::check_resources);
         launches
             .iter()
-            .filter(|launch| launch.kernel.starts_with("tiled") || launch.kernel.starts_with("flash_attention_matrix"))
+            .filter(|launch| {
+                ["tiled", "flash_attention_matrix", "backward"].iter().any(|it| launch.kernel.starts_with(it))
+            })
             .for_each(|launch| launch.check_matrix_instruction(dtype));
     }
     every_kernel_is_in_the_report();

@@ -1,11 +1,10 @@
-//! The policy, bad arguments, and gradients through the composable path.
+//! The policy, and bad arguments.
 
-use burn::module::Param;
 use burn::tensor::DType::{self, BF16, F16, F32, F64};
-use burn::tensor::{Device, Tensor};
-use burn_moe_rocm::{Experts, Implementation, Layout, Op, Ops, Policy, Router, Weight};
+use burn::tensor::Device;
+use burn_moe_rocm::{Experts, Implementation, Layout, Op, Ops, Policy, Router};
 
-use crate::reference::{self, Call, Layer};
+use crate::reference;
 use crate::support::{On, Random, values};
 
 #[test]
@@ -19,7 +18,9 @@ fn a_missing_kernel_is_named_under_native_and_replaced_under_auto() {
     let chosen = |policy, device| Ops::new(policy).implementation(Op::Linear, None, F32, &device);
     assert_eq!(chosen(Policy::Auto, Device::flex()).unwrap(), Implementation::Cpu);
     assert_eq!(chosen(Policy::Composable, Device::flex()).unwrap(), Implementation::Composable);
-    assert!(chosen(Policy::Native, Device::flex().autodiff()).unwrap_err().to_string().contains("gradients"));
+    assert_eq!(chosen(Policy::Native, Device::flex().autodiff()).unwrap(), Implementation::Cpu);
+    let norm = Ops::new(Policy::Native).implementation(Op::RmsNorm, None, F32, &Device::flex().autodiff());
+    assert!(norm.unwrap_err().to_string().contains("gradients"));
 }
 
 fn weights_used_natively_are_still_right_for_the_fallback(on: &On) {
@@ -60,48 +61,5 @@ fn bad_arguments_are_named() {
     for (error, expected) in errors {
         let error = error.unwrap_or_else(|| panic!("no error for: {expected}")).to_string();
         assert!(error.contains(expected), "{error}");
-    }
-}
-
-/// The gradients of a routed layer's summed squares, against central differences of the reference.
-#[test]
-fn gradients_flow_to_the_input_the_router_and_the_experts() {
-    let mut random = Random::new(20);
-    let layer = random.layer([3, 4, 6], F32);
-    let inputs = [random.floats(4 * 6, 1.0, F32), random.floats(4 * 3, 2.0, F32), layer.gate, layer.up, layer.down];
-    let loss = |[x, logits, gate, up, down]: [Vec<f64>; 5]| {
-        let (mut ids, mut weights) = (Vec::new(), Vec::new());
-        for probabilities in logits.chunks(3).map(reference::softmax) {
-            let least = probabilities.iter().copied().fold(1.0, f64::min);
-            for (id, probability) in (0..).zip(probabilities).filter(|&(_, probability)| probability > least) {
-                ids.push(id);
-                weights.push(probability / (1.0 - least));
-            }
-        }
-        let out = Layer { shape: [3, 4, 6], gate, up, down }.forward(Call::new(&x, &ids, &weights, F64));
-        reference::dot(&out, &out)
-    };
-
-    let (on, ops) = (On::cpu_native(), Ops::default());
-    let leaves = inputs.each_ref().map(|input| Tensor::from_inner(on.tensor(input, [input.len()], F32)).require_grad());
-    let stack = |leaf: usize, shape: [usize; 3]| {
-        Weight::stack(Param::initialized(Default::default(), leaves[leaf].clone().reshape(shape)), F32)
-    };
-    let experts = Experts::new(stack(2, [3, 4, 6]), stack(3, [3, 4, 6]), stack(4, [3, 6, 4]));
-    let routes = ops.route(leaves[1].clone().reshape([4, 3]), Router::top(2).renormalized(true)).unwrap();
-    let gradients =
-        ops.experts(leaves[0].clone().reshape([4, 6]), &experts, &routes).unwrap().square().sum().backward();
-
-    for (which, leaf) in leaves.iter().enumerate() {
-        let slope = |at: usize| {
-            let [above, below] = [1e-6, -1e-6].map(|step| {
-                let mut moved = inputs.clone();
-                moved[which][at] += step;
-                loss(moved)
-            });
-            (above - below) / 2e-6
-        };
-        let expected: Vec<f64> = (0..inputs[which].len()).map(slope).collect();
-        on.assert_close(leaf.grad(&gradients).unwrap(), &expected, &format!("input {which}"));
     }
 }

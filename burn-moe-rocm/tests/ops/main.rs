@@ -15,6 +15,7 @@ mod experts;
 mod fallback;
 #[cfg(feature = "rocm")]
 mod faults;
+mod gradients;
 mod large;
 mod linear;
 mod mapped;

@@ -1,3 +1,4 @@
+mod rank;
 mod report;
 mod save;
 
@@ -30,6 +31,8 @@ enum Measure {
     Kl(Kl),
     /// Its accuracy on multiple-choice items, by log-likelihood
     Choice(Choice),
+    /// Score each expert by its use and its weighted output on a text, as JSON
+    Rank(rank::Rank),
     /// Save its predictions on a text, for `kl --against`
     Reference(Save),
     /// Save an importance matrix, for `convert --imatrix` or llama.cpp
@@ -42,6 +45,7 @@ impl Eval {
             Measure::Perplexity(command) => command.run(),
             Measure::Kl(command) => command.run(),
             Measure::Choice(command) => command.run(),
+            Measure::Rank(command) => command.run(),
             Measure::Reference(command) => {
                 command.run(|to, ids, options, bar| eval::save_reference(to, ids, options, bar))
             }
@@ -137,6 +141,7 @@ impl Kl {
             let devices = model.plan().memory.devices.iter().take(1 + load.more_devices.len());
             load.memory_limit = devices.filter_map(|on| Some(on.limit?.saturating_sub(on.total()))).min();
         }
+        load.lora = None;
         let reference = progress::load(&against, &load)
             .context("cannot load the reference beside the model; `eval reference` can save its side first")?;
         let found = with_bar("tokens", |progress| eval::kl(&model, &reference, &ids, &options, progress))?;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use burn::module::Param;
+use burn::module::{Param, ParamId};
 use burn::tensor::{DType, Device, Distribution, Int, Tensor, TensorData};
 use burn_moe_rocm::{
     Cache, CacheType, DeltaNetWeights, Draw, Draws, Encoding, ExpertCache, Experts, Ids, KeySharing, Layout, Ops,
@@ -47,6 +47,8 @@ pub const CASES: &[Case] = &[
     Case { name: "experts, direct", schedule: Some(Schedule::Direct), prepare: |inputs| experts(inputs, 1) },
     Case { name: "experts, tiled", schedule: Some(Schedule::Tiled), prepare: |inputs| experts(inputs, 10) },
     Case { name: "experts from the host", schedule: None, prepare: cached_experts },
+    Case { name: "gradients of a product", schedule: None, prepare: product_gradients },
+    Case { name: "gradient of experts", schedule: None, prepare: expert_gradient },
     Case { name: "packed, direct", schedule: Some(Schedule::Direct), prepare: |inputs| packed(inputs, K_QUANTS, 1) },
     Case { name: "packed, tiled", schedule: Some(Schedule::Tiled), prepare: |inputs| packed(inputs, K_QUANTS, 50) },
     Case { name: "IQ3 and IQ2_S, direct", schedule: Some(Schedule::Direct), prepare: |inputs| packed(inputs, IQ3, 1) },
@@ -172,6 +174,35 @@ fn experts(inputs: &mut Inputs, routes_per_expert: usize) -> Call {
     let x = inputs.activations([tokens, hidden]);
     let routes = Routes::new(inputs.ids([tokens, 4], count), inputs.floats([tokens, 4], 1.0, DType::F32));
     Box::new(move |ops| ops.experts(x.clone(), &layer, &routes))
+}
+
+/// Those of the input and of the weight, as rows of one matrix.
+fn product_gradients(inputs: &mut Inputs) -> Call {
+    let ([count, out, depth], tokens) = (inputs.size([4, 64, 128], [64, 1536, 2048]), inputs.size(80, 4096));
+    let stack = inputs.floats([count, out, depth], 1.0, inputs.dtype).autodiff().require_grad();
+    let weight = Weight::stack(Param::initialized(ParamId::new(), stack.clone()), inputs.dtype);
+    let (x, ids) = (inputs.activations([tokens, depth]).autodiff().require_grad(), inputs.ids([tokens, 1], count));
+    let upstream = inputs.activations([tokens, 1, out]);
+    Box::new(move |ops| {
+        let gradients = (ops.grouped_gemm(x.clone(), &weight, ids.clone())? * upstream.clone()).backward();
+        let of_stack = stack.grad(&gradients).map(|stack| stack.flatten(0, 1));
+        Ok(Tensor::cat(x.grad(&gradients).into_iter().chain(of_stack).collect(), 0))
+    })
+}
+
+/// That of the route weights, through frozen experts.
+fn expert_gradient(inputs: &mut Inputs) -> Call {
+    let [count, width, hidden] = inputs.size([8, 64, 128], [64, 768, 2048]);
+    let [gate_up, down] = [[count, 2 * width, hidden], [count, hidden, width]]
+        .map(|shape| Weight::stack(inputs.weights(shape), inputs.dtype));
+    let (layer, tokens) = (Experts::fused(gate_up, down), 10 * count);
+    let [x, upstream] = [(); 2].map(|()| inputs.activations([tokens, hidden]));
+    let weights = inputs.floats([tokens, 4], 1.0, DType::F32).autodiff().require_grad();
+    let routes = Routes::new(inputs.ids([tokens, 4], count), weights.clone());
+    Box::new(move |ops| {
+        let gradients = (ops.experts(x.clone(), &layer, &routes)? * upstream.clone()).backward();
+        Ok(weights.grad(&gradients).expect("the result depends on the route weights"))
+    })
 }
 
 /// Two layers that take turns in the least cache, so that every expert crosses the link. A device that can have no cache

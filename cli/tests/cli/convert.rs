@@ -91,3 +91,23 @@ fn a_full_disk_or_a_kill_leaves_the_old_file_as_it_was() {
         assert_eq!(std::fs::read(&out).unwrap(), b"old");
     }
 }
+
+#[test]
+fn an_adapter_is_applied_or_merged_and_ranked_experts_are_kept() {
+    const BASE: &str = "../tests/fixtures/qwen3_5_moe";
+    let scratch = tempfile::tempdir().unwrap();
+    let [text, kept, out] = ["text", "kept.json", "out"].map(|name| scratch.path().join(name).display().to_string());
+    let run = |arguments: &[&str]| stdout(burn_moe(arguments).args(["--device", "cpu", "-m", BASE]).output().unwrap());
+    let lora = ["--lora", "../tests/fixtures/training/qwen3_5_moe"];
+
+    let adapted = run(&[&["generate", "The", "--temperature", "0", "--max-tokens", "8", "--json"][..], &lora].concat());
+    run(&[&["convert", "--out", &out, "--type", "f32"][..], &lora].concat());
+    assert!(adapted.contains(&greedy(&out)) && greedy(&out) != greedy(BASE), "{adapted}");
+
+    std::fs::write(&text, "The router sends a token to the experts.").unwrap();
+    let best = run(&["eval", "rank", &text, "--keep", "5", "--by", "use"]);
+    std::fs::write(&kept, format!("\u{feff}{best}\r\n")).unwrap();
+    run(&["convert", "--out", &out, "--type", "f32", "--keep-experts", &kept, "--force"]);
+    assert!(std::fs::read_to_string(format!("{out}/config.json")).unwrap().contains("\"num_experts\": 5"));
+    assert_fails(&mut burn_moe(&["eval", "rank", &text, "--keep", "9", "-m", BASE]), "cannot keep 9 of 8 experts");
+}

@@ -6,6 +6,8 @@
 pub mod config;
 pub mod convert;
 mod draft;
+#[doc(hidden)]
+pub mod edit;
 mod error;
 pub mod gguf;
 #[doc(hidden)]
@@ -21,14 +23,15 @@ mod yarn;
 
 pub use burn_moe_checkpoint::Checkpoint;
 pub use draft::{DraftHead, Drafts, Unsaved};
+pub use edit::{ExpertSet, LoraConfig, Part};
 pub use error::{Error, Result};
 pub use importance::Tap;
 pub use load::{
     CpuExperts, DeviceMemory, ExpertCacheSize, LoadOptions, Loader, Memory, Plan, PlannedTensor, PoolOptions,
-    Residency, Role, Upload,
+    Residency, Role, Stored, Upload,
 };
 pub use model::{Architecture, LanguageModel};
 pub use pass::Pass;
-pub use state::{CacheSpec, Snapshot, State, StateLayout, StateSize};
+pub use state::{CacheSpec, ExpertScores, Snapshot, State, StateLayout, StateSize};
 #[doc(hidden)]
 pub use state::{Tape, Trace};

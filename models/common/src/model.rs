@@ -7,7 +7,7 @@ use crate::config::DecoderConfig;
 use crate::layers::{Residual, Vocabulary};
 use crate::load::Quantization;
 use crate::{
-    Checkpoint, DraftHead, Error, LoadOptions, Loader, Pass, Plan, Result, State, StateLayout, StateSize, stage,
+    Checkpoint, DraftHead, Error, LoadOptions, Loader, Part, Pass, Plan, Result, State, StateLayout, StateSize, stage,
 };
 
 /// A decoder-only model, in parts, so that a caller can run or capture any run of layers.
@@ -78,6 +78,12 @@ pub trait Architecture: LanguageModel + Module {
     /// [`Plan::upload`](crate::Plan::upload), or until it is used.
     fn build(config: &Value, loader: &mut Loader) -> Result<Self>;
 
+    /// Every weight and sparse block but those of a draft head, in a fixed order. A model that does not list them
+    /// runs and trains, but takes no adapter and cannot be pruned.
+    fn parts(&mut self) -> Vec<Part<'_>> {
+        Vec::new()
+    }
+
     /// Builds the model on the devices that the loader's options call for, and gives its plan.
     fn plan(config: &Value, mut loader: Loader) -> Result<(Self, Plan)> {
         // A loader of zeros has not read these settings, and must refuse the same ones as a loader of a checkpoint.
@@ -86,7 +92,7 @@ pub trait Architecture: LanguageModel + Module {
         // Only now are the sizes known. Building reads no weight, so it can be done again.
         let mut plan = loader.finish(&model)?;
         if let Some(mut placed) = loader.placed(&plan, &model)? {
-            model = Self::build(config, &mut placed)?;
+            model = placed.build(config)?;
             plan = placed.finish(&model)?;
         }
         if model.draft_head().is_some() && plan.has_no_room_for_head() {

@@ -1,7 +1,7 @@
 use burn::module::Module;
 use burn::tensor::{Int, Tensor};
 use burn_moe_common::layers::{Input, Linear, RmsNorm};
-use burn_moe_common::{CacheSpec, Result, State, Tap};
+use burn_moe_common::{CacheSpec, Part, Result, State, Tap};
 use burn_moe_rocm::{Ops, Places, Weight};
 
 use crate::config::Latent;
@@ -38,6 +38,12 @@ pub struct LatentAttention {
 impl LatentAttention {
     pub fn caches(&self) -> Vec<CacheSpec> {
         vec![CacheSpec::PerToken([1, self.config.kv_lora_rank + self.config.qk_rope_head_dim])]
+    }
+
+    pub fn parts(&mut self) -> Vec<Part<'_>> {
+        let compression = self.q_compression.as_mut().map(|(down, _)| down);
+        let dense = [&mut self.q_proj, &mut self.kv_a_proj_with_mqa, &mut self.o_proj].into_iter().chain(compression);
+        dense.map(Linear::part).chain([&mut self.k_b_proj, &mut self.v_b_proj].map(Part::from)).collect()
     }
 
     pub fn forward(&self, x: Input, places: &Places, state: &mut State) -> Result<Tensor<2>> {

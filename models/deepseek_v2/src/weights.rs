@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Tensor};
 use burn_moe_common::layers::{ExpertLayout, FeedForward, Linear, Mlp, Moe, RmsNorm, Vocabulary};
-use burn_moe_common::{Architecture, Loader, Result};
+use burn_moe_common::{Architecture, Loader, Part, Result};
 use burn_moe_rocm::{Layout, Op};
 use serde_json::Value;
 
@@ -25,6 +25,11 @@ impl Architecture for DeepSeekV2 {
             norm: RmsNorm::load(loader, "model.norm", decoder.hidden_size, decoder.rms_norm_eps)?,
             config,
         })
+    }
+
+    fn parts(&mut self) -> Vec<Part<'_>> {
+        let layers = self.layers.iter_mut().flat_map(|layer| [layer.self_attn.parts(), layer.mlp.parts()]);
+        self.vocabulary.parts().into_iter().chain(layers.flatten()).collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use burn_moe_common::config::{AttentionConfig, DecoderConfig};
 use burn_moe_common::layers::{Attention, ExpertLayout, Moe, RmsNorm, Vocabulary};
-use burn_moe_common::{Architecture, Loader, Result};
+use burn_moe_common::{Architecture, Loader, Part, Result};
 use burn_moe_rocm::{Experts, Router};
 use serde_json::Value;
 
@@ -28,6 +28,11 @@ impl Architecture for GraniteMoe {
             loader.layers(decoder.num_hidden_layers, |loader, at| layer(loader, &decoder, &attention, &config, at))?;
         let norm = RmsNorm::load(loader, "model.norm", decoder.hidden_size, decoder.rms_norm_eps)?;
         Ok(Self { vocabulary, layers, norm, decoder, attention, config })
+    }
+
+    fn parts(&mut self) -> Vec<Part<'_>> {
+        let layers = self.layers.iter_mut().flat_map(|layer| [layer.self_attn.parts(), layer.block_sparse_moe.parts()]);
+        self.vocabulary.parts().into_iter().chain(layers.flatten()).collect()
     }
 }
 

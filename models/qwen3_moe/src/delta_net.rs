@@ -1,8 +1,8 @@
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
 use burn_moe_common::layers::{Input, Linear, RmsNorm};
-use burn_moe_common::{CacheSpec, Result, State};
-use burn_moe_rocm::{DeltaNetWeights, KeySharing, Ops, Places};
+use burn_moe_common::{CacheSpec, Part, Result, State};
+use burn_moe_rocm::{DeltaNetWeights, KeySharing, Master, Ops, Places};
 
 use crate::config::DeltaNetConfig;
 
@@ -15,8 +15,8 @@ pub struct DeltaNet {
     pub in_proj_b: Linear,
     /// The causal convolution's weights: F32 `[taps, channels]`, flattened.
     pub conv: Param<Tensor<1>>,
-    /// Each value head's decay rate, `−exp(A_log)`, as F32.
-    pub rate: Param<Tensor<1>>,
+    /// Each value head's decay rate, `−exp(A_log)`, as F32. It is trained as `A_log`, so that it stays negative.
+    pub rate: Master<1>,
     pub dt_bias: Param<Tensor<1>>,
     pub norm: RmsNorm,
     pub out_proj: Linear,
@@ -39,6 +39,11 @@ impl DeltaNet {
                 sizes.linear_key_head_dim,
             ]),
         ]
+    }
+
+    pub fn parts(&mut self) -> Vec<Part<'_>> {
+        let Self { in_proj_qkv, in_proj_z, in_proj_a, in_proj_b, out_proj, .. } = self;
+        [in_proj_qkv, in_proj_z, in_proj_a, in_proj_b, out_proj].map(Linear::part).into()
     }
 
     pub fn forward(&self, x: Input, sharing: KeySharing, places: &Places, state: &mut State) -> Result<Tensor<2>> {

@@ -1,8 +1,8 @@
 //! Where each of the family's weights is in a checkpoint, and in what form.
 
 use burn_moe_common::layers::{Attention, ExpertLayout, FeedForward, Linear, Mlp, Moe, RmsNorm, Vocabulary};
-use burn_moe_common::{Architecture, Loader, Result, Unsaved};
-use burn_moe_rocm::{Op, Router};
+use burn_moe_common::{Architecture, Loader, Part, Result, Stored, Unsaved};
+use burn_moe_rocm::{Master, Op, Router};
 use serde_json::Value;
 
 use crate::config::{Block, Config, DeltaNetConfig, Sparse};
@@ -34,6 +34,18 @@ impl Architecture for Qwen3 {
         loader.skip("mm.");
         gguf::skip_draft_blocks(loader, layers.len())?;
         Ok(Self { vocabulary, layers, norm, draft_head: Unsaved(head), config })
+    }
+
+    fn parts(&mut self) -> Vec<Part<'_>> {
+        let mut parts = self.vocabulary.parts();
+        for layer in &mut self.layers {
+            parts.extend(match &mut layer.mixer {
+                Mixer::Attention(attention) => attention.parts(),
+                Mixer::DeltaNet(delta_net) | Mixer::CycledDeltaNet(delta_net) => delta_net.parts(),
+            });
+            parts.extend(layer.mlp.parts());
+        }
+        parts
     }
 }
 
@@ -103,7 +115,8 @@ fn delta_net(
     let channels = sizes.channels();
     let taps = sizes.linear_conv_kernel_dim;
     // A GGUF file holds the rates themselves.
-    let as_logs = loader.gguf().is_none();
+    let rates =
+        if loader.gguf().is_some() { Stored::AsUsed } else { Stored::Mapped(|log| -log.exp(), |rate| (-rate).ln()) };
     loader.require(Op::CausalConv)?;
     loader.require(Op::DeltaRule(sizes.linear_key_head_dim, sizes.linear_value_head_dim))?;
     Ok(DeltaNet {
@@ -111,15 +124,9 @@ fn delta_net(
         in_proj_z: Linear::load(loader, &at("in_proj_z"), [sizes.values(), hidden])?,
         in_proj_a: Linear::load(loader, &at("in_proj_a"), [heads, hidden])?,
         in_proj_b: Linear::load(loader, &at("in_proj_b"), [heads, hidden])?,
-        conv: loader.small(&at("conv1d.weight"), &[channels, 1, taps], move |stored| {
-            *stored = (0..taps * channels).map(|to| stored[to % channels * taps + to / channels]).collect();
-        })?,
-        rate: loader.small(&at("A_log"), &[heads], move |rates| {
-            if as_logs {
-                rates.iter_mut().for_each(|log| *log = -log.exp());
-            }
-        })?,
-        dt_bias: loader.small(&at("dt_bias"), &[heads], |_| ())?,
+        conv: loader.small(&at("conv1d.weight"), &[channels, 1, taps], Stored::Transposed(channels))?,
+        rate: Master::new(loader.small(&at("A_log"), &[heads], rates)?, |rate| (-rate).log(), |log| -log.exp()),
+        dt_bias: loader.small(&at("dt_bias"), &[heads], Stored::AsUsed)?,
         // The one norm of Qwen3.5 that is not zero-centred.
         norm: RmsNorm::load(loader, &at("norm"), sizes.linear_value_head_dim, config.decoder.rms_norm_eps)?,
         out_proj: Linear::load(loader, &at("out_proj"), [hidden, sizes.values()])?,

@@ -18,7 +18,10 @@ use crate::gpu::rounding::round;
 use crate::gpu::sums::{dot, team_sum};
 
 /// Rows of the state that a team holds at a time.
-const ROWS: usize = 2;
+const ROWS: usize = 4;
+/// A lane's chunk is two *quads* of a row, so that each access of a team covers whole cache lines.
+const QUAD: usize = 4;
+type Quad = Vector<f32, Const<QUAD>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Sizes {
@@ -53,7 +56,7 @@ impl Sizes {
 
     /// Lanes that share a row of the state.
     fn team(&self) -> usize {
-        self.heads.chunks.min(4)
+        self.heads.chunks.min(8).min(self.plane)
     }
 
     fn teams(&self) -> usize {
@@ -158,7 +161,7 @@ fn delta_net<F: Float>(
     gain: &[f32],
     places: &[i32],
     window: &mut [F],
-    memory: &mut [Chunk<f32>],
+    memory: &mut [Quad],
     out: &mut [F],
     first_run: usize,
     workgroups: usize,
@@ -230,8 +233,16 @@ fn delta_net<F: Float>(
             let row = own_row(batch, nth, sizes);
             if run.writes && row < rows {
                 #[unroll]
-                for i in 0..comptime!(sizes.held()) {
-                    memory[chunk_at(&run, row, i, sizes)] = state[comptime!(nth * sizes.held() + i)];
+                for i in 0..comptime!(2 * sizes.held()) {
+                    let mut quad = Quad::empty();
+                    #[unroll]
+                    for j in 0..QUAD {
+                        quad.insert(
+                            j,
+                            state[comptime!(nth * sizes.held() + i / 2)].extract(comptime!(i % 2 * QUAD + j)),
+                        );
+                    }
+                    memory[quad_at(&run, row, i, sizes)] = quad;
                 }
             }
         }
@@ -272,21 +283,21 @@ fn own_row(#[comptime] batch: usize, #[comptime] nth: usize, #[comptime] sizes: 
     comptime!((batch * ROWS + nth) * sizes.teams()) + UNIT_POS as usize / comptime!(sizes.team())
 }
 
-/// The `nth` chunk of a key that this lane takes.
+/// The `nth` quad of a key that this lane takes.
 #[cube]
-fn own_chunk(#[comptime] nth: usize, #[comptime] sizes: Sizes) -> usize {
+fn own_quad(#[comptime] nth: usize, #[comptime] sizes: Sizes) -> usize {
     comptime!(nth * sizes.team()) + UNIT_POS as usize % comptime!(sizes.team())
 }
 
 #[cube]
-fn chunk_at(run: &Run, row: usize, #[comptime] nth: usize, #[comptime] sizes: Sizes) -> usize {
+fn quad_at(run: &Run, row: usize, #[comptime] nth: usize, #[comptime] sizes: Sizes) -> usize {
     let rows = comptime!(sizes.heads.heads * sizes.heads.width);
-    (run.slot * rows + row_at(row, run.key_head, sizes)) * sizes.heads.chunks + own_chunk(nth, sizes)
+    (run.slot * rows + row_at(row, run.key_head, sizes)) * comptime!(2 * sizes.heads.chunks) + own_quad(nth, sizes)
 }
 
 #[cube]
 fn load_rows(
-    memory: &[Chunk<f32>],
+    memory: &[Quad],
     run: &Run,
     #[comptime] batch: usize,
     state: &mut Array<Chunk<f32>>,
@@ -300,7 +311,16 @@ fn load_rows(
         #[unroll]
         for i in 0..comptime!(ROWS * sizes.held()) {
             let row = min(own_row(batch, comptime!(i / sizes.held()), sizes), comptime!(sizes.rows() - 1));
-            state[i] = memory[chunk_at(run, row, comptime!(i % sizes.held()), sizes)];
+            let mut chunk = Chunk::<f32>::empty();
+            #[unroll]
+            for half in 0..2usize {
+                let quad = memory[quad_at(run, row, comptime!(i % sizes.held() * 2 + half), sizes)];
+                #[unroll]
+                for j in 0..QUAD {
+                    chunk.insert(comptime!(half * QUAD + j), quad.extract(j));
+                }
+            }
+            state[i] = chunk;
         }
     }
 }
@@ -358,12 +378,13 @@ fn convolve<F: Float>(
     }
 }
 
+/// This lane's `nth` chunk of the key at `start`.
 #[cube]
-fn chunk_of(mixed: &Shared<[f32]>, start: usize) -> Chunk<f32> {
+fn chunk_of(mixed: &Shared<[f32]>, start: usize, #[comptime] nth: usize, #[comptime] sizes: Sizes) -> Chunk<f32> {
     let mut chunk = Chunk::<f32>::empty();
     #[unroll]
     for i in 0..CHUNK {
-        chunk.insert(i, mixed[start + i]);
+        chunk.insert(i, mixed[start + own_quad(comptime!(2 * nth + i / QUAD), sizes) * QUAD + comptime!(i % QUAD)]);
     }
     chunk
 }
@@ -402,7 +423,7 @@ fn advance<F: Float>(
     }
     #[unroll]
     for i in 0..comptime!(2 * held) {
-        let input = chunk_of(mixed, start + comptime!(i / held * key) + own_chunk(comptime!(i % held), sizes) * CHUNK);
+        let input = chunk_of(mixed, start + comptime!(i / held * key), comptime!(i % held), sizes);
         #[unroll]
         for nth in 0..ROWS {
             let at = comptime!(i / held * ROWS + nth);
@@ -426,7 +447,7 @@ fn advance<F: Float>(
     }
     #[unroll]
     for i in 0..held {
-        let k = chunk_of(mixed, start + key + own_chunk(i, sizes) * CHUNK);
+        let k = chunk_of(mixed, start + key, i, sizes);
         #[unroll]
         for nth in 0..ROWS {
             let at = comptime!(nth * held + i);

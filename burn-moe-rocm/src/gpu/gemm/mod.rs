@@ -1,6 +1,7 @@
 //! Grouped GEMM. A *route* is one token at one of its experts, numbered `token · top_k + rank`, where the *rank* is
 //! that expert's place in the token's top k. A dense layer is the case of one expert and one route a token.
 
+pub mod backward;
 mod combine;
 mod direct;
 mod sort;
@@ -247,9 +248,13 @@ impl Product<'_> {
         let few = *routes <= self.routing.experts.max(FEW_TOKENS);
         let small = ids.is_none()
             && (problem.weight.rows <= FEW_ROWS || tokens * bytes <= hardware.multiprocessors * DIRECT_BYTES);
-        // Plans know only whether there are few tokens or many, so that few kernels serve every number.
-        let items =
-            if self.epilogue == Epilogue::Combine { 1 } else { *top_k } * if tokens <= FEW_TOKENS { 1 } else { 8 };
+        // Plans know only whether there is one token, a few or many, so that few kernels serve every number.
+        let about = match tokens {
+            2..=FEW_TOKENS if ids.is_some() => FEW_TOKENS,
+            ..=FEW_TOKENS => 1,
+            _ => 8,
+        };
+        let items = about * if self.epilogue == Epilogue::Combine { 1 } else { *top_k };
         let direct = schedule.map_or(few || small, |schedule| schedule == Schedule::Direct);
         if !direct || normed && tokens > FEW_TOKENS {
             return None;
@@ -280,7 +285,7 @@ impl Product<'_> {
 
 /// SwiGLU: `r(silu(r(gate)))·r(up)`, where `r` rounds to `F`. The caller rounds the result as it stores.
 #[cube]
-fn swiglu<F: Float>(gate: f32, up: f32) -> f32 {
+pub fn swiglu<F: Float>(gate: f32, up: f32) -> f32 {
     let g = round::<F>(gate);
     round::<F>(g / (1.0 + (-g).exp())) * round::<F>(up)
 }

@@ -72,15 +72,7 @@ fn load(address: u64, #[comptime] dialect: Dialect) -> Quad {
     if comptime!(dialect == Dialect::Amd) {
         quad = global_load(address, quad);
     } else {
-        let mut a = 0u32;
-        let mut b = 0u32;
-        let mut c = 0u32;
-        let mut d = 0u32;
-        gpu_asm!("ld.global.nc.v4.u32 {{{}, {}, {}, {}}}, [{}];", out(_) a, out(_) b, out(_) c, out(_) d, in(_) address);
-        quad.insert(0usize, a);
-        quad.insert(1usize, b);
-        quad.insert(2usize, c);
-        quad.insert(3usize, d);
+        gpu_asm!("ld.global.nc.v4.u32 {}, [{}];", out(_) quad, in(_) address);
     }
     quad
 }

@@ -51,6 +51,11 @@ impl Change {
         Self { dealt: self.dealt.filter(|dealt| dealt.along_columns), ..Self::NONE }
     }
 
+    /// Only the permutation of rows, if there is one.
+    pub(crate) fn of_rows(self) -> Self {
+        Self { dealt: self.dealt.filter(|dealt| !dealt.along_columns), ..Self::NONE }
+    }
+
     /// Converts `values`, read from the other format, to what `format` holds.
     pub(crate) fn apply(self, mut values: Values, format: Format) -> Values {
         if let Some([to_file, to_hub]) = self.functions {

@@ -16,10 +16,12 @@ pub use change::Change;
 pub use experts::FUSED_EXPERTS;
 use serde_json::Value;
 pub use settings::Settings;
+pub(crate) use values::Read;
 pub use values::{Reader, Row, Values};
 
+use crate::edit::Changes;
 use crate::gguf::{Alias, Rows, candidates};
-use crate::{Architecture, Checkpoint, Error, LoadOptions, Loader, Result};
+use crate::{Architecture, Checkpoint, Drafts, Error, LoadOptions, Loader, Result};
 
 /// Tensors by their names on the hub.
 pub type Named = BTreeMap<String, Values>;
@@ -85,17 +87,20 @@ pub struct Contents {
 }
 
 impl Contents {
-    /// Checks a checkpoint of the architecture `A`, and arranges it for `format`. No weight is read.
-    pub fn of<A: Convertible>(checkpoint: &Checkpoint, format: Format) -> Result<Self> {
-        Self::arranged::<A>(checkpoint, format).map_err(|error| error.in_file(&checkpoint.config_file()))
+    /// Checks a checkpoint of the architecture `A`, and arranges it for `format` with some `changes`. No weight is read.
+    pub fn of<A: Convertible>(checkpoint: &Checkpoint, format: Format, changes: &Changes) -> Result<Self> {
+        Self::arranged::<A>(checkpoint, format, changes).map_err(|error| error.in_file(&checkpoint.config_file()))
     }
 
-    fn arranged<A: Convertible>(checkpoint: &Checkpoint, format: Format) -> Result<Self> {
-        let mut loader = Loader::new(checkpoint, &LoadOptions::new(&Device::flex()))?;
+    fn arranged<A: Convertible>(checkpoint: &Checkpoint, format: Format, changes: &Changes) -> Result<Self> {
+        // A draft head has as many experts as the model had.
+        let drafts = if changes.is_pruned() { Drafts::Fixed(0) } else { Drafts::Auto };
+        let mut loader = Loader::new(checkpoint, &LoadOptions::new(&Device::flex()).with_drafts(drafts))?;
         let model: A = loader.build(checkpoint.config())?;
-        let (tensors, skipped) = loader.values()?;
+        let (mut tensors, skipped) = loader.values()?;
         let Mapping { mut config, aliases, fused_experts } = A::mapping(checkpoint.config(), &mut loader)?;
         loader.finish(&model)?;
+        changes.apply(&mut tensors, &mut config)?;
         if tensors.contains_key("lm_head.weight") {
             config["tie_word_embeddings"] = false.into();
         }

@@ -16,7 +16,7 @@ pub enum Row {
     Encoded(Vec<u8>),
 }
 
-type Read = Arc<dyn Fn(usize, Option<Encoding>) -> Row + Send + Sync>;
+pub(crate) type Read = Arc<dyn Fn(usize, Option<Encoding>) -> Row + Send + Sync>;
 
 /// The rows of an opened tensor. A stack's are numbered among those of all its matrices.
 pub struct Reader(Read);
@@ -63,6 +63,23 @@ impl Values {
         Self { shape, open: Arc::new(move || Arc::clone(&read)) }
     }
 
+    pub(crate) fn opened(shape: Vec<usize>, open: impl Fn() -> Read + Send + Sync + 'static) -> Self {
+        Self { shape, open: Arc::new(open) }
+    }
+
+    /// A tensor in memory. If there are no `values`, it is zeros.
+    pub(crate) fn of_floats(shape: Vec<usize>, values: Vec<f32>) -> Self {
+        let depth = shape[shape.len() - 1];
+        let row = move |row: usize| values.get(row * depth..(row + 1) * depth).map_or(vec![0.0; depth], Vec::from);
+        Self::stored(shape, move |index, _| Row::Floats(row(index)))
+    }
+
+    /// Reads the whole tensor.
+    pub(crate) fn to_floats(&self) -> Vec<f32> {
+        let reader = self.open();
+        (0..self.rows()).flat_map(|row| reader.floats(row)).collect()
+    }
+
     /// The tensor's shape, row-major.
     pub fn shape(&self) -> &[usize] {
         &self.shape
@@ -100,10 +117,10 @@ impl Values {
     pub(crate) fn gather(
         parts: Vec<Self>,
         shape: Vec<usize>,
-        locate: impl Fn(usize) -> (usize, usize) + Copy + Send + Sync + 'static,
+        locate: impl Fn(usize) -> (usize, usize) + Clone + Send + Sync + 'static,
     ) -> Self {
         Self::new(shape, move || {
-            let readers: Vec<Reader> = parts.iter().map(Self::open).collect();
+            let (readers, locate): (Vec<Reader>, _) = (parts.iter().map(Self::open).collect(), locate.clone());
             move |row: usize, wanted: Option<Encoding>| {
                 let (part, row) = locate(row);
                 (readers[part].0)(row, wanted)

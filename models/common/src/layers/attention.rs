@@ -4,7 +4,7 @@ use burn_moe_rocm::{Op, Ops, Places};
 
 use super::{Input, Linear, RmsNorm};
 use crate::config::AttentionConfig;
-use crate::{CacheSpec, Loader, Result, State};
+use crate::{CacheSpec, Loader, Part, Result, State};
 
 /// Causal grouped-query attention with rotary position embedding (RoPE).
 #[derive(Module, Debug)]
@@ -80,6 +80,11 @@ impl Attention {
     #[must_use]
     pub fn with_projection_norms(self, q_norm: RmsNorm, k_norm: RmsNorm) -> Self {
         Self { norms_span_heads: true, ..self.with_head_norms(q_norm, k_norm) }
+    }
+
+    /// Its weights, for [`Architecture::parts`](crate::Architecture::parts).
+    pub fn parts(&mut self) -> Vec<Part<'_>> {
+        [&mut self.q_proj, &mut self.k_proj, &mut self.v_proj, &mut self.o_proj].map(Linear::part).into()
     }
 
     /// The layer's KV cache: `[2 · kv_heads, head_dim]` for each token.

@@ -1,20 +1,19 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn_moe_rocm::{Experts, Op, Ops, Router};
+use burn_moe_rocm::{Experts, Ops};
 
-use super::{Branch, Input, Linear};
+use super::{Branch, Input, Moe};
 use crate::importance::BlockTaps;
-use crate::stage::{Block, sparse_block};
-use crate::{Loader, Result, Role, State};
+use crate::{Loader, Part, Result, Role, State};
 
 /// A dense SwiGLU block: `down(silu(gate(x)) · up(x))`.
 #[derive(Module, Debug)]
 pub struct Mlp {
-    weights: Experts,
+    pub(super) weights: Experts,
     #[module(skip)]
     ops: Ops,
     #[module(skip)]
-    taps: BlockTaps,
+    pub(super) taps: BlockTaps,
 }
 
 impl Mlp {
@@ -25,6 +24,11 @@ impl Mlp {
         let mut matrix = |which, shape| loader.matrix(&format!("{name}.{which}.weight"), shape, Role::Dense);
         let (gate, up) = (matrix("gate_proj", [width, hidden])?, matrix("up_proj", [width, hidden])?);
         Ok(Self { weights: Experts::new(gate, up, matrix("down_proj", [hidden, width])?), ops: loader.ops(), taps })
+    }
+
+    /// Its weights, for [`Architecture::parts`](crate::Architecture::parts).
+    pub fn parts(&mut self) -> Vec<Part<'_>> {
+        self.weights.stacks_mut().into_iter().map(Part::from).collect()
     }
 
     /// Runs the block on each token of `[tokens, hidden]`.
@@ -83,62 +87,6 @@ impl ExpertLayout {
     }
 }
 
-/// A sparse block: each token goes to the few experts that a linear router ranks highest, and to a
-/// shared one if there is one.
-#[derive(Module, Debug)]
-pub struct Moe {
-    gate: Linear,
-    experts: Experts,
-    shared_expert: Option<Mlp>,
-    shared_expert_gate: Option<Linear>,
-    #[module(skip)]
-    router: Router,
-    #[module(skip)]
-    ops: Ops,
-    #[module(skip)]
-    taps: BlockTaps,
-}
-
-impl Moe {
-    /// Loads the router's `{gate}.weight`, of shape `[experts, hidden]`, and the routed experts through `experts`. The
-    /// plan may leave those on the CPU.
-    pub fn load(
-        loader: &mut Loader,
-        gate: &str,
-        shape: [usize; 2],
-        router: Router,
-        experts: impl FnOnce(&mut Loader) -> Result<Experts>,
-    ) -> Result<Self> {
-        let experts = loader.routed(experts)?;
-        loader.require(Op::Router(shape[0]))?;
-        // Each route has a result as wide as the input, and an inner value that is seldom wider.
-        loader.activations(2 * router.top_k() * shape[1]);
-        let gate = Linear::load(loader, gate, shape)?;
-        let (ops, taps) = (loader.ops(), loader.expert_taps());
-        Ok(Self { gate, experts, shared_expert: None, shared_expert_gate: None, router, ops, taps })
-    }
-
-    /// Adds `expert(x)` for every token, times `sigmoid(gate(x))` if there is a gate, which has one output.
-    #[must_use]
-    pub fn with_shared(self, expert: Mlp, gate: Option<Linear>) -> Self {
-        Self { shared_expert: Some(expert), shared_expert_gate: gate, ..self }
-    }
-
-    /// The weighted sum of each token's experts. If `state` keeps a trace, the routing is noted as that of `layer`.
-    pub fn forward(&self, x: impl Into<Input>, layer: usize, state: &mut State) -> Result<Branch> {
-        let x = x.into();
-        state.trace_router_logits(layer, || self.gate.forward(x.clone()))?;
-        let shared_gate = self.shared_expert_gate.as_ref().map(Linear::weight);
-        let shared = self.shared_expert.as_ref().map(|mlp| (&mlp.weights, shared_gate));
-        let block = Block { scorer: self.gate.weight(), router: self.router, experts: &self.experts, shared };
-        self.shared_expert.iter().try_for_each(|mlp| mlp.taps.report(self.ops, &x, &mlp.weights, None))?;
-        let (branch, routes) = sparse_block(self.ops, &x, &block)?;
-        self.taps.report(self.ops, &x, &self.experts, Some(routes.ids()))?;
-        state.trace_routes(layer, self.gate.weight().dims()[1], &routes);
-        Ok(branch)
-    }
-}
-
 /// The second half of a layer, in a model where only some layers have experts.
 #[derive(Module, Debug)]
 #[expect(clippy::large_enum_variant, reason = "Burn has no module for a box, and a model has few layers")]
@@ -151,6 +99,14 @@ pub enum FeedForward {
 }
 
 impl FeedForward {
+    /// Those of the dense or the sparse block, for [`Architecture::parts`](crate::Architecture::parts).
+    pub fn parts(&mut self) -> Vec<Part<'_>> {
+        match self {
+            Self::Dense(mlp) => mlp.parts(),
+            Self::Sparse(moe) => moe.parts(),
+        }
+    }
+
     /// Runs the dense or the sparse block on `[tokens, hidden]`.
     pub fn forward(&self, x: impl Into<Input>, layer: usize, state: &mut State) -> Result<Branch> {
         match self {

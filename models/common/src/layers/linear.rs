@@ -3,7 +3,7 @@ use burn::tensor::Tensor;
 use burn_moe_rocm::{Ops, Weight};
 
 use super::Input;
-use crate::{Loader, Result, Role, Tap};
+use crate::{Loader, Part, Result, Role, Tap};
 
 /// A dense layer without bias.
 #[derive(Module, Debug)]
@@ -24,6 +24,15 @@ impl Linear {
 
     pub(super) fn weight(&self) -> &Weight {
         &self.weight
+    }
+
+    pub(super) fn weight_mut(&mut self) -> &mut Weight {
+        &mut self.weight
+    }
+
+    /// Its weight, for [`Architecture::parts`](crate::Architecture::parts).
+    pub fn part(&mut self) -> Part<'_> {
+        self.weight_mut().into()
     }
 
     /// [`forward`](Self::forward) of several layers on one input, which a GPU launches together.

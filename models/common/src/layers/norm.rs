@@ -3,7 +3,7 @@ use burn::tensor::{Device, Tensor};
 use burn_moe_rocm::{Ops, PreNorm};
 
 use super::Input;
-use crate::{Loader, Result};
+use crate::{Loader, Result, Stored};
 
 /// RMS norm: `x / sqrt(mean(x²) + epsilon) · weight`.
 #[derive(Module, Debug)]
@@ -17,13 +17,17 @@ pub struct RmsNorm {
 impl RmsNorm {
     /// Loads `{name}.weight`, of shape `[width]`, as F32.
     pub fn load(loader: &mut Loader, name: &str, width: usize, epsilon: f32) -> Result<Self> {
-        Ok(Self { weight: loader.small(&format!("{name}.weight"), &[width], |_| ())?, epsilon, ops: loader.ops() })
+        Ok(Self {
+            weight: loader.small(&format!("{name}.weight"), &[width], Stored::AsUsed)?,
+            epsilon,
+            ops: loader.ops(),
+        })
     }
 
     /// Loads a `{name}.weight` that is stored as its difference from 1.
     pub fn load_zero_centred(loader: &mut Loader, name: &str, width: usize, epsilon: f32) -> Result<Self> {
-        let weight = loader
-            .small(&format!("{name}.weight"), &[width], |gains| gains.iter_mut().for_each(|gain| *gain += 1.0))?;
+        let stored = Stored::Mapped(|stored| stored + 1.0, |gain| gain - 1.0);
+        let weight = loader.small(&format!("{name}.weight"), &[width], stored)?;
         Ok(Self { weight, epsilon, ops: loader.ops() })
     }
 

@@ -3,7 +3,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 use burn_moe_rocm::{Op, Ops, Weight};
 
 use crate::config::DecoderConfig;
-use crate::{Loader, Result, Role};
+use crate::{Loader, Part, Result, Role};
 
 /// The embedding and the output layer. When they are tied there is one weight, so no saving, loading
 /// or moving can part them.
@@ -29,6 +29,11 @@ impl Vocabulary {
             Some(loader.matrix("lm_head.weight", shape, Role::Dense)?)
         };
         Ok(Self { embed_tokens, lm_head, ops: loader.ops() })
+    }
+
+    /// Its weights, for [`Architecture::parts`](crate::Architecture::parts).
+    pub fn parts(&mut self) -> Vec<Part<'_>> {
+        [&mut self.embed_tokens].into_iter().chain(&mut self.lm_head).map(Part::from).collect()
     }
 
     /// The dtype of the model's activations.

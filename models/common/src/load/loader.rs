@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use burn::module::Param;
+use burn::module::{Param, ParamId};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_moe_checkpoint::Checkpoint;
 use burn_moe_rocm::{
@@ -13,8 +14,9 @@ use super::placement::{Placement, Site};
 use super::source::{RowMap, Source};
 use super::tensors::Tensors;
 use super::upload::{floats, words};
-use super::{CpuExperts, ExpertCacheSize, LoadOptions, Plan, PlannedTensor, Residency, Role};
-use crate::convert::{Named, Values};
+use super::{CpuExperts, ExpertCacheSize, Form, LoadOptions, Origin, Plan, PlannedTensor, Residency, Role, Stored};
+use crate::convert::{Change, Named, Values};
+use crate::edit::{self, Labels};
 use crate::gguf::{Alias, Metadata, Rows, candidates};
 use crate::importance::{BlockTaps, Tap};
 use crate::{Architecture, Drafts, Error, LanguageModel, Result};
@@ -23,6 +25,7 @@ use crate::{Architecture, Drafts, Error, LanguageModel, Result};
 #[derive(Debug)]
 pub struct Loader<'a> {
     tensors: Option<Tensors<'a>>,
+    adapter: Option<Arc<Checkpoint>>,
     aliases: Vec<Alias>,
     /// The name and shape of each tensor that the model has asked for.
     asked: Vec<(String, Vec<usize>)>,
@@ -48,6 +51,15 @@ impl<'a> Loader<'a> {
     /// A loader with no checkpoint, whose every tensor is zeros.
     pub fn empty(options: &LoadOptions) -> Result<Self> {
         options.drafts.check()?;
+        let adapter = options.lora.as_ref().map(Checkpoint::open_adapter).transpose()?.map(Arc::new);
+        let mut options = options.clone();
+        if adapter.as_deref().is_some_and(edit::has_experts) {
+            if let ExpertCacheSize::Bytes(_) = options.expert_cache {
+                return Err(Error::Request("experts that an adapter changes cannot go through a cache".into()));
+            }
+            options.expert_cache = ExpertCacheSize::Off;
+        }
+        let options = &options;
         let placement = Placement::unsplit(options)?;
         let lacking = |dtype: DType| placement.devices.iter().find(|it| !dtype.is_float() || !it.supports_dtype(dtype));
         // The CPU computes in F32 whatever the dtype, so a narrower one only adds rounding.
@@ -65,6 +77,7 @@ impl<'a> Loader<'a> {
         let plan = Plan::new(dtype, options, placement);
         Ok(Self {
             tensors: None,
+            adapter,
             aliases: Vec::new(),
             asked: Vec::new(),
             options: LoadOptions { ops, ..options.clone() },
@@ -95,7 +108,10 @@ impl<'a> Loader<'a> {
     /// Loads the model's draft head, unless the options leave it out or the checkpoint lacks its tensor `name`.
     pub fn draft_head<T>(&mut self, name: &str, load: impl FnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
         self.offered_head = self.wants_head && self.has(name);
-        self.offered_head.then(|| load(self)).transpose()
+        let first = self.plan.tensors.len();
+        let head = self.offered_head.then(|| load(self)).transpose();
+        self.plan.tensors[first..].iter_mut().for_each(|tensor| tensor.origin.param = None);
+        head
     }
 
     /// Whether the model that was built has a draft head.
@@ -103,15 +119,21 @@ impl<'a> Loader<'a> {
         self.offered_head
     }
 
-    /// Builds a model. It runs as well without its draft head, so if that cannot be built, it is left out with a note.
+    /// Builds a model, with any adapter. It runs as well without its draft head, so if that cannot be built, it is left
+    /// out with a note.
     pub(crate) fn build<A: Architecture>(&mut self, config: &Value) -> Result<A> {
-        match A::build(config, self) {
+        let mut model = match A::build(config, self) {
             Err(error) if self.offered_head => {
                 *self = self.without_head()?;
                 self.note(format!("the draft head is left out: {error}"));
                 A::build(config, self)
             }
             built => built,
+        }?;
+        self.plan.labels = Labels::of(&mut model, &self.plan);
+        match &self.adapter {
+            Some(adapter) => edit::load_lora(model, &mut self.plan, adapter),
+            None => Ok(model),
         }
     }
 
@@ -220,7 +242,7 @@ impl<'a> Loader<'a> {
 
     /// Records a step that holds this many activations for each token.
     pub fn activations(&mut self, count: usize) {
-        self.plan.widest_step = self.plan.widest_step.max(count);
+        self.plan.note_activations(count);
     }
 
     /// Loads a matrix of shape `[out, in]`.
@@ -242,9 +264,11 @@ impl<'a> Loader<'a> {
         names: impl Fn(usize) -> [String; N],
         shape: [usize; 3],
     ) -> Result<Weight> {
-        let mut stack = Source { pieces: Vec::new(), stored: Vec::new(), shape, rows: None, transposed: false };
-        for name in (0..shape[0]).flat_map(names) {
-            let piece = self.source(&name, &[shape[1] / N, shape[2]], shape)?;
+        let mut pieces = (0..shape[0]).flat_map(names).map(|name| self.source(&name, &[shape[1] / N, shape[2]], shape));
+        let mut stack = pieces.next().ok_or_else(|| Error::Config("a layer has no experts".into()))??;
+        for piece in pieces {
+            let piece = piece?;
+            stack.origin.names.extend(piece.origin.names);
             stack.pieces.extend(piece.pieces);
             stack.stored.extend(piece.stored);
         }
@@ -267,24 +291,21 @@ impl<'a> Loader<'a> {
         }
         let source = self.source(name, &[shape[0] * period, depth], shape)?;
         let rows: RowMap = Box::new(move |row| row / count * period + first + row % count);
-        self.weight(Source { rows: Some(rows), transposed, ..source }, Role::Experts)
+        let origin = Origin { form: Form::Within { first, period, transposed }, ..source.origin };
+        self.weight(Source { rows: Some(rows), transposed, origin, ..source }, Role::Experts)
     }
 
-    /// Loads a small tensor as a flat F32 one, after `edit` has turned what is stored into what is used.
-    pub fn small(
-        &mut self,
-        name: &str,
-        stored: &[usize],
-        edit: impl FnOnce(&mut Vec<f32>) + Send + Sync + 'static,
-    ) -> Result<Param<Tensor<1>>> {
-        let length = stored.iter().product();
-        let source = self.source(name, stored, [1, 1, length])?;
+    /// Loads a small tensor of `shape` as a flat F32 one.
+    pub fn small(&mut self, name: &str, shape: &[usize], stored: Stored) -> Result<Param<Tensor<1>>> {
+        let length = shape.iter().product();
+        let mut source = self.source(name, shape, [1, 1, length])?;
+        source.origin.form = Form::Small(stored);
         self.admit(&source, Role::Small)?;
-        Ok(floats([length], DType::F32, &self.device(), source, move |source| {
-            let mut values = source.read(Encoding::F32).iter().collect();
-            edit(&mut values);
-            TensorData::new(values, [length])
-        }))
+        let param = floats([length], DType::F32, &self.device(), source, move |source| {
+            TensorData::new(stored.convert(source.read(Encoding::F32).iter().collect(), true), [length])
+        });
+        self.label(param.id);
+        Ok(param)
     }
 
     /// The plan for `model`, which this loader built. Nothing has been uploaded yet.
@@ -359,18 +380,23 @@ impl<'a> Loader<'a> {
         Ok((named, self.tensors.as_ref().map_or(0, |tensors| tensors.skipped)))
     }
 
-    /// The file's name for a tensor, and which of its rows are meant.
-    fn resolve(&self, name: &str) -> (String, Rows) {
+    /// The file's name for a tensor, which of its rows are meant, and how their values differ from the hub's.
+    fn resolve(&self, name: &str) -> (String, Rows, Change) {
         let found = self.gguf().and_then(|gguf| {
             let names = candidates(name, &self.aliases);
             names.iter().find(|(name, _)| gguf.has(name)).or(names.first()).cloned()
         });
-        found.map_or_else(|| (name.to_owned(), Rows::All), |(name, alias)| (name, alias.rows))
+        found.map_or_else(
+            || (name.to_owned(), Rows::All, Change::NONE),
+            |(name, alias)| (name, alias.rows, alias.change),
+        )
     }
 
     fn source(&mut self, name: &str, stored: &[usize], shape: [usize; 3]) -> Result<Source> {
         self.asked.push((name.to_owned(), stored.to_vec()));
-        let (name, rows) = self.resolve(name);
+        let (names, (name, rows, change)) = (vec![name.to_owned()], self.resolve(name));
+        let origin =
+            Origin { names, stored: stored.to_vec(), form: Form::Rows, shape, change, param: None, kept: None };
         let mut stored = stored.to_vec();
         let rows: Option<RowMap> = match rows {
             Rows::All => None,
@@ -383,7 +409,7 @@ impl<'a> Loader<'a> {
             }
         };
         let pieces = self.tensors.iter_mut().map(|tensors| tensors.matrix(&name, &stored)).collect::<Result<_>>()?;
-        Ok(Source { pieces, stored: vec![(name, stored)], shape, rows, transposed: false })
+        Ok(Source { pieces, stored: vec![(name, stored)], origin, shape, rows, transposed: false })
     }
 
     fn weight(&mut self, source: Source, role: Role) -> Result<Weight> {
@@ -393,7 +419,7 @@ impl<'a> Loader<'a> {
         let read = move |source: &Source| source.read(held);
         let device = &self.device();
         let mapped = source.in_place().filter(|_| self.plan.tensors.last().is_some_and(|tensor| tensor.mapped));
-        Ok(match held.dtype() {
+        let weight = match held.dtype() {
             Some(stored) if role == Role::Experts => Weight::stack(floats(shape, stored, device, source, read), dtype),
             Some(stored) => Weight::dense(floats([out, depth], stored, device, source, read), Layout::OutIn, dtype),
             None if let Some(blocks) = mapped => {
@@ -407,7 +433,14 @@ impl<'a> Loader<'a> {
                 shape,
                 dtype,
             ),
-        })
+        };
+        self.label(weight.id());
+        Ok(weight)
+    }
+
+    /// Notes the parameter of the tensor that was last admitted.
+    fn label(&mut self, id: ParamId) {
+        self.plan.tensors.last_mut().into_iter().for_each(|tensor| tensor.origin.param = Some(id));
     }
 
     /// Decides how a tensor is held and read, and adds it to the plan.
@@ -438,6 +471,7 @@ impl<'a> Loader<'a> {
         }
         let tensor = self.plan.tensors.push_mut(PlannedTensor {
             stored: source.stored.clone(),
+            origin: source.origin.clone(),
             stored_as,
             role,
             shape,

@@ -6,6 +6,7 @@ mod integers;
 mod loader;
 mod matrix;
 mod memory;
+mod origin;
 mod placement;
 mod plan;
 mod pool;
@@ -15,6 +16,8 @@ mod source;
 mod tensors;
 mod upload;
 
+use std::path::PathBuf;
+
 use burn::tensor::{DType, Device};
 use burn_moe_rocm::{CacheType, Ops};
 
@@ -22,7 +25,10 @@ use crate::importance::Recorder;
 use crate::{Drafts, Error};
 
 pub use loader::Loader;
+pub(crate) use matrix::Floats;
 pub use memory::{DeviceMemory, Memory};
+pub use origin::Stored;
+pub(crate) use origin::{Form, Origin};
 pub use placement::{CpuExperts, ExpertCacheSize};
 pub use plan::{Plan, PlannedTensor, Residency, Role};
 pub use pool::PoolOptions;
@@ -61,6 +67,8 @@ pub struct LoadOptions {
     pub cache_type: Option<CacheType>,
     /// How many tokens generation drafts at a time.
     pub drafts: Drafts,
+    /// A PEFT folder with a LoRA adapter. It runs beside the weights, which stay as they are, and freezes them.
+    pub lora: Option<PathBuf>,
     /// Where the layers report their inputs, while an importance matrix is made.
     #[doc(hidden)]
     pub recorder: Option<Recorder>,
@@ -83,6 +91,7 @@ impl LoadOptions {
             pool: None,
             cache_type: None,
             drafts: Drafts::Auto,
+            lora: None,
             recorder: None,
         }
     }
@@ -152,6 +161,12 @@ impl LoadOptions {
     #[must_use]
     pub fn with_drafts(self, drafts: Drafts) -> Self {
         Self { drafts, ..self }
+    }
+
+    /// Sets [`lora`](Self::lora).
+    #[must_use]
+    pub fn with_lora(self, folder: impl Into<PathBuf>) -> Self {
+        Self { lora: Some(folder.into()), ..self }
     }
 
     /// Sets [`cache_type`](Self::cache_type).

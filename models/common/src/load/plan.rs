@@ -3,8 +3,9 @@ use burn::tensor::{DType, Device};
 use burn_moe_rocm::{CacheType, DeviceInfo, Encoding, ExpertCache, GpuMemory, Implementation, Op, gpu_memory};
 
 use super::placement::{Placement, Site};
-use super::{LoadOptions, Memory};
+use super::{LoadOptions, Memory, Origin};
 use crate::Drafts;
+use crate::edit::Labels;
 
 /// What a tensor is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,12 +57,24 @@ pub struct PlannedTensor {
     pub mapped: bool,
     /// Whether the tensor stays in pinned host memory, from which a GPU fetches experts into its cache.
     pub cached: bool,
+    pub(crate) origin: Origin,
     pub(super) site: Site,
     /// Whether the tensor is whole, aligned and kept in its stored encoding, so that it could be mapped.
     pub(super) in_place: bool,
 }
 
 impl PlannedTensor {
+    pub(crate) fn layer(&self) -> Option<usize> {
+        self.site.layer
+    }
+
+    /// Notes that only these experts are left of a stack, or these rows of a router.
+    pub(crate) fn keep(&mut self, kept: &[usize]) {
+        self.origin.keep(kept);
+        self.bytes = self.bytes / self.shape[0] as u64 * kept.len() as u64;
+        (self.shape[0], self.mapped, self.in_place) = (kept.len(), false, false);
+    }
+
     /// Whether the tensor stays mapped under `placement`. Quantised blocks are faster to read once repacked, so they
     /// stay mapped only where memory is short.
     pub(super) fn is_mapped_in(&self, placement: &Placement) -> bool {
@@ -88,6 +101,7 @@ pub struct Plan {
     pub notes: Vec<String>,
     /// The memory that the model needs for the sequences or the pool that the options name.
     pub memory: Memory,
+    pub(crate) labels: Labels,
     pub(super) placement: Placement,
     /// The cache of each of the placement's devices that has one.
     pub(super) caches: Vec<Option<ExpertCache>>,
@@ -111,6 +125,7 @@ impl Plan {
             ops: Vec::new(),
             notes: Vec::new(),
             memory: Memory::default(),
+            labels: Labels::default(),
             caches: Vec::new(),
             unfilled: Vec::new(),
             memory_limit: options.memory_limit,
@@ -119,6 +134,11 @@ impl Plan {
             residency: options.residency,
             widest_step: 0,
         }
+    }
+
+    /// Records a step that holds this many activations for each token.
+    pub(crate) fn note_activations(&mut self, count: usize) {
+        self.widest_step = self.widest_step.max(count);
     }
 
     /// Whether the GPUs can take all the memory that the host has free, so that none is gained on the CPU.

@@ -5,6 +5,7 @@ use burn_moe_rocm::{Encoding, Integers, Packed};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
+use super::Origin;
 use super::integers::IntegerMatrix;
 use super::matrix::{Data, Matrix};
 use crate::convert::Row;
@@ -17,6 +18,8 @@ pub struct Source {
     pub pieces: Vec<Matrix>,
     /// The name and shape of each piece.
     pub stored: Vec<(String, Vec<usize>)>,
+    /// What the model asked for.
+    pub origin: Origin,
     /// The weight's shape, `[experts, out, in]`.
     pub shape: [usize; 3],
     /// Maps each of the weight's rows to its stored row. `None` if they are the same.

@@ -29,7 +29,7 @@ pub fn floats<const D: usize>(
         };
         if require_grad && device.is_autodiff() { tensor.require_grad() } else { tensor }
     };
-    Param::uninitialized(ParamId::new(), upload, device.clone(), false, shape.into())
+    Param::uninitialized(ParamId::new(), upload, device.clone(), true, shape.into())
 }
 
 /// The `count` I32 words of a quantised weight, as a parameter that is read and uploaded when it is first used.

@@ -5,7 +5,7 @@ use burn_moe_rocm::{Experts, Ops, Router, Routes, SparseBlock, Weight};
 
 use super::Crossing;
 use crate::layers::Input;
-use crate::{Pass, Result};
+use crate::{Error, Pass, Result};
 
 /// What a block adds to the residual stream: a tensor, or experts on the CPU that have yet to run.
 #[derive(Clone, Debug)]
@@ -56,10 +56,19 @@ impl Branch {
 /// The weights and settings of a sparse block.
 pub(crate) struct Block<'a> {
     pub scorer: &'a Weight,
+    pub mask: Option<&'a Tensor<1>>,
     pub router: Router,
     pub experts: &'a Experts,
     /// The shared expert, and its gate.
     pub shared: Option<(&'a Experts, Option<&'a Weight>)>,
+}
+
+impl<'a> Block<'a> {
+    fn with(&self, experts: &'a Experts) -> SparseBlock<'a> {
+        let routed =
+            self.mask.into_iter().fold(SparseBlock::new(self.scorer, self.router, experts), SparseBlock::with_mask);
+        self.shared.map_or(routed, |(expert, gate)| routed.with_shared(expert, gate))
+    }
 }
 
 /// [`Ops::sparse_block`]. Experts that are neither on the device of `x` nor behind a cache there are copied in for a
@@ -67,8 +76,7 @@ pub(crate) struct Block<'a> {
 pub(crate) fn sparse_block(ops: Ops, x: &Input, block: &Block) -> Result<(Branch, Routes)> {
     let device = block.scorer.device();
     let on_device = |experts: &Experts| -> Result<(Branch, Routes)> {
-        let routed = SparseBlock::new(block.scorer, block.router, experts);
-        let weights = block.shared.map_or(routed, |(expert, gate)| routed.with_shared(expert, gate));
+        let weights = block.with(experts);
         let fused =
             |norm| ops.normed_sparse_block(norm, weights).map(|(stream, result, routes)| (stream, (result, routes)));
         let (result, routes) = x.feed(fused, |x| ops.sparse_block(x, weights))?;
@@ -76,6 +84,8 @@ pub(crate) fn sparse_block(ops: Ops, x: &Input, block: &Block) -> Result<(Branch
     };
     if block.experts.run_on(&device) {
         return on_device(block.experts);
+    } else if device.is_autodiff() {
+        return Err(Error::Request("training needs the whole model on one device, but experts are on the host".into()));
     }
     let x = x.tensor()?;
     if x.dims()[0] >= Pass::STREAMING_TOKENS {
@@ -87,7 +97,7 @@ pub(crate) fn sparse_block(ops: Ops, x: &Input, block: &Block) -> Result<(Branch
         let _ = device.sync();
         return Ok(result);
     }
-    let routes = ops.route(ops.linear(x.clone(), block.scorer)?, block.router)?;
+    let routes = ops.block_routes(x.clone(), block.with(block.experts))?;
     let shared = block.shared.map(|(expert, gate)| ops.shared_expert(x.clone(), expert, gate)).transpose()?;
     let work = HostExperts { experts: block.experts.clone(), ops, x, routes: routes.clone(), shared };
     Ok((Branch(Work::OnHost(Box::new(work))), routes))

@@ -1,11 +1,13 @@
 //! What changes while a model runs.
 
 mod layout;
+mod scores;
 mod tape;
 
 use burn::tensor::{Device, Int, Tensor};
 use burn_moe_rocm::{Cache, Rotary, Routes};
 pub use layout::{CacheSpec, StateLayout, StateSize};
+pub use scores::ExpertScores;
 pub use tape::Tape;
 
 use crate::model::check_context;
@@ -41,6 +43,8 @@ pub struct Trace {
     pub router_logits: Vec<(usize, Tensor<2>)>,
     /// Each sparse layer's index, its number of experts, and the `[tokens, top_k]` ids that its router chose.
     pub routes: Vec<(usize, usize, Tensor<2, Int>)>,
+    /// What each sparse layer adds its experts' scores to, if it is to.
+    pub scores: Option<Vec<ExpertScores>>,
 }
 
 /// One sequence's state after some tokens, on the model's devices. It takes room only for those tokens.

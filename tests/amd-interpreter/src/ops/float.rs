@@ -75,6 +75,10 @@ const OTHERS: &[Op] = table! {
     "cvt_f32_ubyte1" => (a: u32) -> f32 = f32::from((a >> 8) as u8);
     "cvt_f32_ubyte2" => (a: u32) -> f32 = f32::from((a >> 16) as u8);
     "cvt_f32_ubyte3" => (a: u32) -> f32 = f32::from((a >> 24) as u8);
+
+    // CubeCL's logarithm finds its argument's exponent in F64.
+    "cvt_f64_f32" => (a: f32) -> u64 = f64::from(a).to_bits();
+    "frexp_exp_i32_f64" => (a: u64) -> i32 = exponent(f64::from_bits(a));
 };
 
 /// Prefers a number to NaN, and orders −0 below +0, which `f32::min` does not promise.

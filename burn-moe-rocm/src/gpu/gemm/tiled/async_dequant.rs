@@ -214,7 +214,7 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     let (steps, ahead) = (comptime!(tile.steps(&problem)), comptime!(tile.stages - 1));
     let by_warpgroups = comptime!(tile.way.uses_warpgroups());
     if by_warpgroups {
-        warpgroups::declare_sums(tile);
+        warpgroups::declare_sums(comptime!(tile.block().sums()));
         sync_cube();
     }
     for requested in 0..comptime!(steps + ahead) {
@@ -251,6 +251,6 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         }
     }
     if by_warpgroups {
-        warpgroups::read_sums(sums, tile);
+        warpgroups::read_sums(sums, comptime!(tile.block().sums()));
     }
 }

@@ -8,7 +8,7 @@ mod register_dequant;
 mod shared_dequant;
 mod split;
 pub mod tile;
-mod warpgroups;
+pub mod warpgroups;
 pub mod warpgroups_dequant;
 mod work;
 

@@ -34,7 +34,8 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     #[comptime] tile: Tile,
 ) {
     let (x, weight, up) = (x.downcast::<Chunk<F>>(), weight.downcast::<Chunk<F>>(), up.downcast::<Chunk<F>>());
-    declare_sums(tile);
+    let count = comptime!(tile.block().sums());
+    declare_sums(count);
 
     // One stage is being multiplied, and the one before may still be.
     let ahead = comptime!(tile.stages - 2);
@@ -51,20 +52,20 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         sync_cube();
         let stage = first + (step % tile.stages * comptime!(tile.stage())) as u64;
         if has_routes {
-            multiply::<F>(stage + own as u64, stage + comptime!((tile.tokens * tile.chunks) as u64), tile);
+            let rows = stage + comptime!((tile.tokens * tile.chunks) as u64);
+            multiply::<F>(stage + own as u64, rows, count, comptime!([false; 2]));
         }
         start_slice::<F>(x, weight, up, work, x_starts, step + ahead, shared, problem, tile);
         gpu_asm!("wgmma.wait_group.sync.aligned 1;");
     }
     gpu_asm!("wgmma.wait_group.sync.aligned 0;");
-    read_sums(sums, tile);
+    read_sums(sums, count);
 }
 
 /// Makes the sums, as zeros. CubeCL's assembly has no operand that is both read and written, so they are registers with
 /// names.
 #[cube]
-pub fn declare_sums(#[comptime] tile: Tile) {
-    let count = comptime!(tile.block().sums());
+pub fn declare_sums(#[comptime] count: usize) {
     gpu_asm!(".reg .f32 sum<{count}>;");
     #[unroll]
     for i in 0..count {
@@ -74,9 +75,9 @@ pub fn declare_sums(#[comptime] tile: Tile) {
 }
 
 #[cube]
-pub fn read_sums(sums: &mut Array<f32>, #[comptime] tile: Tile) {
+pub fn read_sums(sums: &mut Array<f32>, #[comptime] count: usize) {
     #[unroll]
-    for i in 0..comptime!(tile.block().sums()) {
+    for i in 0..count {
         sums[i] = sum(i);
     }
 }
@@ -87,21 +88,24 @@ pub fn descriptor<F: Float>(shared: &Shared<[Chunk<F>]>) -> u64 {
     address::<F, Const<8>>(shared, 0usize) / 16 % 16_384 + LAYOUT
 }
 
-/// Starts the `wgmma`s of one slice of the depth, given the shared-memory descriptors of its two operands.
+/// Starts the `wgmma`s of 64 terms into `count` sums of each thread, given the shared-memory descriptors of the two
+/// operands. One that is `transposed` has a staged row for each term.
 #[cube]
-fn multiply<F: Float>(routes: u64, rows: u64, #[comptime] tile: Tile) {
+pub fn multiply<F: Float>(left: u64, right: u64, #[comptime] count: usize, #[comptime] transposed: [bool; 2]) {
     let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
     let instruction = comptime!({
-        let (dtype, sums) =
-            (if own == bf16_type { "bf16" } else { "f16" }, (0..tile.block().sums()).map(|i| format!("sum{i}")));
-        let sums = sums.collect::<Vec<_>>().join(", ");
-        format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{dtype}.{dtype} {{{sums}}}", tile.rows)
+        let dtype = if own == bf16_type { "bf16" } else { "f16" };
+        let sums = (0..count).map(|i| format!("sum{i}")).collect::<Vec<_>>().join(", ");
+        format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{dtype}.{dtype} {{{sums}}}", 2 * count)
     });
+    let flags = comptime!(format!("1, 1, 1, {}, {}", u8::from(transposed[0]), u8::from(transposed[1])));
+    // The chunks from one instruction's 16 terms to the next's.
+    let steps = comptime!(transposed.map(|it| if it { 128u64 } else { 2 }));
     gpu_asm!("wgmma.fence.sync.aligned;");
     #[unroll]
-    for fragment in 0..comptime!(tile.chunks / 2) {
-        let (a, b) = (routes + comptime!(2 * fragment as u64), rows + comptime!(2 * fragment as u64));
-        gpu_asm!("{instruction}, {}, {}, 1, 1, 1, 0, 0;", in(_) a, in(_) b);
+    for nth in 0..4usize {
+        let (a, b) = (left + comptime!(steps[0] * nth as u64), right + comptime!(steps[1] * nth as u64));
+        gpu_asm!("{instruction}, {}, {}, {flags};", in(_) a, in(_) b);
     }
     gpu_asm!("wgmma.commit_group.sync.aligned;");
 }
