@@ -42,6 +42,7 @@ impl<A: Architecture> Model<A> {
     ///
     /// If it has no adapter, or the folder cannot be written.
     pub fn save_lora(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.require_whole("saving an adapter")?;
         let save = || Ok(edit::save_lora(&mut self.network().clone(), self.plan(), folder.as_ref())?);
         self.erased().with_weights(Turn::Devices, save)
     }
@@ -91,6 +92,7 @@ impl<A: Architecture> Model<A> {
     }
 
     fn changed(&self, change: impl FnOnce(A, &mut Plan) -> burn_moe_common::Result<A>) -> Result<Self> {
+        self.require_whole("a change")?;
         let mut plan = self.plan().clone();
         let network = self.erased().with_weights(Turn::Devices, || Ok(change(self.network().clone(), &mut plan)?))?;
         Ok(self.with_network(network, plan))

@@ -20,6 +20,9 @@ pub enum Error {
     /// The device is absent, or failed.
     #[error("{0}")]
     Device(String),
+    /// A [worker](crate::remote) cannot be reached, has another model, or failed.
+    #[error("{0}")]
+    Worker(String),
     /// A download failed.
     #[error("{0}")]
     Hub(String),

@@ -44,7 +44,7 @@
 //! ```
 //!
 //! The default build runs on the CPU. Features add AMD GPUs (`rocm`), NVIDIA GPUs (`cuda`), any GPU through
-//! Vulkan (`vulkan`), conversion (`gguf`) and downloads from the Hugging Face hub (`hub`).
+//! Vulkan (`vulkan`), conversion (`gguf`), downloads from the Hugging Face hub (`hub`) and other machines (`remote`).
 
 pub mod architecture;
 pub mod chat;
@@ -64,6 +64,7 @@ pub mod hub;
 mod logprobs;
 mod model;
 mod reasoning;
+pub mod remote;
 mod sample;
 mod session;
 mod tokenizer;

@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 use burn::module::{Content, DisplaySettings, Module, ModuleDisplay};
 use burn::tensor::{DType, Device, StreamId, Tensor};
 use burn_moe_checkpoint::MappedFiles;
-use burn_moe_common::{Architecture, Checkpoint, LanguageModel, Loader, Pass, State, Tape, stage};
-use burn_moe_rocm::{CacheUse, Counted, DeviceInfo, ExpertCache};
+use burn_moe_common::{Architecture, Checkpoint, LanguageModel, Loader, Pass, Share, State, Tape, stage};
+use burn_moe_rocm::{CacheUse, Counted, DeviceInfo, ExpertCache, PageTable, Place};
 use serde_json::Value;
 
 use crate::families::architecture_key;
+use crate::remote::Workers;
 use crate::session::DryRunSizes;
 use crate::turn::{Turn, in_turn};
-use crate::{BuiltIn, Error, Implementation, LoadOptions, Ops, Plan, Result};
+use crate::{BuiltIn, Drafts, Error, Implementation, LoadOptions, Ops, Plan, Result};
 
 /// A model of any built-in architecture, or of [your own](crate::architecture). It is immutable, and a Burn module: it
 /// can be moved with `to_device`, saved with Burn's own store, and [trained](Self::loss).
@@ -29,6 +30,7 @@ pub(crate) struct Runtime {
     pub plan: Plan,
     pub ops: Ops,
     pub dry_run_sizes: DryRunSizes,
+    workers: Workers,
     architecture: String,
     /// The stream of the thread that built the model, on which all its work goes.
     stream: StreamId,
@@ -83,6 +85,9 @@ impl Model {
 
     /// [`open`](Self::open), for an [architecture of your own](crate::architecture).
     pub fn open_as<A: Architecture>(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model<A>> {
+        if !options.workers.is_empty() {
+            return Model::open_beside_workers(path.as_ref(), options);
+        }
         let checkpoint = Checkpoint::open(path)?;
         let loader = Loader::new(&checkpoint, options)?;
         let build = || Model::build(checkpoint.config(), &checkpoint.config_file(), loader, options);
@@ -96,6 +101,9 @@ impl Model {
     /// The zeros take no memory unless they are used.
     pub fn empty(config: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let file = config.as_ref();
+        if !options.workers.is_empty() {
+            return Err(Error::Input("workers need a checkpoint, and take no record".into()));
+        }
         Self::build(&burn_moe_checkpoint::read_json(file)?, file, Loader::empty(options)?, options)
     }
 }
@@ -110,8 +118,36 @@ impl<A: Architecture> Model<A> {
         let (network, plan) = planned.map_err(|error| error.in_file(file))?;
         let dry_run_sizes = DryRunSizes::default();
         let (is_tapped, files) = (options.recorder.is_some(), MappedFiles::default());
-        let runtime = Runtime { plan, ops, dry_run_sizes, architecture, stream, is_tapped, files, source: None };
+        let runtime = Runtime {
+            plan,
+            ops,
+            dry_run_sizes,
+            workers: Workers::default(),
+            architecture,
+            stream,
+            is_tapped,
+            files,
+            source: None,
+        };
         Ok(Self { network: Counted(network), runtime })
+    }
+
+    fn open_beside_workers(path: &Path, options: &LoadOptions) -> Result<Self> {
+        if options.recorder.is_some() {
+            return Err(Error::Input("an importance matrix cannot be made through workers".into()));
+        } else if let Drafts::Fixed(1..) = options.drafts {
+            return Err(Error::Input("a model cannot draft through workers".into()));
+        }
+        let mut here = options.clone().with_workers(&[]).with_drafts(Drafts::Fixed(0));
+        let whole = Model::open_as::<A>(path, &here)?;
+        let divide = |memory: &[u64]| whole.plan().divide_among(whole.network(), memory);
+        let (workers, layers) = Workers::connect(path, options, divide)?;
+        drop(whole);
+        here.share = (!workers.links.is_empty()).then_some(Share { layers: 0..layers, has_vocabulary: true });
+        let mut model = Model::open_as(path, &here)?;
+        model.runtime.plan.notes.extend(workers.notes());
+        model.runtime.workers = workers;
+        Ok(model)
     }
 
     fn open_and_upload(
@@ -131,7 +167,8 @@ impl<A: Architecture> Model<A> {
         let Runtime { plan, files, .. } = &self.runtime;
         let total = plan.weight_bytes();
         let go_on = |done: u64| progress(LoadProgress { done, total }).is_continue() && files.check().is_ok();
-        let whole = self.erased().with_weights(Turn::Devices, || Ok(plan.upload_while(&self.network.0, go_on)?))?;
+        let upload = || Ok(plan.upload_while(&self.network.0, go_on)?);
+        let whole = self.runtime.workers.load_beside(|| self.erased().with_weights(Turn::Devices, upload))?;
         files.release_pages();
         if whole { Ok(self) } else { Err(Error::Cancelled) }
     }
@@ -180,6 +217,16 @@ impl<A: Architecture> Model<A> {
         self.erased().expert_cache_use()
     }
 
+    /// Fails if workers hold some of its layers, since `purpose` needs them all here.
+    pub(crate) fn require_whole(&self, purpose: &str) -> Result<()> {
+        match self.plan().share() {
+            Some(_) => {
+                Err(Error::Input(format!("{purpose} needs the whole model, but workers hold some of its layers")))
+            }
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn network(&self) -> &A {
         &self.network.0
     }
@@ -218,7 +265,32 @@ pub(crate) struct ModelRef<'m> {
     pub runtime: &'m Runtime,
 }
 
-impl ModelRef<'_> {
+impl<'m> ModelRef<'m> {
+    /// The workers that hold some of its layers, if any do.
+    pub fn workers(self) -> Option<&'m Workers> {
+        Some(&self.runtime.workers).filter(|workers| !workers.links.is_empty())
+    }
+
+    /// What sets the size of its passes. Through workers, each step waits for the host, and a pass is several pieces.
+    pub fn pacing(self) -> DeviceInfo {
+        let mut device = DeviceInfo::of(&self.device());
+        if self.workers().is_some() {
+            (device.queued_steps, device.prefill_tokens) = (1, Pass::MAX_TOKENS);
+        }
+        device
+    }
+
+    /// [`Pass::paged`]. On a worker it starts from a residual stream.
+    pub fn pass(self, tokens: &[(u32, Place)], pages: Option<&PageTable>, kept: Option<&[usize]>) -> Result<Pass> {
+        let pass = Pass::paged(tokens, pages, kept, &self.device())?;
+        Ok(match self.runtime.plan.share() {
+            Some(Share { has_vocabulary: false, .. }) => {
+                pass.with_stream(self.network.config().hidden_size, self.network.vocabulary().dtype())
+            }
+            _ => pass,
+        })
+    }
+
     pub fn vocab_size(self) -> usize {
         self.network.config().vocab_size
     }

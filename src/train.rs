@@ -25,6 +25,7 @@ impl<A: Architecture> Model<A> {
     ///
     /// If a sequence is empty, too long or has an unknown id; or if a model that trains is not wholly on one device.
     pub fn forward_batch(&self, sequences: &[&[u32]]) -> Result<Output> {
+        self.require_whole("a pass without a session")?;
         let (model, device) = (self.erased(), self.device());
         if sequences.is_empty() || sequences.iter().any(|ids| ids.is_empty()) {
             return Err(Error::Input("there are no tokens to feed".into()));

@@ -20,6 +20,7 @@ mod serve;
 mod speed;
 mod table;
 mod tokenize;
+mod worker;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -36,6 +37,8 @@ enum Command {
     Chat(chat::Chat),
     /// Serve the OpenAI protocol
     Serve(serve::Serve),
+    /// Run some layers of a model for a client on another machine
+    Worker(worker::Worker),
     /// Download a model from the hub or update it, and print its path
     Pull(pull::Pull),
     /// Convert a model between safetensors and GGUF, or quantise it
@@ -61,6 +64,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Generate(command) => command.run(),
         Command::Chat(command) => command.run(),
         Command::Serve(command) => command.run(),
+        Command::Worker(command) => command.run(),
         Command::Pull(command) => command.run(),
         Command::Convert(command) => command.run(),
         Command::Eval(command) => command.run(),

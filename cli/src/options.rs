@@ -24,9 +24,9 @@ pub struct ModelOptions {
     /// A PEFT folder with a LoRA adapter to apply; convert merges it
     #[arg(long, value_name = "DIR")]
     pub lora: Option<PathBuf>,
-    /// auto, cpu, rocm:N, cuda:N or vulkan:N. The layers are divided among several GPUs, as in rocm:0,rocm:1
-    #[arg(long, value_delimiter = ',', default_value = "auto")]
-    device: Vec<DeviceChoice>,
+    /// auto, cpu, rocm:N, cuda:N or vulkan:N. The layers are divided among several GPUs and workers, as in rocm:0,rocm:1,remote:HOST:PORT
+    #[arg(long, value_delimiter = ',', default_value = "auto", value_parser = place)]
+    device: Vec<Place>,
     /// Layers whose routed experts run on the CPU [default: none, or if the model does not fit and the GPU cannot cache them, the fewest that let it]
     #[arg(long, value_name = "N|all", value_parser = cpu_experts)]
     cpu_experts: Option<CpuExperts>,
@@ -57,6 +57,12 @@ pub struct ModelOptions {
     /// CPU threads [default: all]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
+}
+
+#[derive(Clone)]
+enum Place {
+    Device(DeviceChoice),
+    Worker(String),
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -146,9 +152,15 @@ impl ModelOptions {
     /// Where the model is, and how to load it. The device comes first, so that an absent one costs no download.
     pub fn prepare(&self) -> Result<(PathBuf, LoadOptions)> {
         self.start_threads()?;
-        let devices = self.device.iter().map(|device| device.open()).collect::<Result<Vec<_>, _>>()?;
-        let (first, more) = devices.split_first().context("no device is named")?;
-        let mut options = LoadOptions::new(first).with_more_devices(more);
+        let (mut devices, mut workers) = (Vec::new(), Vec::new());
+        for place in &self.device {
+            match place {
+                Place::Device(device) => devices.push(device.open()?),
+                Place::Worker(address) => workers.push(address.as_str()),
+            }
+        }
+        let (first, more) = devices.split_first().context("name a device here too, as in cpu,remote:HOST:PORT")?;
+        let mut options = LoadOptions::new(first).with_more_devices(more).with_workers(&workers);
         options.cpu_experts = self.cpu_experts.unwrap_or_default();
         options.expert_cache = self.expert_cache.unwrap_or_default();
         options.dtype = match self.dtype {
@@ -192,6 +204,12 @@ impl ModelOptions {
             _ => Ok(needed),
         }
     }
+}
+
+fn place(text: &str) -> Result<Place> {
+    let Some(address) = text.strip_prefix("remote:") else { return Ok(Place::Device(text.parse()?)) };
+    let has_port = address.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    has_port.then(|| Place::Worker(address.into())).context("use remote:HOST:PORT")
 }
 
 fn cpu_experts(text: &str) -> Result<CpuExperts> {

@@ -184,6 +184,7 @@ type Report<'a> = &'a mut dyn FnMut(Progress<'_>) -> ControlFlow<()>;
 /// `compares` says whether the model's values may differ from its checkpoint's.
 fn run(model: &Model, compares: bool, out: &Path, options: &ConvertOptions, progress: Report<'_>) -> Result<Converted> {
     let format = if Destination::is_gguf(out) { Format::Gguf } else { Format::Hub };
+    model.require_whole("saving")?;
     let unknown = || Error::Convert("the model has no checkpoint; load its record into one from `Model::open`".into());
     let checkpoint = &Checkpoint::open(model.erased().runtime.source.as_ref().ok_or_else(unknown)?)?;
     let changes = Changes::of(&mut model.network().clone(), model.plan(), compares)?;

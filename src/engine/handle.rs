@@ -5,7 +5,7 @@ use burn_moe_common::{Architecture, StateSize};
 
 use super::intake::Intake;
 use super::scheduler::Limits;
-use super::worker::{self, Job, stopped};
+use super::worker::{self, Job, Status, stopped};
 use super::{EngineOptions, Reply, Request, Scheduler};
 use crate::chat::ChatTemplate;
 use crate::{CacheUse, Error, Model, Result, Tokenizer};
@@ -25,7 +25,7 @@ struct Shared {
     template: Result<ChatTemplate>,
     limits: Limits,
     size: StateSize,
-    load: Arc<Mutex<Load>>,
+    status: Arc<Mutex<Status>>,
     /// Closes when the thread ends.
     alive: async_channel::Receiver<()>,
     /// Dropped before the thread is joined, which ends it.
@@ -86,15 +86,15 @@ impl Engine {
     ) -> Result<Self> {
         let (jobs, groups) = mpsc::channel();
         let (started, start) = mpsc::channel();
-        let load = Arc::<Mutex<Load>>::default();
-        let (own_tokenizer, own_load) = (tokenizer.clone(), load.clone());
+        let status = Arc::<Mutex<Status>>::default();
+        let (own_tokenizer, own_status) = (tokenizer.clone(), status.clone());
         let (living, alive) = async_channel::bounded(1);
         let run = move || {
             let _living = living;
             match Scheduler::new(&model, &options) {
                 Ok(scheduler) => {
                     drop(started.send(Ok((scheduler.limits(), scheduler.size()))));
-                    worker::serve(scheduler, &own_tokenizer, &groups, &own_load);
+                    worker::serve(scheduler, &own_tokenizer, &groups, &own_status);
                 }
                 Err(error) => drop(started.send(Err(error))),
             }
@@ -103,7 +103,7 @@ impl Engine {
         let thread = thread.map_err(|error| Error::Device(format!("cannot start the engine's thread: {error}")))?;
         let thread = Joined(Some(thread));
         let (limits, size) = start.recv().map_err(|_| stopped())??;
-        Ok(Self(Arc::new(Shared { tokenizer, template, limits, size, load, alive, jobs, _thread: thread })))
+        Ok(Self(Arc::new(Shared { tokenizer, template, limits, size, status, alive, jobs, _thread: thread })))
     }
 
     /// Queues a request, unless it does not suit the model. The prompt is rendered and tokenised on the calling thread,
@@ -140,7 +140,13 @@ impl Engine {
 
     /// Its sequences, as of the start of the current pass.
     pub fn load(&self) -> Load {
-        *self.0.load.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.status.lock().unwrap_or_else(PoisonError::into_inner).load
+    }
+
+    /// Why it cannot run requests now, if one of the model's [workers](crate::remote) has failed. It goes on by itself
+    /// when that is back.
+    pub fn outage(&self) -> Option<String> {
+        self.0.status.lock().unwrap_or_else(PoisonError::into_inner).outage.clone()
     }
 
     /// Completes if the engine's thread has panicked. Every request fails from then on, since its caches cannot be

@@ -53,7 +53,13 @@ impl<'m> Scheduler<'m> {
     /// Allocates the pool that the options and the device's memory allow, unless not even the smallest fits.
     pub fn new<A: Architecture>(model: &'m Model<A>, options: &EngineOptions) -> Result<Self> {
         let model = model.erased();
-        let memory = model.runtime.plan.memory_for_pool(model.network, &options.pool)?;
+        let mut memory = model.runtime.plan.memory_for_pool(model.network, &options.pool)?;
+        if let Some(tokens) = model.workers().map(|workers| workers.pool_tokens(&options.pool)).transpose()? {
+            let mut smaller = options.pool.clone();
+            smaller.tokens = Some(tokens);
+            let there = model.runtime.plan.memory_for_pool(model.network, &smaller)?;
+            memory = std::cmp::min_by_key(memory, there, |memory| memory.size.pages);
+        }
         memory.check()?;
         Self::with_executor(Executor::new(model, &memory.size, memory.total(), true)?, memory.size, options)
     }
@@ -66,7 +72,8 @@ impl<'m> Scheduler<'m> {
         (one_page.pages, one_page.slots) = (1, 0);
         let page_bytes = layout.bytes(&one_page, model.network.vocabulary().dtype()).max(1);
         let most_idle_pages = if device.is_host { (HOST_PREFIX_BYTES / page_bytes) as usize } else { usize::MAX };
-        let pace = Pace::new(device, options.step_time, options.queued_steps);
+        let queued_steps = options.queued_steps.filter(|_| model.workers().is_none());
+        let pace = Pace::new(model.pacing(), options.step_time, queued_steps);
         let policy = Policy::of(model);
         executor.feeds_head = policy.uses_head();
         Ok(Self {
@@ -178,6 +185,16 @@ impl<'m> Scheduler<'m> {
     /// [`Model::expert_cache_use`], unless the device has failed.
     pub(super) fn expert_cache_use(&self) -> Option<CacheUse> {
         self.executor.model.expert_cache_use().ok()?
+    }
+
+    /// Whether workers hold some of the model's layers.
+    pub(super) fn has_workers(&self) -> bool {
+        self.executor.model.workers().is_some()
+    }
+
+    /// Fails unless every worker answers, and connects again to those that were lost. It must be idle.
+    pub(super) fn check_workers(&mut self) -> Result<()> {
+        self.executor.check_workers().inspect_err(|_| self.pool.distrust(None))
     }
 
     pub(super) fn limits(&self) -> Limits {
@@ -345,10 +362,14 @@ impl<'m> Scheduler<'m> {
     /// A pass that failed may have written anything, or left copies unmade, so nothing in the pool is kept.
     fn fail_all(&mut self, error: Error, steps: &mut Steps) {
         let message = error.to_string();
+        // Each that waits for a lost worker would take as long to find that out.
+        let is_worker = matches!(error, Error::Worker(_));
+        let waiting = self.waiting.drain(..if is_worker { self.waiting.len() } else { 0 });
+        let again = || if is_worker { Error::Worker(message.clone()) } else { Error::Device(message.clone()) };
         let mut original = Some(error);
-        for sequence in self.running.drain(..) {
-            self.pool.release(sequence.slot, "", &[]);
-            steps.push((sequence.id, Err(original.take().unwrap_or_else(|| Error::Device(message.clone())))));
+        self.running.iter().for_each(|sequence| self.pool.release(sequence.slot, "", &[]));
+        for sequence in self.running.drain(..).chain(waiting) {
+            steps.push((sequence.id, Err(original.take().unwrap_or_else(again))));
         }
         self.pool.distrust(None);
     }

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
 
 use async_channel::Sender;
 
@@ -23,21 +24,43 @@ pub fn stopped() -> Error {
     Error::Device("the engine's thread has stopped".into())
 }
 
+/// How often an idle engine asks whether the model's workers are there.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
+/// What the engine's thread tells its handles.
+#[derive(Default)]
+pub struct Status {
+    pub load: Load,
+    /// Why a worker cannot be used, while one cannot.
+    pub outage: Option<String>,
+}
+
 /// Serves groups of jobs until no handle is left.
-pub fn serve(mut scheduler: Scheduler, tokenizer: &Tokenizer, groups: &Receiver<Vec<Job>>, load: &Mutex<Load>) {
+pub fn serve(mut scheduler: Scheduler, tokenizer: &Tokenizer, groups: &Receiver<Vec<Job>>, status: &Mutex<Status>) {
     let mut clients: HashMap<SequenceId, (ReplyReader, Sender<Result<Event>>)> = HashMap::new();
     let report = |scheduler: &Scheduler| {
         let expert_cache = scheduler.expert_cache_use();
-        if let Ok(mut load) = load.lock() {
-            *load = Load { running: scheduler.running(), waiting: scheduler.waiting(), expert_cache };
+        if let Ok(mut status) = status.lock() {
+            status.load = Load { running: scheduler.running(), waiting: scheduler.waiting(), expert_cache };
+        }
+    };
+    let set_outage = |error: Option<&Error>| {
+        let Ok(mut status) = status.lock() else { return };
+        match (std::mem::replace(&mut status.outage, error.map(Error::to_string)), error) {
+            (None, Some(error)) => tracing::warn!("{error}"),
+            (Some(_), None) => tracing::warn!("the workers are back"),
+            _ => (),
         }
     };
     loop {
         let mut first = None;
         if scheduler.is_idle() {
             report(&scheduler);
-            let Ok(jobs) = groups.recv() else { return };
-            first = Some(jobs);
+            match groups.recv_timeout(if scheduler.has_workers() { CHECK_EVERY } else { Duration::MAX }) {
+                Ok(jobs) => first = Some(jobs),
+                Err(RecvTimeoutError::Timeout) => set_outage(scheduler.check_workers().err().as_ref()),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
         }
         for jobs in first.into_iter().chain(groups.try_iter()) {
             let mut group = None;
@@ -57,6 +80,11 @@ pub fn serve(mut scheduler: Scheduler, tokenizer: &Tokenizer, groups: &Receiver<
         report(&scheduler);
 
         for (id, step) in scheduler.step() {
+            match &step {
+                Err(error @ Error::Worker(_)) => set_outage(Some(error)),
+                Ok(step) if step.id.is_some() => set_outage(None),
+                _ => (),
+            }
             // Steps that were queued past a stop string have no client.
             let Some((reader, events)) = clients.get_mut(&id) else { continue };
             let event = step.and_then(|step| reader.read(step));

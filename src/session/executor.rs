@@ -9,21 +9,24 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use burn::tensor::kind::Basic;
-use burn::tensor::{DType, Element, Int, Tensor, Transaction};
+use burn::tensor::{DType, Element, Int, Tensor, TensorData, Transaction};
 use burn_moe_checkpoint::one_line;
-use burn_moe_common::{ExpertScores, Pass, State, StateSize, Trace, stage};
+use burn_moe_common::layers::Residual;
+use burn_moe_common::{ExpertScores, Pass, Snapshot, State, StateSize, Trace, stage};
 use burn_moe_rocm::{Draw, Draws, GraphInput, PageTable, Place};
 use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
 
 use super::dry_run;
 use super::graph::DecodeGraph;
+use super::pipeline::Pipeline;
 use super::rounds::{Round, Rounds, scratch_pass};
 use crate::model::ModelRef;
 use crate::turn::Turn;
 use crate::{Error, Result};
 
 /// A token of a pass, and where it belongs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Token {
     pub id: u32,
     pub slot: usize,
@@ -31,7 +34,7 @@ pub struct Token {
 }
 
 /// A copy within the caches.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum CacheCopy {
     /// The keys and values of a page's first `tokens` tokens.
     Page { from: usize, to: usize, tokens: usize },
@@ -40,6 +43,8 @@ pub enum CacheCopy {
 }
 
 type Masks = Vec<(usize, Vec<u32>)>;
+/// A sparse layer's index, its number of experts and the ids that were chosen.
+pub type ChosenExperts = (usize, usize, Vec<i32>);
 
 /// Where the logits of some work come from.
 #[derive(Clone, Copy, Default)]
@@ -51,6 +56,8 @@ pub enum Kind<'a> {
     Round(Round<'a>),
     /// The last round's positions, from this one on.
     RoundStep(usize),
+    /// The residual stream of its outputs, as the last worker has left it.
+    Finish(&'a TensorData),
 }
 
 /// One pass, and any decode steps that are queued behind it.
@@ -84,8 +91,10 @@ pub struct Outcome {
     pub verified: Vec<Option<u32>>,
     /// The rows that were read.
     pub logits: Vec<f32>,
-    /// Each sparse layer's index, its number of experts and the ids that were chosen, if there was a trace.
-    pub routes: Vec<(usize, usize, Vec<i32>)>,
+    /// Those of each sparse layer, if there was a trace.
+    pub routes: Vec<ChosenExperts>,
+    /// The residual stream in place of all else, if another process has the next layers.
+    pub stream: Option<TensorData>,
     /// The trace's scores of experts.
     pub scores: Vec<ExpertScores>,
     /// The logits and the trace, if that asked for activations.
@@ -101,6 +110,8 @@ struct Steps {
     pass: Option<Pass>,
     /// The final hidden states of all steps, each sequence's together, if a draft head needs them.
     hidden: Option<GraphInput>,
+    /// The residual stream that another process has handed over.
+    handed: Option<TensorData>,
 }
 
 pub struct Executor<'m> {
@@ -115,6 +126,8 @@ pub struct Executor<'m> {
     pub rounds: Rounds<'m>,
     /// Whether passes keep the cache of the model's draft head up to date.
     pub feeds_head: bool,
+    /// Its caches on the model's workers.
+    pipeline: Option<Pipeline<'m>>,
     /// Dropped after the state.
     _lasting: Option<Lasting<'m>>,
 }
@@ -133,7 +146,7 @@ impl<'m> Executor<'m> {
     /// Allocates the caches. `bytes` is what the fit check came to. Caches that are `lasting` get allocations of their
     /// own size, where Burn's pools would round them up.
     pub fn new(model: ModelRef<'m>, size: &StateSize, bytes: u64, lasting: bool) -> Result<Self> {
-        let allocate = |()| State::new(model.network, size);
+        let allocate = |()| State::new(model.network, size, model.runtime.plan.share().map(|it| it.layers.clone()));
         let state = model.in_turn(Turn::Devices, || {
             if !lasting {
                 return allocate(());
@@ -152,6 +165,7 @@ impl<'m> Executor<'m> {
             sequences: size.sequences,
             bytes,
             graphs,
+            pipeline: model.workers().map(|workers| Pipeline::new(workers, *size)).transpose()?,
             _lasting: lasting.then(|| Lasting(model)),
         })
     }
@@ -167,13 +181,49 @@ impl<'m> Executor<'m> {
         graphs.chain(self.rounds.are_graphs()).reduce(|all, one| all && one).unwrap_or(false)
     }
 
+    /// Copies out a sequence that has `length` tokens.
+    pub fn snapshot(&self, slot: usize, length: usize) -> Result<Snapshot> {
+        let mut snapshot = self.with_state(|state| state.snapshot(slot, length))?;
+        self.pipeline.iter().try_for_each(|pipeline| pipeline.snapshot(slot, &mut snapshot)).map(|()| snapshot)
+    }
+
+    pub fn restore(&mut self, slot: usize, snapshot: &Snapshot) -> Result<()> {
+        self.with_state(|state| state.restore(slot, snapshot))?;
+        self.pipeline.iter_mut().try_for_each(|pipeline| pipeline.restore(slot, snapshot))
+    }
+
+    /// See [`Pipeline::check`].
+    pub fn check_workers(&mut self) -> Result<()> {
+        self.pipeline.iter_mut().try_for_each(Pipeline::check)
+    }
+
     /// Runs `work`, and waits for it. After an error, the sequences in it may have been written in part.
     pub fn run(&mut self, work: Work) -> Result<Outcome> {
+        let Some(mut pipeline) = self.pipeline.take() else { return self.run_here(work) };
+        let outcome = pipeline.run(self, work);
+        self.pipeline = Some(pipeline);
+        outcome
+    }
+
+    /// Runs this process's share of the layers: from the tokens' ids, or from the stream that was `handed` over.
+    pub fn run_stage(&mut self, work: Work, handed: Option<TensorData>) -> Result<(TensorData, Vec<ChosenExperts>)> {
+        let outputs: Vec<usize> = (0..work.tokens.len()).collect();
+        let Outcome { stream, routes, .. } = self.run_from(Work { outputs: &outputs, ..work }, handed)?;
+        Ok((stream.expect("a share of the layers gives a stream"), routes))
+    }
+
+    /// [`run`](Self::run), without the workers.
+    pub fn run_here(&mut self, work: Work) -> Result<Outcome> {
+        self.run_from(work, None)
+    }
+
+    fn run_from(&mut self, work: Work, handed: Option<TensorData>) -> Result<Outcome> {
         let model = self.model;
         let is_decode_step =
             work.outputs.len() == work.tokens.len() && work.tokens.windows(2).all(|pair| pair[0].slot != pair[1].slot);
-        let graph = (is_decode_step && work.trace.is_none() && self.graphs.is_some())
-            .then(|| stage::padded_batch(work.tokens.len(), self.sequences));
+        let graph =
+            (is_decode_step && work.trace.is_none() && self.graphs.is_some() && !matches!(work.kind, Kind::Finish(_)))
+                .then(|| stage::padded_batch(work.tokens.len(), self.sequences.max(work.tokens.len())));
         match (work.kind, graph) {
             (Kind::Pass, Some(size)) if self.graphs.as_ref().is_some_and(|graphs| !graphs.contains_key(&size)) => {
                 self.capture(size, &work)?;
@@ -181,7 +231,7 @@ impl<'m> Executor<'m> {
             (Kind::Round(round), _) => self.prepare_round([graph.unwrap_or(work.tokens.len()), round.count], &work)?,
             _ => (),
         }
-        model.with_weights(Turn::Devices, || self.run_in_turn(work, graph))
+        model.with_weights(Turn::Devices, || self.run_in_turn(work, graph, handed))
     }
 
     fn capture(&mut self, size: usize, work: &Work) -> Result<()> {
@@ -214,19 +264,23 @@ impl<'m> Executor<'m> {
 
     fn dry_run(&self, pass: &Pass, size: [usize; 2], work: &Work) {
         dry_run::prepare(self.model, size, pass, &mut self.state.borrow_mut(), |logits| {
+            if self.model.runtime.plan.share().is_some() {
+                return Ok(());
+            }
             let mut draws = self.upload_draws(work, logits.dims()[0], &[]);
             self.sample(logits, &mut draws).map(drop)
         });
     }
 
     /// `graph` is the padded size of a captured step that suits the work.
-    fn run_in_turn(&mut self, mut work: Work, graph: Option<usize>) -> Result<Outcome> {
+    fn run_in_turn(&mut self, mut work: Work, graph: Option<usize>, mut handed: Option<TensorData>) -> Result<Outcome> {
         // A pass that needs no logits still computes one row, so that its failure is seen here.
         let outputs = if work.outputs.is_empty() { &[0] } else { work.outputs };
         let rows = graph.unwrap_or(outputs.len());
         let mut pass = None;
         if graph.is_none() && matches!(work.kind, Kind::Pass) {
-            let whole = Pass::paged(&placed(work.tokens, 0, 0), work.pages, None, &self.model.device())?;
+            let mut whole = self.model.pass(&placed(work.tokens, 0, 0), work.pages, None)?;
+            handed.take().into_iter().try_for_each(|stream| whole.set_stream(stream))?;
             let selects = outputs.len() < work.tokens.len();
             let pass = pass.insert(if selects { whole.with_outputs(outputs)? } else { whole });
             self.dry_run(pass, [work.tokens.len(), if selects { rows } else { 0 }], &work);
@@ -237,7 +291,7 @@ impl<'m> Executor<'m> {
         let stream = match work.kind {
             Kind::Round(Round { given: None, .. }) => self.rounds.settle(work.tokens, rows)?,
             Kind::Round(_) | Kind::Pass => self.rounds.settle(&[], 0)?,
-            Kind::RoundStep(_) => None,
+            Kind::RoundStep(_) | Kind::Finish(_) => None,
         };
         for &copy in work.copies {
             match copy {
@@ -250,7 +304,7 @@ impl<'m> Executor<'m> {
         if let Kind::Round(Round { count, given }) = work.kind {
             verified = Some(self.rounds.verify([rows, count], work.tokens, given, stream, work.pages)?);
         }
-        let mut steps = Steps { graph, pass, hidden: None };
+        let mut steps = Steps { graph, pass, hidden: None, handed };
         let logits = self.logits(&work, &mut steps, 0, None);
         let trace = self.state.borrow_mut().trace.take();
         let logits = logits?;
@@ -259,7 +313,10 @@ impl<'m> Executor<'m> {
         if !work.read.is_empty() {
             outcome.logits = self.read_rows(logits.clone(), work.read)?;
         }
-        if !work.draws.is_empty() || work.read.is_empty() {
+        if self.model.runtime.plan.share().is_some() && matches!(work.kind, Kind::Pass) {
+            let stream = logits.clone().narrow(0, 0, work.tokens.len()).try_into_data();
+            outcome.stream = Some(stream.map_err(|error| self.failed(&error))?);
+        } else if !work.draws.is_empty() || work.read.is_empty() {
             let mut draws = self.upload_draws(&work, rows, &work.masks.map_or_else(Vec::new, |masks| masks()));
             let mut drawn = vec![self.sample(logits.clone(), &mut draws)?];
             for step in 1..=work.more_steps {
@@ -296,11 +353,18 @@ impl<'m> Executor<'m> {
         match work.kind {
             Kind::Round(_) => return Ok(self.rounds.logits(step)),
             Kind::RoundStep(first) => return Ok(self.rounds.logits(first + step)),
+            Kind::Finish(stream) => {
+                let (network, device) = (self.model.network, self.model.device());
+                let x = Residual::new(Tensor::from_data(stream.clone(), (&device, network.vocabulary().dtype())));
+                return Ok(network.logits(network.final_norm(x)?)?);
+            }
             Kind::Pass => (),
         }
-        let size = steps.graph;
-        let overwrite =
-            |pass: &mut Pass| pass.overwrite(&placed(work.tokens, step, size.unwrap_or(0)), drawn, work.pages, None);
+        let (size, handed) = (steps.graph, steps.handed.take());
+        let overwrite = |pass: &mut Pass| {
+            handed.into_iter().try_for_each(|stream| pass.set_stream(stream))?;
+            pass.overwrite(&placed(work.tokens, step, size.unwrap_or(0)), drawn, work.pages, None)
+        };
         let (logits, tape) = match self.graphs.as_mut().zip(size).and_then(|(graphs, size)| graphs.get_mut(&size)) {
             Some(graph) => (graph.replay(overwrite)?, graph.tape()),
             None => {
@@ -376,6 +440,7 @@ impl Clone for Executor<'_> {
             rounds: Rounds::new(self.model, state.clone()),
             state,
             graphs: self.graphs.as_ref().map(|_| BTreeMap::new()),
+            pipeline: self.pipeline.as_ref().map(Pipeline::copied),
             _lasting: None,
             ..*self
         }

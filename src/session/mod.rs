@@ -2,11 +2,12 @@ mod dry_run;
 mod executor;
 mod graph;
 mod pace;
+mod pipeline;
 mod rounds;
 mod tensors;
 
 use burn_moe_common::{Architecture, Pass, Snapshot, Trace};
-use burn_moe_rocm::{DeviceInfo, Draw};
+use burn_moe_rocm::Draw;
 pub(crate) use dry_run::DryRunSizes;
 pub(crate) use executor::{CacheCopy, Executor, Kind, Outcome, Token, Work};
 pub(crate) use pace::{Pace, STEP_TIME};
@@ -71,7 +72,7 @@ impl<'m> Session<'m> {
             lengths: vec![0; sequences],
             counting: false,
             experts: ExpertUse::default(),
-            pace: Pace::new(DeviceInfo::of(&model.device()), STEP_TIME, None),
+            pace: Pace::new(model.pacing(), STEP_TIME, None),
         })
     }
 
@@ -171,13 +172,13 @@ impl<'m> Session<'m> {
     /// state cannot be cut back.
     pub fn snapshot(&self, sequence: usize) -> Result<Snapshot> {
         let length = self.length(sequence)?;
-        Ok(self.executor.with_state(|state| state.snapshot(sequence, length))?)
+        self.executor.snapshot(sequence, length)
     }
 
     /// Replaces a sequence with a snapshot from any session on the same model.
     pub fn restore(&mut self, sequence: usize, snapshot: &Snapshot) -> Result<()> {
         self.length(sequence)?;
-        self.executor.with_state(|state| state.restore(sequence, snapshot))?;
+        self.executor.restore(sequence, snapshot)?;
         self.lengths[sequence] = snapshot.length();
         Ok(())
     }

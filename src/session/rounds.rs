@@ -117,7 +117,7 @@ pub struct Rounds<'m> {
 pub fn scratch_pass(model: ModelRef, [count, length]: [usize; 2], pages: Option<&PageTable>) -> Result<Pass> {
     let tokens: Vec<_> = (0..count * length).map(|at| (0, Place::scratch((at % length) as u16))).collect();
     let kept = vec![0; count];
-    Ok(Pass::paged(&tokens, pages, (length > 1).then_some(&kept), &model.device())?)
+    model.pass(&tokens, pages, (length > 1).then_some(&kept))
 }
 
 /// Writes the head's cache for the tokens of `pass`, whose ids are their followers.

@@ -9,7 +9,7 @@ use crate::extension::{MoeOps, Region};
 use crate::{DeviceInfo, Op, Ops, Result, q8_0};
 
 /// How a cache holds its values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum CacheType {
     /// As floats. Keys and values may have another dtype than the activations.

@@ -30,7 +30,7 @@ pub struct DeltaNetWeights {
 impl Ops {
     /// [`causal_conv`](Self::causal_conv) of `qkv`, then [`delta_rule`](Self::delta_rule) with `a` and `b`, then a
     /// [`gated_rms_norm`](Self::gated_rms_norm) of each head by `z`. The result has the shape of `z`,
-    /// `[tokens, heads·width]`. If no sequence has over 8 tokens, a GPU takes one launch for it.
+    /// `[tokens, heads·width]`. If no sequence has over 8 tokens, a GPU takes one or two launches for it.
     ///
     /// The pass may be [tentative](crate::PlaceTable::keeping).
     ///

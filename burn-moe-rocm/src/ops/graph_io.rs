@@ -37,6 +37,11 @@ impl GraphInput {
         self.values.clone().reshape(self.shape)
     }
 
+    /// Its shape and dtype.
+    pub fn form(&self) -> ([usize; 2], DType) {
+        (self.shape, self.values.dtype())
+    }
+
     /// Replaces the values with others of the same shape and dtype.
     pub fn overwrite(&mut self, source: TensorData) -> Result<()> {
         let (found, expected) = ((&source.shape()[..], source.dtype()), (&self.shape[..], self.values.dtype()));

@@ -179,4 +179,5 @@ fn a_tentative_pass_keeps_only_what_it_is_told_to(on: &On) {
     on.assert_close(found.feed(&next, 2, None), &values(expected.feed(&next, 2, None)), "what follows");
 }
 
-tests!(unscheduled for a_whole_layer_is_its_three_ops, a_tentative_pass_keeps_only_what_it_is_told_to);
+tests!([cpu_native cpu_composable | gpu_native gpu_direct gpu_composable] for a_whole_layer_is_its_three_ops);
+tests!(unscheduled for a_tentative_pass_keeps_only_what_it_is_told_to);

@@ -80,6 +80,10 @@ async fn admit(State(server): State<&'static Server>, mut request: Request, next
 
 async fn health(State(server): State<&'static Server>) -> Response {
     let Load { running, waiting, .. } = server.engine.load();
+    if server.engine.outage().is_some() {
+        // Anyone may ask, so the worker's address is only in the log.
+        return json_response(StatusCode::SERVICE_UNAVAILABLE, &json!({ "status": "a worker has failed" }));
+    }
     json_response(StatusCode::OK, &json!({ "status": "ok", "running": running, "waiting": waiting }))
 }
 

@@ -26,6 +26,8 @@ pub use draft::{DraftHead, Drafts, Unsaved};
 pub use edit::{ExpertSet, LoraConfig, Part};
 pub use error::{Error, Result};
 pub use importance::Tap;
+#[doc(hidden)]
+pub use load::Share;
 pub use load::{
     CpuExperts, DeviceMemory, ExpertCacheSize, LoadOptions, Loader, Memory, Plan, PlannedTensor, PoolOptions,
     Residency, Role, Stored, Upload,

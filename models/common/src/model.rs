@@ -53,7 +53,7 @@ pub trait LanguageModel: Send + Sync {
 
     /// Empty caches for `slots` sequences of up to `context` tokens each.
     fn new_state(&self, slots: usize, context: usize) -> Result<State> {
-        State::new(self, &StateSize::unpaged(slots, context, None))
+        State::new(self, &StateSize::unpaged(slots, context, None), None)
     }
 
     /// The whole model: the logits that `pass` asks for.

@@ -1,7 +1,7 @@
 use std::sync::{Mutex, PoisonError};
 
-use burn::tensor::{Device, Int, Tensor};
-use burn_moe_rocm::{Ids, PageTable, Place, PlaceTable, Places};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use burn_moe_rocm::{GraphInput, Ids, PageTable, Place, PlaceTable, Places};
 
 use crate::{Error, Result};
 
@@ -13,6 +13,8 @@ pub struct Pass {
     /// The places, on each device that has run a layer of the pass.
     uploaded: Mutex<Vec<(Device, Places)>>,
     pub(crate) outputs: Option<Ids>,
+    /// The residual stream, if another process has run the layers before this one's.
+    pub(crate) stream: Option<GraphInput>,
 }
 
 impl Pass {
@@ -41,7 +43,7 @@ impl Pass {
         let (ids, places) = split(tokens);
         let places = table(&places, pages, kept)?;
         let uploaded = Mutex::new(vec![(device.clone(), places.upload(device))]);
-        Ok(Self { ids: Ids::new(&ids, device), places, uploaded, outputs: None })
+        Ok(Self { ids: Ids::new(&ids, device), places, uploaded, outputs: None, stream: None })
     }
 
     /// Gives logits only for the tokens at these indices of the pass.
@@ -72,6 +74,23 @@ impl Pass {
             Some(drawn) => self.ids.overwrite_with(drawn),
             None => self.ids.overwrite(&ids),
         }?)
+    }
+
+    /// Makes it start from a residual stream of this width, which is zeros until it is [set](Self::set_stream).
+    #[doc(hidden)]
+    pub fn with_stream(self, width: usize, dtype: DType) -> Self {
+        let ids = self.ids.tensor();
+        Self { stream: Some(GraphInput::new([ids.dims()[0], width], dtype, &ids.device())), ..self }
+    }
+
+    /// Writes the rows of its first tokens in any dtype, and zeros for those that only pad it.
+    #[doc(hidden)]
+    pub fn set_stream(&mut self, rows: TensorData) -> Result<()> {
+        let Some(stream) = &mut self.stream else { return Ok(()) };
+        let (shape @ [tokens, width], dtype) = stream.form();
+        let mut bytes = rows.convert_dtype(dtype).as_bytes().to_vec();
+        bytes.resize(tokens * width * dtype.size(), 0);
+        Ok(stream.overwrite(TensorData::from_bytes_vec(bytes, shape, dtype))?)
     }
 
     /// The tokens' ids.

@@ -3,6 +3,9 @@
 //!
 //! A workgroup takes one run and one key head, with the value heads that read it. No other workgroup touches those
 //! channels or that state, so all three steps fit one launch. A team of lanes holds rows of the state in registers.
+//!
+//! A multiprocessor takes several microseconds to move that state. So where few runs would leave most of a GPU idle
+//! and launches are cheap, the kernel runs in two [`Phase`]s.
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::kernel::into_contiguous;
@@ -10,21 +13,33 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{Heads, gates_of, key_scale, query_scale};
+use crate::Schedule;
 use crate::extension::DeltaLayer;
 use crate::gpu::hardware::Hardware;
+use crate::gpu::intrinsics::Dialect;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, empty, grid};
 use crate::gpu::places::{kept, place};
 use crate::gpu::rounding::round;
 use crate::gpu::sums::{dot, team_sum};
 
-/// Rows of the state that a team holds at a time.
-const ROWS: usize = 4;
+/// The rows of a workgroup in [`Phase::Rule`].
+const PART: usize = 64;
 /// A lane's chunk is two *quads* of a row, so that each access of a team covers whole cache lines.
 const QUAD: usize = 4;
 type Quad = Vector<f32, Const<QUAD>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Phase {
+    Whole,
+    /// Several workgroups share a key head's rows, and leave their results without the norm.
+    Rule,
+    /// What those could not do without waiting for each other: the norm, and the window of the query and the key.
+    Finish,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Sizes {
+    phase: Phase,
     heads: Heads,
     /// The convolution's taps, less one.
     window: usize,
@@ -46,7 +61,17 @@ impl Sizes {
 
     /// A workgroup's rows of the state, which are also its value channels.
     fn rows(&self) -> usize {
-        self.share() * self.heads.width
+        if self.phase == Phase::Rule { PART } else { self.share() * self.heads.width }
+    }
+
+    /// Workgroups for each key head.
+    fn parts(&self) -> usize {
+        self.share() * self.heads.width / self.rows()
+    }
+
+    /// Rows that a team holds at a time.
+    fn batch(&self) -> usize {
+        self.rows().div_ceil(self.teams()).min(4)
     }
 
     /// A workgroup's channels: its query, its key and its values.
@@ -81,40 +106,53 @@ pub fn launch(
     let ([qkv, z, a, b], [taps, rate, bias, gain]) = (inputs.map(into_contiguous), weights.map(into_contiguous));
     let (hardware, pass) = (Hardware::of(&qkv), call.rule.pass);
     let tokens = pass.longest.next_power_of_two();
-    let mut sizes =
-        Sizes { heads: Heads::of(call.rule), window: call.window, tokens, threads: 0, plane: hardware.plane };
+    let whole = Sizes {
+        phase: Phase::Whole,
+        heads: Heads::of(call.rule),
+        window: call.window,
+        tokens,
+        threads: 0,
+        plane: hardware.plane,
+    };
+    let is_sparse = 2 * pass.runs * whole.heads.key_heads <= hardware.multiprocessors;
+    // Tests reach the phases on any device by asking for this schedule.
+    let pays = is_sparse && hardware.dialect == Dialect::Ptx || call.rule.schedule == Some(Schedule::Direct);
+    let can_split = whole.rows() > PART && whole.rows().is_multiple_of(PART);
     // Two larger workgroups would not fit one of AMD's compute units.
     let most = (if hardware.is_roomy() { 512 } else { 256 }).min(hardware.max_threads);
-    sizes.threads = (sizes.rows() * sizes.team()).next_power_of_two().clamp(64, most);
     let out = empty(&z, z.shape(), z.dtype);
-    let workgroups = pass.runs * sizes.heads.key_heads;
-    // SAFETY: each workgroup is checked against their number and each slot against the state, a run's tokens are all in
-    // the pass, and threads clamp or check their channels and rows.
-    unsafe {
-        delta_net::launch_unchecked(
-            &client(&qkv),
-            grid(workgroups),
-            CubeDim::new_1d(sizes.threads as u32),
-            addresses([&qkv, memory]),
-            buffer(&qkv),
-            buffer(&z),
-            buffer(&a),
-            buffer(&b),
-            buffer(&taps),
-            buffer(&rate),
-            buffer(&bias),
-            buffer(&gain),
-            buffer(places),
-            buffer(window),
-            buffer(memory),
-            buffer(&out),
-            pass.first_run(),
-            workgroups,
-            call.rule.state[0],
-            call.epsilon,
-            sizes,
-            element(qkv.dtype),
-        );
+    for &phase in if pays && can_split { &[Phase::Rule, Phase::Finish][..] } else { &[Phase::Whole] } {
+        let mut sizes = Sizes { phase, ..whole };
+        sizes.threads = (sizes.rows() * sizes.team()).next_power_of_two().clamp(64, most);
+        let workgroups = pass.runs * sizes.heads.key_heads * sizes.parts();
+        // SAFETY: each workgroup is checked against their number and each slot against the state, a run's tokens are all in
+        // the pass, and threads clamp or check their channels and rows.
+        unsafe {
+            delta_net::launch_unchecked(
+                &client(&qkv),
+                grid(workgroups),
+                CubeDim::new_1d(sizes.threads as u32),
+                addresses([&qkv, memory]),
+                buffer(&qkv),
+                buffer(&z),
+                buffer(&a),
+                buffer(&b),
+                buffer(&taps),
+                buffer(&rate),
+                buffer(&bias),
+                buffer(&gain),
+                buffer(places),
+                buffer(window),
+                buffer(memory),
+                buffer(&out),
+                pass.first_run(),
+                workgroups,
+                call.rule.state[0],
+                call.epsilon,
+                sizes,
+                element(qkv.dtype),
+            );
+        }
     }
     out
 }
@@ -123,6 +161,8 @@ pub fn launch(
 #[derive(CubeType)]
 struct Run {
     key_head: usize,
+    /// Its first row among those of its key head.
+    first_row: usize,
     slot: usize,
     first: usize,
     /// The tokens to compute.
@@ -132,7 +172,7 @@ struct Run {
     writes: bool,
 }
 
-/// The value head of one of the workgroup's rows.
+/// The value head of one of a key head's rows.
 #[cube]
 fn head_of(row: usize, key_head: usize, #[comptime] sizes: Sizes) -> usize {
     let nth = row / sizes.heads.width;
@@ -145,8 +185,8 @@ fn head_of(row: usize, key_head: usize, #[comptime] sizes: Sizes) -> usize {
 
 /// The number among all heads' rows of one of the workgroup's.
 #[cube]
-fn row_at(row: usize, key_head: usize, #[comptime] sizes: Sizes) -> usize {
-    head_of(row, key_head, sizes) * sizes.heads.width + row % sizes.heads.width
+fn row_at(row: usize, run: &Run, #[comptime] sizes: Sizes) -> usize {
+    head_of(run.first_row + row, run.key_head, sizes) * sizes.heads.width + (run.first_row + row) % sizes.heads.width
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
@@ -173,12 +213,14 @@ fn delta_net<F: Float>(
     if CUBE_POS >= workgroups {
         terminate!();
     }
-    let (thread, index) = (UNIT_POS as usize, CUBE_POS / sizes.heads.key_heads);
+    let (thread, parts) = (UNIT_POS as usize, comptime!(sizes.parts()));
+    let index = CUBE_POS / parts / sizes.heads.key_heads;
     let first = if comptime!(sizes.tokens == 1) { index } else { places[first_run + index] as usize };
     let (start, kept) = (place(places, first), kept(places, first));
     let placed = start.slot < slots;
     let run = Run {
-        key_head: CUBE_POS % sizes.heads.key_heads,
+        key_head: CUBE_POS / parts % sizes.heads.key_heads,
+        first_row: CUBE_POS % parts * comptime!(sizes.rows()),
         slot: start.slot,
         first,
         count: select(kept == 0, start.length, kept),
@@ -189,8 +231,11 @@ fn delta_net<F: Float>(
     let all_rows = comptime!(sizes.heads.heads * width);
 
     // Everything that comes from memory is asked for before anything is waited for.
-    let mut state = Array::<Chunk<f32>>::new(comptime!(ROWS * sizes.held()));
-    load_rows(&*memory, &run, 0usize, &mut state, sizes);
+    let mut state = Array::<Chunk<f32>>::new(comptime!(sizes.batch() * sizes.held()));
+    if comptime!(sizes.phase != Phase::Finish) {
+        load_rows(&*memory, &run, 0usize, &mut state, sizes);
+    }
+    let mut results = Shared::<[f32]>::new_slice(comptime!(sizes.tokens * rows));
     let rounds = comptime!(rows.div_ceil(sizes.threads));
     let mut gains = Array::<f32>::new(rounds);
     let mut gates = Array::<f32>::new(comptime!(rounds * sizes.tokens));
@@ -200,14 +245,20 @@ fn delta_net<F: Float>(
         gains[round] = gain[row % width];
         #[unroll]
         for t in 0..sizes.tokens {
-            let token = first + min(run.count - 1, t);
-            gates[comptime!(round * sizes.tokens + t)] =
-                f32::cast_from(z[token * all_rows + row_at(row, run.key_head, sizes)]);
+            let at = (first + min(run.count - 1, t)) * all_rows + row_at(row, &run, sizes);
+            gates[comptime!(round * sizes.tokens + t)] = f32::cast_from(z[at]);
+            if comptime!(sizes.phase == Phase::Finish) {
+                if thread + comptime!(round * sizes.threads) < rows {
+                    results[comptime!(t * rows) + row] = f32::cast_from(out[at]);
+                }
+            }
         }
     }
     // Each token's decay and β for each value head.
     let mut steps = Shared::<[Vector<f32, Const<2>>]>::new_slice(comptime!(sizes.tokens * sizes.share()));
-    for at in range_stepped(thread, run.count * comptime!(sizes.share()), sizes.threads) {
+    let count = run.count * comptime!(if sizes.phase == Phase::Finish { 0 } else { sizes.share() });
+    // The last threads have the least to convolve.
+    for at in range_stepped(comptime!(sizes.threads - 1) - thread, count, sizes.threads) {
         let head = head_of(at % comptime!(sizes.share()) * width, run.key_head, sizes);
         let (log_decay, beta) =
             gates_of::<F>(a, b, rate, bias, first + at / comptime!(sizes.share()), head, sizes.heads);
@@ -219,17 +270,18 @@ fn delta_net<F: Float>(
     convolve::<F>(qkv, taps, window, &run, &mut mixed, sizes);
     sync_cube();
 
-    let mut results = Shared::<[f32]>::new_slice(comptime!(sizes.tokens * rows));
     #[unroll]
-    for batch in 0..comptime!(rows.div_ceil(ROWS * sizes.teams())) {
+    for batch in
+        0..comptime!(if sizes.phase == Phase::Finish { 0 } else { rows.div_ceil(sizes.batch() * sizes.teams()) })
+    {
         if comptime!(batch > 0) {
             load_rows(&*memory, &run, batch, &mut state, sizes);
         }
         for t in 0..run.count {
-            advance::<F>(&mut state, &mixed, &steps, &mut results, t, batch, sizes);
+            advance::<F>(&mut state, &mixed, &steps, &mut results, run.first_row, t, batch, sizes);
         }
         #[unroll]
-        for nth in 0..ROWS {
+        for nth in 0..comptime!(sizes.batch()) {
             let row = own_row(batch, nth, sizes);
             if run.writes && row < rows {
                 #[unroll]
@@ -259,18 +311,21 @@ fn delta_net<F: Float>(
         for t in 0..sizes.tokens {
             if start.length > t && own - own % sizes.plane < rows {
                 let start = min(run.count - 1, t) * rows;
-                let mut squares = 0.0f32;
-                #[unroll]
-                for i in 0..comptime!(width / team) {
-                    let value = results[start + row / width * width + thread % team + comptime!(i * team)];
-                    squares = fma(value, value, squares);
+                let mut value = results[start + row];
+                if comptime!(sizes.phase != Phase::Rule) {
+                    let mut squares = 0.0f32;
+                    #[unroll]
+                    for i in 0..comptime!(width / team) {
+                        let other = results[start + row / width * width + thread % team + comptime!(i * team)];
+                        squares = fma(other, other, squares);
+                    }
+                    let factor = 1.0 / (team_sum(squares, team) / comptime!(width as f32) + epsilon).sqrt();
+                    let (normed, gate) =
+                        (round::<F>(value * factor * gains[nth]), gates[comptime!(nth * sizes.tokens + t)]);
+                    value = select(placed && run.count > t, normed * gate / (1.0 + (-gate).exp()), 0.0f32);
                 }
-                let factor = 1.0 / (team_sum(squares, team) / comptime!(width as f32) + epsilon).sqrt();
-                let (normed, gate) =
-                    (round::<F>(results[start + row] * factor * gains[nth]), gates[comptime!(nth * sizes.tokens + t)]);
                 if own < rows {
-                    let value = select(placed && run.count > t, normed * gate / (1.0 + (-gate).exp()), 0.0f32);
-                    out[(first + t) * all_rows + row_at(row, run.key_head, sizes)] = F::cast_from(value);
+                    out[(first + t) * all_rows + row_at(row, &run, sizes)] = F::cast_from(value);
                 }
             }
         }
@@ -280,7 +335,7 @@ fn delta_net<F: Float>(
 /// The `nth` row that this thread's team holds in a batch. It may be past the last.
 #[cube]
 fn own_row(#[comptime] batch: usize, #[comptime] nth: usize, #[comptime] sizes: Sizes) -> usize {
-    comptime!((batch * ROWS + nth) * sizes.teams()) + UNIT_POS as usize / comptime!(sizes.team())
+    comptime!((batch * sizes.batch() + nth) * sizes.teams()) + UNIT_POS as usize / comptime!(sizes.team())
 }
 
 /// The `nth` quad of a key that this lane takes.
@@ -292,7 +347,7 @@ fn own_quad(#[comptime] nth: usize, #[comptime] sizes: Sizes) -> usize {
 #[cube]
 fn quad_at(run: &Run, row: usize, #[comptime] nth: usize, #[comptime] sizes: Sizes) -> usize {
     let rows = comptime!(sizes.heads.heads * sizes.heads.width);
-    (run.slot * rows + row_at(row, run.key_head, sizes)) * comptime!(2 * sizes.heads.chunks) + own_quad(nth, sizes)
+    (run.slot * rows + row_at(row, run, sizes)) * comptime!(2 * sizes.heads.chunks) + own_quad(nth, sizes)
 }
 
 #[cube]
@@ -304,12 +359,12 @@ fn load_rows(
     #[comptime] sizes: Sizes,
 ) {
     #[unroll]
-    for i in 0..comptime!(ROWS * sizes.held()) {
+    for i in 0..comptime!(sizes.batch() * sizes.held()) {
         state[i] = Chunk::<f32>::new(0.0);
     }
     if run.resumes {
         #[unroll]
-        for i in 0..comptime!(ROWS * sizes.held()) {
+        for i in 0..comptime!(sizes.batch() * sizes.held()) {
             let row = min(own_row(batch, comptime!(i / sizes.held()), sizes), comptime!(sizes.rows() - 1));
             let mut chunk = Chunk::<f32>::empty();
             #[unroll]
@@ -337,8 +392,9 @@ fn convolve<F: Float>(
 ) {
     let (key, all, kept) = (comptime!(sizes.key()), comptime!(sizes.heads.row() * CHUNK), comptime!(sizes.window));
     let keys = comptime!(sizes.heads.key_heads * key);
-    for own in range_stepped(UNIT_POS as usize, comptime!(sizes.channels()), sizes.threads) {
-        let of_value = 2 * keys + row_at(max(own, 2 * key) - 2 * key, run.key_head, sizes);
+    let channels = comptime!(if sizes.phase == Phase::Finish { 2 * key } else { sizes.channels() });
+    for own in range_stepped(UNIT_POS as usize, channels, sizes.threads) {
+        let of_value = 2 * keys + row_at(max(own, 2 * key) - 2 * key, run, sizes);
         let channel = select(own < 2 * key, own / key * keys + run.key_head * key + own % key, of_value);
         let mut weights = Array::<f32>::new(comptime!(kept + 1));
         let mut inputs = Array::<f32>::new(sizes.tokens);
@@ -369,7 +425,7 @@ fn convolve<F: Float>(
                 mixed[comptime!(t * sizes.channels()) + own] = round::<F>(sum / (1.0 + (-sum).exp()));
             }
         }
-        if run.writes {
+        if run.writes && own >= comptime!(if sizes.phase == Phase::Rule { 2 * key } else { 0 }) {
             #[unroll]
             for j in 0..kept {
                 window[(run.slot * kept + j) * all + channel] = F::cast_from(last[j]);
@@ -396,6 +452,7 @@ fn advance<F: Float>(
     mixed: &Shared<[f32]>,
     steps: &Shared<[Vector<f32, Const<2>>]>,
     results: &mut Shared<[f32]>,
+    first_row: usize,
     t: usize,
     #[comptime] batch: usize,
     #[comptime] sizes: Sizes,
@@ -416,29 +473,31 @@ fn advance<F: Float>(
     let overlap = team_sum(qk, lanes);
 
     // Both products are with the state before the update, so that neither waits for the other.
-    let mut sums = Array::<f32>::new(comptime!(2 * ROWS));
+    let mut sums = Array::<f32>::new(comptime!(2 * sizes.batch()));
     #[unroll]
-    for i in 0..comptime!(2 * ROWS) {
+    for i in 0..comptime!(2 * sizes.batch()) {
         sums[i] = 0.0;
     }
     #[unroll]
     for i in 0..comptime!(2 * held) {
         let input = chunk_of(mixed, start + comptime!(i / held * key), comptime!(i % held), sizes);
         #[unroll]
-        for nth in 0..ROWS {
-            let at = comptime!(i / held * ROWS + nth);
+        for nth in 0..comptime!(sizes.batch()) {
+            let at = comptime!(i / held * sizes.batch() + nth);
             sums[at] = dot(state[comptime!(nth * held + i % held)], input, sums[at]);
         }
     }
-    let mut decays = Array::<f32>::new(ROWS);
-    let mut deltas = Array::<f32>::new(ROWS);
+    let mut decays = Array::<f32>::new(comptime!(sizes.batch()));
+    let mut deltas = Array::<f32>::new(comptime!(sizes.batch()));
     #[unroll]
-    for nth in 0..ROWS {
+    for nth in 0..comptime!(sizes.batch()) {
         let own = own_row(batch, nth, sizes);
         let row = min(own, rows - 1);
-        let step = steps[t * comptime!(sizes.share()) + row / sizes.heads.width];
-        let (sq, sk) =
-            (team_sum(sums[nth], comptime!(sizes.team())), team_sum(sums[ROWS + nth], comptime!(sizes.team())));
+        let step = steps[t * comptime!(sizes.share()) + (first_row + row) / sizes.heads.width];
+        let (sq, sk) = (
+            team_sum(sums[nth], comptime!(sizes.team())),
+            team_sum(sums[comptime!(sizes.batch() + nth)], comptime!(sizes.team())),
+        );
         decays[nth] = step.extract(0usize);
         deltas[nth] = step.extract(1usize) * (mixed[start + 2 * key + row] - decays[nth] * k_scale * sk) * k_scale;
         if own < rows && UNIT_POS as usize % comptime!(sizes.team()) == 0 {
@@ -449,7 +508,7 @@ fn advance<F: Float>(
     for i in 0..held {
         let k = chunk_of(mixed, start + key, i, sizes);
         #[unroll]
-        for nth in 0..ROWS {
+        for nth in 0..comptime!(sizes.batch()) {
             let at = comptime!(nth * held + i);
             state[at] = fma(Chunk::<f32>::new(deltas[nth]), k, state[at] * Chunk::<f32>::new(decays[nth]));
         }

@@ -87,7 +87,7 @@ pub fn load_lora<A: Architecture>(model: A, plan: &mut Plan, adapter: &Checkpoin
         for site in sites(&labelled, plan) {
             let names = site.modules.iter().map(|module| HALVES.map(|half| format!("{module}.{half}.weight")));
             let found: Vec<_> = names.map(|names| names.map(|name| unused.remove(&name).ok_or(name))).collect();
-            if found.iter().flatten().all(|name| name.is_err()) {
+            if !plan.holds(labelled.tensor) || found.iter().flatten().all(|name| name.is_err()) {
                 continue;
             }
             let ([experts, out, depth], device) = (site.shape, labelled.weight.device());

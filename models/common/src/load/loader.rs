@@ -323,6 +323,7 @@ impl<'a> Loader<'a> {
                 "no kernel reads some {name} weights as they are stored, so they take {size} as {dtype}"
             ));
         }
+        self.plan.keep_share(model)?;
         let context = self.options.context.min(model.config().max_position_embeddings);
         self.plan.memory = match &self.options.pool {
             Some(pool) => self.plan.memory_for_pool(model, pool)?,

@@ -63,8 +63,12 @@ const DRIVER: u64 = 768 << 20;
 impl Plan {
     /// What `model`, which this is the plan of, needs for `sequences` sequences of up to `context` tokens.
     pub fn memory_for(&self, model: &dyn LanguageModel, sequences: usize, context: usize) -> Memory {
-        Needs::new(self, model, StateSize::unpaged(sequences, context, self.cache_type))
-            .memory(&self.placement_of(model))
+        self.memory_for_size(model, StateSize::unpaged(sequences, context, self.cache_type))
+    }
+
+    /// The same, for caches of any size.
+    pub fn memory_for_size(&self, model: &dyn LanguageModel, size: StateSize) -> Memory {
+        Needs::new(self, model, size).memory(&self.placement_of(model))
     }
 
     /// The planned placement, unless `model` has been moved since.
@@ -133,7 +137,13 @@ impl<'a> Needs<'a> {
 
     /// The bytes of the largest tensor of the state.
     pub fn largest_cache(&self) -> u64 {
-        self.layers().flat_map(|layer| self.layout.cache_sizes(layer, &self.size, self.dtype)).max().unwrap_or(0)
+        self.layers().flat_map(|layer| self.cache_sizes(layer)).max().unwrap_or(0)
+    }
+
+    /// None, for a layer that another process holds.
+    fn cache_sizes(&self, layer: usize) -> impl Iterator<Item = u64> {
+        let is_held = self.plan.share().is_none_or(|share| share.layers.contains(&layer));
+        self.layout.cache_sizes(layer, &self.size, self.dtype).filter(move |_| is_held)
     }
 
     fn weights(&self, which: impl Fn(&PlannedTensor) -> bool) -> u64 {
@@ -145,7 +155,7 @@ impl<'a> Needs<'a> {
     }
 
     fn state(&self, layer: usize) -> u64 {
-        sum(self.layout.cache_sizes(layer, &self.size, self.dtype))
+        sum(self.cache_sizes(layer))
     }
 
     /// The caches of a stage's layers, and its rotary table.
@@ -176,12 +186,20 @@ impl<'a> Needs<'a> {
 
     /// What a device needs whichever layers it has, and its limit.
     pub fn room(&self, placement: &Placement, stage: usize) -> (u64, u64) {
-        let outside = self.weights(|tensor| stage == 0 && tensor.site.layer.is_none());
-        let fixed = [outside, self.state_outside_layers(stage), self.scratch(placement, stage)];
-        (sum(fixed.into_iter()), self.limit(&placement.devices[stage]).unwrap_or(u64::MAX).max(1))
+        let fixed = self.fixed(placement, stage, self.has_vocabulary(stage));
+        (fixed, self.limit(&placement.devices[stage]).unwrap_or(u64::MAX).max(1))
     }
 
-    fn scratch(&self, placement: &Placement, stage: usize) -> u64 {
+    pub fn fixed(&self, placement: &Placement, stage: usize, has_vocabulary: bool) -> u64 {
+        let outside = self.weights(|tensor| has_vocabulary && tensor.site.layer.is_none());
+        sum([outside, self.state_outside_layers(stage), self.scratch(placement, stage, has_vocabulary)].into_iter())
+    }
+
+    fn has_vocabulary(&self, stage: usize) -> bool {
+        stage == 0 && self.plan.share().is_none_or(|share| share.has_vocabulary)
+    }
+
+    fn scratch(&self, placement: &Placement, stage: usize, has_vocabulary: bool) -> u64 {
         let device = &placement.devices[stage];
         let streams = self.streams_to(device);
         let streamed = self.by_layer(vec![0; self.layers().len()], |it| streams && placement.is_offloaded(it.site));
@@ -190,7 +208,7 @@ impl<'a> Needs<'a> {
         let graph_rows = self.graph_rows(device);
         let activations = bytes(self.tokens().saturating_add(graph_rows), self.widest, self.dtype);
         let outputs = self.tokens().min(self.size.sequences.max(Pass::MAX_OUTPUTS));
-        let vocabulary = if stage == 0 { self.vocabulary } else { 0 };
+        let vocabulary = if has_vocabulary { self.vocabulary } else { 0 };
         let logits = bytes(outputs.saturating_add(graph_rows), vocabulary, self.dtype);
         let sampler = bytes(self.size.sequences, vocabulary, DType::F32);
         sum([
@@ -227,7 +245,7 @@ impl<'a> Needs<'a> {
             return Some(refusal(format!("the weight {}", tensor.stored[0].0), tensor.bytes, advice));
         }
         self.layers().filter(|&layer| placement.stage(Some(layer)) == stage).find_map(|layer| {
-            let bytes = self.layout.cache_sizes(layer, &self.size, self.dtype).find(|&it| it > most)?;
+            let bytes = self.cache_sizes(layer).find(|&it| it > most)?;
             Some(refusal(format!("the cache of layer {layer}"), bytes, "a shorter context or fewer sequences"))
         })
     }
@@ -271,10 +289,14 @@ impl<'a> Needs<'a> {
             expert_cache: slots(stage).map_or(0, SlotPlan::bytes),
             expert_slots: slots(stage).map_or(0, SlotPlan::slots),
             state: self.state_of_stage(placement, stage),
-            scratch: self.scratch(placement, stage),
+            scratch: self.scratch(placement, stage, self.has_vocabulary(stage)),
             limit: self.limit(device),
             exempt: if is_host(device) && self.plan.memory_limit.is_none() { mapped } else { 0 },
-            least: one_token.state_of_stage(placement, stage).saturating_add(one_token.scratch(placement, stage)),
+            least: one_token.state_of_stage(placement, stage).saturating_add(one_token.scratch(
+                placement,
+                stage,
+                self.has_vocabulary(stage),
+            )),
             advice,
             oversized: self.oversized(placement, stage),
         };

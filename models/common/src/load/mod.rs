@@ -12,6 +12,7 @@ mod plan;
 mod pool;
 mod quantised_tensors;
 mod quantization_config;
+mod share;
 mod source;
 mod tensors;
 mod upload;
@@ -33,6 +34,7 @@ pub use placement::{CpuExperts, ExpertCacheSize};
 pub use plan::{Plan, PlannedTensor, Residency, Role};
 pub use pool::PoolOptions;
 pub(crate) use quantization_config::Quantization;
+pub use share::Share;
 pub use upload::Upload;
 
 /// Where and how to load a model.
@@ -43,6 +45,11 @@ pub struct LoadOptions {
     pub device: Device,
     /// More GPUs. The layers are divided among all of them, by their memory.
     pub more_devices: Vec<Device>,
+    /// Workers on other machines, as `HOST:PORT`. Each takes a run of the last layers, by its memory.
+    pub workers: Vec<String>,
+    /// What this process holds of a model that workers share in.
+    #[doc(hidden)]
+    pub share: Option<Share>,
     /// The layers whose routed experts stay on the CPU.
     pub cpu_experts: CpuExperts,
     /// The cache of experts on each GPU, unless `cpu_experts` names a number of layers.
@@ -80,6 +87,8 @@ impl LoadOptions {
         Self {
             device: device.clone(),
             more_devices: Vec::new(),
+            workers: Vec::new(),
+            share: None,
             cpu_experts: CpuExperts::AsNeeded,
             expert_cache: ExpertCacheSize::AsNeeded,
             dtype: None,
@@ -100,6 +109,12 @@ impl LoadOptions {
     #[must_use]
     pub fn with_more_devices(self, devices: &[Device]) -> Self {
         Self { more_devices: devices.to_vec(), ..self }
+    }
+
+    /// Sets [`workers`](Self::workers).
+    #[must_use]
+    pub fn with_workers(self, addresses: &[&str]) -> Self {
+        Self { workers: addresses.iter().map(|&address| address.into()).collect(), ..self }
     }
 
     /// Sets [`cpu_experts`](Self::cpu_experts).

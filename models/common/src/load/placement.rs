@@ -5,7 +5,7 @@ use burn_moe_rocm::{DeviceInfo, SlotPlan, device_name};
 
 use super::memory::Needs;
 use super::pool::PoolSizes;
-use super::{LoadOptions, Plan, caching};
+use super::{LoadOptions, Plan, Share, caching};
 use crate::{Error, LanguageModel, Result, StateSize};
 
 /// How many layers keep their routed experts on the CPU while the rest of the model runs on a GPU. They are
@@ -62,6 +62,8 @@ pub struct Placement {
     pub slots: Vec<Option<SlotPlan>>,
     /// Why there is no cache, if one was wanted.
     pub uncached: Option<String>,
+    /// What this process holds, unless that is the whole model.
+    pub share: Option<Share>,
 }
 
 impl Placement {
@@ -73,11 +75,16 @@ impl Placement {
         } else if devices.len() > 1 && devices.iter().any(|device| DeviceInfo::of(device).is_host) {
             return Err(Error::Request("layers are divided among GPUs only; the CPU can take their experts".into()));
         }
-        Ok(Self { starts: vec![usize::MAX; devices.len() - 1], devices, ..Self::on(Device::flex()) })
+        Ok(Self {
+            starts: vec![usize::MAX; devices.len() - 1],
+            devices,
+            share: options.share.clone(),
+            ..Self::on(Device::flex())
+        })
     }
 
     pub fn on(device: Device) -> Self {
-        Self { devices: vec![device], starts: Vec::new(), hosted: 0, slots: Vec::new(), uncached: None }
+        Self { devices: vec![device], starts: Vec::new(), hosted: 0, slots: Vec::new(), uncached: None, share: None }
     }
 
     /// The index in `devices` of a layer's device. What is in no layer is on the first.
@@ -85,9 +92,18 @@ impl Placement {
         layer.map_or(0, |layer| self.starts.partition_point(|&start| start <= layer))
     }
 
+    pub fn holds(&self, site: Site) -> bool {
+        self.share.as_ref().is_none_or(|share| share.holds(site))
+    }
+
+    /// This placement, with all experts beside their layers.
+    pub fn without_hosting(&self) -> Self {
+        Self { hosted: 0, slots: Vec::new(), ..self.clone() }
+    }
+
     /// Whether a tensor stays in the host's memory, for the CPU or for a cache.
     pub fn is_hosted(&self, site: Site) -> bool {
-        site.routed.is_some() && site.layer.is_some_and(|layer| layer < self.hosted)
+        self.holds(site) && site.routed.is_some() && site.layer.is_some_and(|layer| layer < self.hosted)
     }
 
     pub fn is_cached(&self, site: Site) -> bool {
@@ -153,26 +169,30 @@ impl Placement {
 
     /// This placement, with the layers cut into runs that leave the fullest device as empty as it can be.
     fn split(self, needs: &Needs) -> Self {
-        let sizes = needs.layer_sizes(&self);
         let rooms: Vec<_> = (0..self.devices.len()).map(|stage| needs.room(&self, stage)).collect();
-        let ends_at = |fullness: f64| {
-            let mut next = 0;
-            let fill = |&(mut used, limit): &(u64, u64)| {
-                while let Some(&size) = sizes.get(next)
-                    && used.saturating_add(size) as f64 <= fullness * limit as f64
-                {
-                    (used, next) = (used.saturating_add(size), next + 1);
-                }
-                next
-            };
-            rooms.iter().map(fill).collect::<Vec<_>>()
-        };
-        // Bisects the fullness by its logarithm, over all that sizes in 64 bits can give.
-        let (mut low, mut high) = (-64f64, 64f64);
-        for _ in 0..48 {
-            let middle = low.midpoint(high);
-            *(if ends_at(middle.exp2()).last() == Some(&sizes.len()) { &mut high } else { &mut low }) = middle;
-        }
-        Self { starts: ends_at(high.exp2())[..rooms.len() - 1].to_vec(), ..self }
+        Self { starts: divide(&needs.layer_sizes(&self), &rooms)[..rooms.len() - 1].to_vec(), ..self }
     }
+}
+
+/// Where each device's run of layers ends. A room is what the device holds anyway, and its limit.
+pub fn divide(sizes: &[u64], rooms: &[(u64, u64)]) -> Vec<usize> {
+    let ends_at = |fullness: f64| {
+        let mut next = 0;
+        let fill = |&(mut used, limit): &(u64, u64)| {
+            while let Some(&size) = sizes.get(next)
+                && used.saturating_add(size) as f64 <= fullness * limit as f64
+            {
+                (used, next) = (used.saturating_add(size), next + 1);
+            }
+            next
+        };
+        rooms.iter().map(fill).collect::<Vec<_>>()
+    };
+    // Bisects the fullness by its logarithm, over all that sizes in 64 bits can give.
+    let (mut low, mut high) = (-64f64, 64f64);
+    for _ in 0..48 {
+        let middle = low.midpoint(high);
+        *(if ends_at(middle.exp2()).last() == Some(&sizes.len()) { &mut high } else { &mut low }) = middle;
+    }
+    ends_at(high.exp2())
 }

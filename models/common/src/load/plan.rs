@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+
 use burn::module::ParamId;
 use burn::tensor::{DType, Device};
 use burn_moe_rocm::{CacheType, DeviceInfo, Encoding, ExpertCache, GpuMemory, Implementation, Op, gpu_memory};
@@ -105,8 +107,8 @@ pub struct Plan {
     pub(super) placement: Placement,
     /// The cache of each of the placement's devices that has one.
     pub(super) caches: Vec<Option<ExpertCache>>,
-    /// The parameters of mapped weights, which stay empty.
-    pub(super) unfilled: Vec<ParamId>,
+    /// The parameters that stay empty: those of mapped weights, and those that other processes hold.
+    pub(super) unfilled: HashSet<ParamId>,
     pub(super) memory_limit: Option<u64>,
     /// What each of the placement's GPUs had free before the model was put there.
     pub(super) free: Vec<Option<GpuMemory>>,
@@ -127,7 +129,7 @@ impl Plan {
             memory: Memory::default(),
             labels: Labels::default(),
             caches: Vec::new(),
-            unfilled: Vec::new(),
+            unfilled: HashSet::new(),
             memory_limit: options.memory_limit,
             free: placement.devices.iter().map(gpu_memory).collect(),
             placement,
@@ -139,6 +141,11 @@ impl Plan {
     /// Records a step that holds this many activations for each token.
     pub(crate) fn note_activations(&mut self, count: usize) {
         self.widest_step = self.widest_step.max(count);
+    }
+
+    /// Whether this process holds one of its tensors.
+    pub(crate) fn holds(&self, tensor: usize) -> bool {
+        self.placement.holds(self.tensors[tensor].site)
     }
 
     /// Whether the GPUs can take all the memory that the host has free, so that none is gained on the CPU.

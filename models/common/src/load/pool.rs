@@ -16,7 +16,7 @@ const BESIDE_CACHE_TOKENS: usize = 32_768;
 const SAVED_BYTES: u64 = 512 << 20;
 
 /// The pool of pages that holds the keys and values of all of a scheduler's sequences, and their recurrent states.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct PoolOptions {
     /// The most sequences that run at once; 8 by default.

@@ -1,6 +1,8 @@
 //! Lazy parameters, and filling them. Weights get allocations of their own size, outside the pools that
 //! activations share.
 
+use std::collections::HashSet;
+
 use burn::module::{ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
@@ -46,7 +48,7 @@ pub fn words(
 
 /// The visitor that fills each parameter while the one before is being copied, so that the host holds no more than two.
 pub struct Upload<'a> {
-    unfilled: &'a [ParamId],
+    unfilled: &'a HashSet<ParamId>,
     /// Waits for the latest upload, and returns its error. Only a read tells whether its allocation failed.
     pending: Option<Box<dyn FnOnce() -> Option<String>>>,
     /// The bytes that are known to be on the device.
@@ -88,7 +90,9 @@ impl Upload<'_> {
 
 impl ModuleVisitor for Upload<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.send(|| param.val());
+        if !self.unfilled.contains(&param.id) {
+            self.send(|| param.val());
+        }
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {

@@ -18,7 +18,7 @@ use crate::{LanguageModel, Pass, Result, State};
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "it is only ever returned")]
 pub enum Reached {
-    /// To its end: the `[outputs, vocab_size]` logits.
+    /// To its end: the `[outputs, vocab_size]` logits, or the residual stream if another process has the next layers.
     Logits(Tensor<2>),
     /// To where the residual stream must leave its device.
     Boundary(Boundary),
@@ -77,7 +77,8 @@ pub fn run<M: LanguageModel + ?Sized>(
     pass: &Pass,
     state: &mut State,
 ) -> Result<Reached> {
-    let (mut layer, mut x) = match from {
+    let handed = state.held.as_ref().zip(pass.stream.as_ref()).map(|(held, stream)| (held.start, stream.tensor()));
+    let (mut layer, mut x) = match from.or(handed) {
         Some((layer, x)) => (layer, Residual::new(x)),
         None => (0, model.embed(pass.ids.tensor())?),
     };
@@ -87,6 +88,8 @@ pub fn run<M: LanguageModel + ?Sized>(
         if let Some((experts, scale)) = branch.and_then(|(branch, scale)| Some((branch.on_host()?, *scale))) {
             let waiting = Some((experts.clone(), scale));
             return Ok(Reached::Boundary(Boundary { stream: stream.clone(), waiting, layer, device }));
+        } else if state.held.as_ref().is_some_and(|held| layer == held.end) {
+            return x.into_tensor().map(Reached::Logits);
         } else if stream.device() != device {
             return Ok(Reached::Boundary(Boundary { stream: x.into_tensor()?, waiting: None, layer, device }));
         } else if layer >= model.config().num_hidden_layers {

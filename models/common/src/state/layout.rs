@@ -39,7 +39,7 @@ impl CacheSpec {
 }
 
 /// How much a [`State`](crate::State) holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct StateSize {
     /// The sequences that can run at once.

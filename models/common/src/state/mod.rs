@@ -4,6 +4,10 @@ mod layout;
 mod scores;
 mod tape;
 
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
 use burn::tensor::{Device, Int, Tensor};
 use burn_moe_rocm::{Cache, Rotary, Routes};
 pub use layout::{CacheSpec, StateLayout, StateSize};
@@ -24,6 +28,8 @@ pub struct State {
     specs: Vec<CacheSpec>,
     /// Each layer's device, and the table that the layers there share.
     homes: Vec<(Device, Rotary)>,
+    /// The layers that it has caches for, if other processes run the rest.
+    pub(crate) held: Option<Range<usize>>,
     /// What passes note besides their logits, while there is one. A replayed graph notes nothing.
     #[doc(hidden)]
     pub trace: Option<Trace>,
@@ -52,6 +58,9 @@ pub struct Trace {
 pub struct Snapshot {
     caches: Vec<Cache>,
     length: usize,
+    /// What workers hold of it.
+    #[doc(hidden)]
+    pub elsewhere: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Snapshot {
@@ -65,17 +74,19 @@ impl Snapshot {
 const MAX_BYTES: u64 = 1 << 40;
 
 impl State {
-    /// Empty caches for `model`.
+    /// Empty caches for `model`, or only for the layers that are `held`.
     #[doc(hidden)]
-    pub fn new<M: LanguageModel + ?Sized>(model: &M, size: &StateSize) -> Result<Self> {
+    pub fn new<M: LanguageModel + ?Sized>(model: &M, size: &StateSize, held: Option<Range<usize>>) -> Result<Self> {
         let StateSize { slots, context, .. } = *size;
         check_context(model.config(), context)?;
-        let layout = model.state_layout();
+        let mut layout = model.state_layout();
         let dtype = model.vocabulary().dtype();
         let bytes = layout.bytes(size, dtype);
         if !(1..=MAX_BYTES).contains(&bytes) {
             return Err(Error::Request(format!("cannot cache {slots} sequences of {context} tokens ({bytes} bytes)")));
         }
+        let is_elsewhere = |layer| held.as_ref().is_some_and(|held| !held.contains(&layer));
+        layout.layers.iter_mut().enumerate().filter(|&(layer, _)| is_elsewhere(layer)).for_each(|(_, it)| it.clear());
         let (mut layers, mut homes) = (Vec::new(), Vec::<(Device, Rotary)>::new());
         for (specs, device) in layout.layers.iter().zip(&layout.devices) {
             let forms = specs.iter().map(|spec| spec.form(size, dtype));
@@ -83,7 +94,7 @@ impl State {
             let new = || (device.clone(), Rotary::new(&layout.frequencies, layout.rotary_factor, context, device));
             homes.push(homes.last().filter(|(last, _)| last == device).cloned().unwrap_or_else(new));
         }
-        Ok(Self { layers, specs: layout.layers.concat(), homes, trace: None, tape: None })
+        Ok(Self { layers, specs: layout.layers.concat(), homes, held, trace: None, tape: None })
     }
 
     /// The device of a layer, if there is such a layer.
@@ -140,7 +151,7 @@ impl State {
         let rows = |cache: &Cache, spec: &CacheSpec| if spec.is_per_token() { length } else { cache.dims()[2] };
         let caches = self.layers.iter().flatten().zip(&self.specs);
         let caches = caches.map(|(cache, spec)| cache.snapshot(slot, rows(cache, spec)));
-        Ok(Snapshot { caches: caches.collect::<burn_moe_rocm::Result<_>>()?, length })
+        Ok(Snapshot { caches: caches.collect::<burn_moe_rocm::Result<_>>()?, length, elsewhere: None })
     }
 
     /// Writes a snapshot into any slot, in place, so captured graphs stay valid. An error changes nothing.

@@ -75,9 +75,11 @@ impl Plan {
             return None;
         }
 
+        // Every workgroup repeats a prologue, and the staging of several tokens.
+        let enough = if normed || tokens > 1 { hardware.multiprocessors / 2 } else { 2 * hardware.multiprocessors };
         let fill = |mut plan: Self, room: usize| {
             while let Some(finer) = plan.split() {
-                let sparse = items * plan.workgroups() < 2 * hardware.multiprocessors;
+                let sparse = items * plan.workgroups() < enough;
                 let pays = !plan.int16 || finer.outputs() * problem.operands() >= SHARING_ROWS;
                 // AMD's compiler may keep all of a lane's plain pieces in registers at once.
                 let long = plan.steps() > if plan.span > 1 { 4 } else { 2 * IN_FLIGHT } && plan.ranks() == 1;
