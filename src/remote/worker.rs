@@ -119,6 +119,9 @@ impl Worker {
             let listener = TcpListener::bind(address)?;
             // Connections inherit it, so that the end of a long reply does not wait for an acknowledgement.
             socket2::SockRef::from(&listener).set_tcp_nodelay(true)?;
+            // Burn's keep-alive probes notice a lost client only while no reply is on its way.
+            #[cfg(target_os = "linux")]
+            socket2::SockRef::from(&listener).set_tcp_user_timeout(Some(Duration::from_secs(30)))?;
             listener.local_addr().map(|address| (listener, address))
         };
         let (listener, address) =

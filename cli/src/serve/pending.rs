@@ -199,6 +199,9 @@ impl Pending {
             .inspect_err(|error| self.server.reporter.say(format!("warning: a request failed: {error}")))
             .map_err(|error| match error {
                 burn_moe::Error::Constraint(_) => ApiError::from(error).with_code("invalid_constraint"),
+                burn_moe::Error::Worker(_) => {
+                    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string()).with_code("worker_failed")
+                }
                 _ => ApiError::internal(error),
             })?;
         let mut usage = event.usage;

@@ -4,6 +4,8 @@ mod drafts;
 mod handle;
 mod prefixes;
 mod schedules;
+#[cfg(feature = "remote")]
+mod workers;
 
 use std::collections::BTreeMap;
 use std::path::Path;

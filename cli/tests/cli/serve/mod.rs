@@ -4,6 +4,8 @@ mod limits;
 mod parameters;
 mod reports;
 mod responses;
+#[cfg(unix)]
+mod workers;
 
 use std::fs;
 

@@ -112,7 +112,8 @@ impl Contents {
             Format::Hub => (Vec::new(), Vec::new(), Vec::new()),
         };
         if skipped > 0 {
-            notes.push(format!("{skipped} tensors that burn-moe does not run, such as a vision model's, are left out"));
+            let example = if changes.is_pruned() { "a draft head's or a vision model's" } else { "a vision model's" };
+            notes.push(format!("{skipped} tensors that burn-moe does not run, such as {example}, are left out"));
         }
 
         let mut tensors = A::arrange(&config, tensors, format)?;
