@@ -42,6 +42,9 @@ impl Convert {
     pub fn run(self) -> Result<()> {
         self.model.start_threads()?;
         let keep_experts = self.keep_experts.as_deref().map(burn_moe_checkpoint::read_json).transpose()?;
+        if self.keep_experts.as_ref().is_some_and(|file| burn_moe_checkpoint::is_same_file(file, &self.out)) {
+            anyhow::bail!("{} is the list of experts, so it cannot be written to", self.out.display());
+        }
         let source = self.model.path(burn_moe::hub::Files::All)?;
         interrupt::catch_signals()?;
 

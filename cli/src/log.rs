@@ -24,5 +24,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
 
 pub fn install() {
     let shown = Targets::new().with_default(Level::WARN).with_target("burn_moe::remote", Level::INFO);
+    // Burn warns of every connection that closes without a session, such as a client's probe.
+    let shown = shown.with_target("burn_remote", Level::ERROR);
     tracing_subscriber::fmt().with_writer(std::io::stderr).event_format(Line).finish().with(shown).init();
 }

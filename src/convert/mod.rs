@@ -196,6 +196,9 @@ fn run(model: &Model, compares: bool, out: &Path, options: &ConvertOptions, prog
     if options.imatrix.as_ref().is_some_and(|file| is_same_file(file, out)) {
         return Err(Error::Convert(format!("{} is the importance matrix, so it cannot be written to", out.display())));
     }
+    if options.lora.as_ref().is_some_and(|folder| is_same_file(folder, out)) {
+        return Err(Error::Convert(format!("{} is the adapter, so it cannot be written to", out.display())));
+    }
     let entries: Vec<_> =
         tensors.iter().map(|it| Entry::new(&it.name, encode::element(it.encoding), it.values.shape())).collect();
 

@@ -10,7 +10,7 @@ use super::Sequence;
 use crate::model::ModelRef;
 
 /// What each draft adds to a round, in plain steps of the same batch: to verify it where the experts are on a GPU,
-/// where they are read from the host's memory, and to make it with a head. `docs/drafting.md` has the measurements.
+/// where they are read from the host's memory, and to make it with a head. `docs/performance.md` has the measurements.
 const VERIFYING: f64 = 0.25;
 const VERIFYING_ON_HOST: f64 = 0.6;
 const DRAFTING: f64 = 0.13;

@@ -1,5 +1,6 @@
 //! One session on Burn's remote backend, with the time limits that it lacks.
 
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
@@ -48,15 +49,24 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn open(address: &str) -> Outcome<Self> {
-        // Burn keeps a thread for every attempt, so it makes none where nothing listens.
-        let resolved = address.to_socket_addrs().map_err(|error| error.to_string())?;
-        let probe = |address: SocketAddr| TcpStream::connect_timeout(&address, SILENCE).map(|_| address);
+    /// Finds where an HTTP server answers at `address`. Burn keeps a thread for every attempt to connect, so this comes
+    /// first. A tunnel accepts connections even while nothing is behind it.
+    pub fn probe(address: &str) -> Outcome<SocketAddr> {
+        let ask = |address: SocketAddr| {
+            let mut stream = TcpStream::connect_timeout(&address, SILENCE)?;
+            stream.set_read_timeout(Some(SILENCE))?;
+            stream.write_all(b"HEAD /probe HTTP/1.0\r\n\r\n")?;
+            stream.read_exact(&mut [0]).map_err(|_| std::io::Error::other("it does not answer"))?;
+            Ok(address)
+        };
         let mut reached = Err(std::io::Error::other("no such host"));
-        for address in resolved {
-            reached = reached.or_else(|_| probe(address));
+        for address in address.to_socket_addrs().map_err(|error| error.to_string())? {
+            reached = reached.or_else(|_| ask(address));
         }
-        let address = reached.map_err(|error| error.to_string())?;
+        reached.map_err(|error| error.to_string())
+    }
+
+    pub fn open(address: SocketAddr) -> Outcome<Self> {
         let host = HostSpec::websocket(&format!("ws://{address}")).with_credential(key::credential(address.ip())?);
 
         let ((requests, queue), (answers, replies)) = (channel(), channel());

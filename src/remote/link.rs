@@ -1,8 +1,10 @@
 //! A model's workers, as its client sees them.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use burn_moe_checkpoint::one_line;
 use burn_moe_common::{LoadOptions, PoolOptions};
@@ -11,6 +13,10 @@ use burn_moe_rocm::DeviceInfo;
 use super::connection::Connection;
 use super::message::{Assignment, Description, Identity, Reply, Request};
 use crate::{Error, Result};
+
+/// After a worker that answers has refused, the waits before the next attempts double from the first to the longest.
+const FIRST_WAIT: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
 /// One worker, and the layers that it is to hold.
 pub struct Link {
@@ -24,8 +30,16 @@ pub struct Link {
 struct State {
     connection: Option<Connection>,
     is_loaded: bool,
-    /// Counts the connections that were lost, and with each whatever the worker had made.
+    /// Counts the times that whatever the worker had made was lost.
     losses: u64,
+    refusal: Option<Refusal>,
+}
+
+/// Why the last attempt to load failed, when, and how long that answer stands.
+struct Refusal {
+    message: String,
+    at: Instant,
+    wait: Duration,
 }
 
 impl fmt::Debug for Link {
@@ -38,22 +52,25 @@ fn failure(address: &str, cause: &str) -> Error {
     Error::Worker(format!("the worker at {address} failed: {}", one_line(&cause)))
 }
 
-/// Connects, unless the worker has another model.
-fn connect(address: &str, identity: &Identity) -> Result<(Connection, Description)> {
-    let greet = || {
-        let connection = Connection::open(address)?;
-        let description = match connection.call(&Request::Describe)? {
-            Reply::Described(description) => description,
-            Reply::Failed(cause) => return Err(cause),
-            _ => return Err("it did not describe itself".into()),
-        };
-        let theirs = &description.identity;
-        match identity.keys().chain(theirs.keys()).find(|&name| identity.get(name) != theirs.get(name)) {
-            Some(name) => Err(format!("its copy of the model differs from this one in {name}")),
-            None => Ok((connection, description)),
-        }
+/// A worker's description of itself, unless it has another model.
+fn described(address: &str, reply: Reply, identity: &Identity) -> Result<Description> {
+    let description = match reply {
+        Reply::Described(description) => description,
+        Reply::Failed(cause) => return Err(failure(address, &cause)),
+        _ => return Err(failure(address, "it did not describe itself")),
     };
-    greet().map_err(|cause: String| failure(address, &cause))
+    let theirs = &description.identity;
+    match identity.keys().chain(theirs.keys()).find(|&name| identity.get(name) != theirs.get(name)) {
+        Some(name) => Err(failure(address, &format!("its copy of the model differs from this one in {name}"))),
+        None => Ok(description),
+    }
+}
+
+fn connect(address: &str, identity: &Identity) -> Result<(Connection, Description)> {
+    let failed = |cause: String| failure(address, &cause);
+    let connection = Connection::probe(address).and_then(Connection::open).map_err(failed)?;
+    let description = described(address, connection.call(&Request::Describe).map_err(failed)?, identity)?;
+    Ok((connection, description))
 }
 
 impl Link {
@@ -68,7 +85,13 @@ impl Link {
     fn exchange(&self, state: &mut State, request: &Request) -> Result<Reply> {
         let lost = || Err("it has lost this model's caches".into());
         match state.connection.as_ref().map_or_else(lost, |connection| connection.call(request)) {
-            Ok(Reply::Failed(cause)) => Err(failure(&self.address, &cause)),
+            Ok(Reply::Failed(cause)) => {
+                // Its device or its files may have failed for good, so it is to start anew.
+                if matches!(request, Request::Run(..)) {
+                    (state.is_loaded, state.losses) = (false, state.losses + 1);
+                }
+                Err(failure(&self.address, &cause))
+            }
             Ok(reply) => Ok(reply),
             Err(cause) => {
                 *state = State { losses: state.losses + 1, ..State::default() };
@@ -80,14 +103,30 @@ impl Link {
     /// Connects again and loads the layers, as far as that is needed.
     fn ready(&self) -> Result<MutexGuard<'_, State>> {
         let mut state = self.lock();
+        if state.is_loaded {
+            return Ok(state);
+        }
+        // A worker that has been away may come back changed, so its refusal is forgotten.
+        let refusal = state.refusal.take();
+        let address = Connection::probe(&self.address).map_err(|cause| failure(&self.address, &cause))?;
+        let refusal = match refusal {
+            Some(refusal) if refusal.at.elapsed() < refusal.wait => refusal,
+            earlier => {
+                let Err(error) = self.load(&mut state, address) else { return Ok(state) };
+                let wait = earlier.map_or(FIRST_WAIT, |it| (2 * it.wait).min(LONGEST_WAIT));
+                Refusal { message: error.to_string(), at: Instant::now(), wait }
+            }
+        };
+        Err(Error::Worker(state.refusal.insert(refusal).message.clone()))
+    }
+
+    fn load(&self, state: &mut State, address: SocketAddr) -> Result<()> {
         if state.connection.is_none() {
-            state.connection = Some(connect(&self.address, &self.identity)?.0);
+            state.connection = Some(Connection::open(address).map_err(|cause| failure(&self.address, &cause))?);
         }
-        if !state.is_loaded {
-            self.exchange(&mut state, &Request::Load(self.assignment.clone()))?;
-            state.is_loaded = true;
-        }
-        Ok(state)
+        self.exchange(state, &Request::Unload)?;
+        described(&self.address, self.exchange(state, &Request::Describe)?, &self.identity)?;
+        self.exchange(state, &Request::Load(self.assignment.clone())).map(|_| state.is_loaded = true)
     }
 
     /// Sends a request that makes something.
@@ -151,7 +190,7 @@ impl Drop for Handle {
 #[derive(Clone, Debug, Default)]
 pub struct Workers {
     pub links: Vec<Arc<Link>>,
-    /// The tokens of a piece of a prompt, of which each stage works on one at a time.
+    /// The most tokens in a piece of a prompt, of which each stage works on one at a time.
     pub piece: usize,
 }
 

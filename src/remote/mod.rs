@@ -40,13 +40,21 @@ pub const KEY_VARIABLE: &str = "BURN_MOE_WORKER_KEY";
 /// What stands in for the transport in a build without it.
 #[cfg(not(feature = "remote"))]
 mod connection {
+    use std::net::SocketAddr;
+
     use super::{Reply, Request};
+
+    const LACKING: &str = "this build of burn-moe lacks the `remote` feature";
 
     pub enum Connection {}
 
     impl Connection {
-        pub fn open(_: &str) -> Result<Self, String> {
-            Err("this build of burn-moe lacks the `remote` feature".into())
+        pub fn probe(_: &str) -> Result<SocketAddr, String> {
+            Err(LACKING.into())
+        }
+
+        pub fn open(_: SocketAddr) -> Result<Self, String> {
+            Err(LACKING.into())
         }
 
         pub fn call(&self, _: &Request) -> Result<Reply, String> {

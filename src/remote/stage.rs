@@ -47,7 +47,8 @@ impl Hosted {
                 Request::Unload => answer(Ok(Reply::Done)),
                 Request::Load(assignment) => match self.load::<A>(assignment.clone()) {
                     Ok(model) => {
-                        tracing::info!("a client has loaded the layers {:?}", assignment.layers);
+                        let (first, last) = (assignment.layers.start, assignment.layers.end.saturating_sub(1));
+                        tracing::info!("a client has loaded the layers {first} to {last}");
                         answer(Ok(Reply::Done));
                         next = Stage::new(model.erased()).serve(requests, answer);
                         drop(model);
@@ -56,7 +57,7 @@ impl Hosted {
                             .iter()
                             .chain([&self.options.device])
                             .for_each(|it| it.memory_cleanup());
-                        tracing::info!("the layers {:?} have been freed", assignment.layers);
+                        tracing::info!("the layers {first} to {last} have been freed");
                         continue;
                     }
                     Err(error) => answer(Err(error)),

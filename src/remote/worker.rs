@@ -137,7 +137,15 @@ impl Worker {
         let server = BackendServer::<Flex>::new([Default::default()]).with_authorizer(authorize);
         let server = server.with_custom_op(OP, move |handles, op, _| {
             let start = || Client::start::<A>(hosted.clone());
-            let answer = |request| CLIENT.with_borrow_mut(|client| client.get_or_insert_with(start).answer(request));
+            let answer = |request: Request| {
+                CLIENT.with_borrow_mut(|client| {
+                    // A client that has given up waiting leaves in the middle of a pass, which then runs to its end.
+                    match client.take_if(|client| client.is_busy && matches!(request, Request::Unload)) {
+                        Some(_) => Reply::Done,
+                        None => client.get_or_insert_with(start).answer(request),
+                    }
+                })
+            };
             let reply = encode(&decode(&argument(handles, op)).map_or_else(Reply::Failed, answer));
             let length = [reply.len()];
             let reply = FlexTensor::from_data(TensorData::from_bytes_vec(reply, length, DType::U8));

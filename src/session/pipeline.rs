@@ -15,6 +15,8 @@ use crate::{Error, Result};
 
 /// A smaller group of decoding sequences takes hardly less time.
 const FEWEST_SEQUENCES: usize = 8;
+/// A smaller piece of a prompt reads nearly every expert for too few tokens.
+const FEWEST_TOKENS: usize = 512;
 
 /// An executor's caches on the model's workers.
 pub struct Pipeline<'m> {
@@ -140,7 +142,10 @@ impl<'m> Pipeline<'m> {
         let is_decode_step = tokens.windows(2).all(|pair| pair[0].slot != pair[1].slot);
         let count = match is_decode_step {
             true => (tokens.len() / FEWEST_SEQUENCES).clamp(1, 1 + self.caches.len()),
-            false => tokens.len().div_ceil(self.workers.piece),
+            false => {
+                let to_keep_busy = (tokens.len() / FEWEST_TOKENS).min(2 * (1 + self.caches.len()));
+                tokens.len().div_ceil(self.workers.piece).max(to_keep_busy)
+            }
         };
         let started = tokens.chunks(tokens.len().div_ceil(count)).enumerate().map(|(nth, tokens)| {
             let (copies, trace) = (if nth == 0 { copies } else { &[] }, wants_routes.then(Trace::default));
@@ -193,5 +198,5 @@ fn pass_on<T>(results: impl Iterator<Item = Result<T>>, to: &std::sync::mpsc::Se
 }
 
 fn lost(slot: usize) -> Error {
-    Error::Worker(format!("the sequence {slot} was lost with a worker; reset or restore it"))
+    Error::Worker(format!("the sequence {slot} was lost with a worker; reset it, and feed it again"))
 }

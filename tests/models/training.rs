@@ -142,6 +142,7 @@ fn what_an_adapter_cannot_be_is_refused_by_name() {
         ("init_lora_weights", json!("pissa")),
         ("peft_type", json!("IA3")),
         ("r", json!(0)),
+        ("lora_alpha", json!(1e300)),
     ] {
         let message = refusal(&copy().edit_json("adapter_config.json", |config| config[key] = value));
         assert!(message.contains("adapter_config.json") && message.contains(&format!("{key} = ")), "{message}");
@@ -154,6 +155,9 @@ fn what_an_adapter_cannot_be_is_refused_by_name() {
     tensors.insert(first.replace("o_proj", "kv_b_proj"), tensors[first].clone());
     crate::support::write_tensors(&changed.join(ADAPTER), &tensors);
     assert!(refusal(&changed).contains("kv_b_proj.lora_B.weight belongs to no weight"));
+    tensors.get_mut(first).unwrap().bytes[..4].fill(0xff);
+    crate::support::write_tensors(&changed.join(ADAPTER), &tensors);
+    assert!(refusal(&changed).contains("o_proj.lora_B.weight holds a value that is not finite"));
     tensors.remove(first);
     crate::support::write_tensors(&changed.join(ADAPTER), &tensors);
     assert!(refusal(&changed).contains("o_proj.lora_B.weight is missing"));
@@ -161,6 +165,11 @@ fn what_an_adapter_cannot_be_is_refused_by_name() {
     let model = On::cpu_native().load(&fixture(name), F32);
     let message = model.apply_lora(&LoraConfig::new(2).with_targets(&["o_proj", "proj"])).unwrap_err().to_string();
     assert!(message.contains("no projection proj "), "{message}");
+
+    let pruned = On::cpu_native().load(&fixture("granite_moe"), F32);
+    let pruned = pruned.pruned(&burn_moe::ExpertSet([(0, vec![0, 2, 3])].into())).unwrap();
+    let unsaved = pruned.apply_lora(&LoraConfig::new(2).with_experts()).unwrap().save_lora(&*changed).unwrap_err();
+    assert!(unsaved.to_string().contains("pruned experts"), "{unsaved}");
 }
 
 #[cfg(feature = "gguf")]

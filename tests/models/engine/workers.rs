@@ -124,6 +124,23 @@ fn a_copy_that_differs_is_refused_by_name() {
 }
 
 #[test]
+fn a_worker_whose_pass_fails_loads_its_layers_anew() {
+    let (copy, path) = (Copy::of("deepseek_v2"), fixture("deepseek_v2"));
+    let (address, reference) = (start(&On::cpu_native(), copy.path()), Reference::of(&path));
+    let model = Model::load(&path, &client(&[&address], LIMIT)).unwrap();
+    let mut session = Session::new(&model, 1, 16).unwrap();
+    session.feed(&[(0, &reference.ids[..4])], Logits::Last).unwrap();
+
+    let weights = std::fs::File::options().write(true).open(copy.join("model.safetensors")).unwrap();
+    weights.set_modified(std::time::UNIX_EPOCH).unwrap();
+    let mut go_on = || session.feed(&[(0, &reference.ids[4..8])], Logits::Last).unwrap_err().to_string();
+    assert!(go_on().contains(&address) && go_on().contains("was lost with a worker"));
+    session.reset(0).unwrap();
+    let logits = session.feed(&[(0, &reference.ids[..8])], Logits::All).unwrap();
+    assert_close(&logits, &reference.logits[..logits.len()]);
+}
+
+#[test]
 fn what_needs_the_whole_model_is_refused() {
     let path = fixture("qwen3_5_moe");
     let options = client(&[&start(&On::cpu_native(), &path)], LIMIT);

@@ -7,7 +7,7 @@ use burn::module::{Param, ParamId};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_moe_checkpoint::{StoredTensor, write_adapter};
 use burn_moe_rocm::Lora;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::lora::{MAX_RANK, attach, plain_name, sites};
 use super::weights;
@@ -43,8 +43,9 @@ const UNDERSTOOD: [&str; 20] = [
 ];
 
 /// The rank and the scale, unless a setting would make the adapter mean something else.
-fn read_settings(config: &Value) -> Result<(usize, f32)> {
-    let refuse = |key: &str| Error::Config(format!("{key} = {} is not supported", config[key]));
+fn read_settings(adapter: &Checkpoint) -> Result<(usize, f32)> {
+    let (config, file) = (adapter.config(), adapter.config_file());
+    let refuse = |key: &str| Error::Request(format!("{}: {key} = {} is not supported", file.display(), config[key]));
     let off = [json!(null), json!(false), json!({}), json!([]), json!("none")];
     // Other ways to start change the model's own weights.
     let starts = [json!(true), json!("gaussian"), json!("eva"), json!("orthogonal")];
@@ -60,7 +61,8 @@ fn read_settings(config: &Value) -> Result<(usize, f32)> {
         return Err(refuse("peft_type"));
     }
     let rank = config["r"].as_u64().filter(|rank| (1..=MAX_RANK as u64).contains(rank)).ok_or_else(|| refuse("r"))?;
-    let alpha = config["lora_alpha"].as_f64().ok_or_else(|| refuse("lora_alpha"))?;
+    let alpha =
+        config["lora_alpha"].as_f64().filter(|&it| (it as f32).is_finite()).ok_or_else(|| refuse("lora_alpha"))?;
     Ok((rank as usize, (alpha / if config["use_rslora"] == true { (rank as f64).sqrt() } else { rank as f64 }) as f32))
 }
 
@@ -76,7 +78,7 @@ pub fn has_experts(adapter: &Checkpoint) -> bool {
 
 /// Freezes a model that has just been built, and gives it the adapter.
 pub fn load_lora<A: Architecture>(model: A, plan: &mut Plan, adapter: &Checkpoint) -> Result<A> {
-    let (rank, scale) = read_settings(adapter.config()).map_err(|error| error.in_file(&adapter.config_file()))?;
+    let (rank, scale) = read_settings(adapter)?;
     let key = |name: &str| plain_name(name.trim_start_matches(PREFIX));
     let mut unused: BTreeMap<String, &str> = adapter.names().map(|name| (key(name), name)).collect();
     let refuse =
@@ -119,6 +121,9 @@ fn matrix(tensor: Option<&StoredTensor>, shape @ [_, depth]: [usize; 2]) -> std:
     if tensor.shape != shape {
         return Err(format!("has the shape {:?}, not {shape:?}", tensor.shape));
     }
+    if (0..shape[0] * depth).any(|at| !floats.at(at).is_finite()) {
+        return Err("holds a value that is not finite".into());
+    }
     let read = move |row: usize, _| Row::Floats((0..depth).map(|column| floats.at(row * depth + column)).collect());
     Ok(Values::stored(shape.into(), read))
 }
@@ -146,6 +151,12 @@ pub fn save_lora(model: &mut impl Architecture, plan: &Plan, folder: &Path) -> R
             let Some(lora) = labelled.weight.loras().iter().find(|lora| lora.rows().start == site.first_row) else {
                 continue;
             };
+            if labelled.in_block.is_some_and(|it| !it.is_empty()) && plan.tensors[labelled.tensor].origin.kept.is_some()
+            {
+                // Its experts' numbers would also suit the checkpoint, and mean others there.
+                let problem = "an adapter of pruned experts has no checkpoint; save the pruned model and load it first";
+                return Err(Error::Request(format!("{problem}, or save the adapted model whole")));
+            }
             settings = Some((lora.a().dims()[1], lora.scale()));
             targets.extend(site.modules[0].rsplit('.').next().map(str::to_owned));
             let changes = changes(plan.tensors[labelled.tensor].origin.change);
