@@ -36,7 +36,9 @@ def adapted(weights: Tensors, adapter: Tensors) -> Tensors:
         if module.endswith(".experts"):
             parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
             experts, rows, depth = weight.shape
-            each = [[change(f"{module}.{at}.{part}", rows // len(parts), depth) for part in parts] for at in range(experts)]
+            each = [
+                [change(f"{module}.{at}.{part}", rows // len(parts), depth) for part in parts] for at in range(experts)
+            ]
             merged[name] = weight.detach() + torch.stack([torch.cat(halves) for halves in each])
         elif "_proj" in module and not module.endswith("kv_b_proj"):
             merged[name] = weight.detach() + change(module, *weight.shape)
@@ -47,7 +49,9 @@ def write_model_gradients(folder: Path) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ids = load_file(folder / "reference.safetensors")["input_ids"].reshape(1, -1)
     weights = dict(model.named_parameters())
-    small = {name: it for name, it in weights.items() if it.ndim == 1 or name.endswith(("conv1d.weight", ".gate.weight"))}
+    small = {
+        name: it for name, it in weights.items() if it.ndim == 1 or name.endswith(("conv1d.weight", ".gate.weight"))
+    }
     adapter: Tensors = {}
     found: Tensors = {}
     for name, leaves, merged in [("loss", small, {}), ("adapted_loss", adapter, adapted(weights, adapter))]:

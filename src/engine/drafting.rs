@@ -11,7 +11,7 @@ use crate::model::ModelRef;
 
 /// What each draft adds to a round, in plain steps of the same batch: to verify it where the experts are on a GPU,
 /// where they are read from the host's memory, and to make it with a head. `docs/performance.md` has the measurements.
-const VERIFYING: f64 = 0.25;
+const VERIFYING: f64 = 0.43;
 const VERIFYING_ON_HOST: f64 = 0.6;
 const DRAFTING: f64 = 0.13;
 /// What each further sequence adds to that. More tokens share fewer experts than they do dense weights.
