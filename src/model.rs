@@ -38,7 +38,6 @@ pub(crate) struct Runtime {
     is_tapped: bool,
     files: MappedFiles,
     /// The checkpoint that it was built from, unless that was only a `config.json`.
-    #[cfg_attr(not(feature = "gguf"), expect(dead_code, reason = "only conversion reads it again"))]
     pub source: Option<PathBuf>,
 }
 
