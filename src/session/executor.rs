@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dry_run;
 use super::graph::DecodeGraph;
+use super::pieces::Pieces;
 use super::pipeline::Pipeline;
 use super::rounds::{Round, Rounds, scratch_pass};
 use crate::model::ModelRef;
@@ -105,9 +106,10 @@ pub struct Outcome {
 
 /// What the steps of one piece of work share.
 struct Steps {
-    /// The padded size of a captured step that suits the work, or else its pass.
+    /// The padded size of a captured step that suits the work, or else its pass, whole or in pieces.
     graph: Option<usize>,
     pass: Option<Pass>,
+    pieces: Option<Pieces>,
     /// The final hidden states of all steps, each sequence's together, if a draft head needs them.
     hidden: Option<GraphInput>,
     /// The residual stream that another process has handed over.
@@ -277,8 +279,12 @@ impl<'m> Executor<'m> {
         // A pass that needs no logits still computes one row, so that its failure is seen here.
         let outputs = if work.outputs.is_empty() { &[0] } else { work.outputs };
         let rows = graph.unwrap_or(outputs.len());
+        let is_launched = graph.is_none() && matches!(work.kind, Kind::Pass);
+        let pieces = if is_launched { Pieces::of(self.model, &work, outputs)? } else { None };
         let mut pass = None;
-        if graph.is_none() && matches!(work.kind, Kind::Pass) {
+        if let Some((first, size)) = pieces.as_ref().map(Pieces::first) {
+            self.dry_run(first, size, &work);
+        } else if is_launched {
             let mut whole = self.model.pass(&placed(work.tokens, 0, 0), work.pages, None)?;
             handed.take().into_iter().try_for_each(|stream| whole.set_stream(stream))?;
             let selects = outputs.len() < work.tokens.len();
@@ -304,7 +310,7 @@ impl<'m> Executor<'m> {
         if let Kind::Round(Round { count, given }) = work.kind {
             verified = Some(self.rounds.verify([rows, count], work.tokens, given, stream, work.pages)?);
         }
-        let mut steps = Steps { graph, pass, hidden: None, handed };
+        let mut steps = Steps { graph, pass, pieces, hidden: None, handed };
         let logits = self.logits(&work, &mut steps, 0, None);
         let trace = self.state.borrow_mut().trace.take();
         let logits = logits?;
@@ -367,6 +373,9 @@ impl<'m> Executor<'m> {
         };
         let (logits, tape) = match self.graphs.as_mut().zip(size).and_then(|(graphs, size)| graphs.get_mut(&size)) {
             Some(graph) => (graph.replay(overwrite)?, graph.tape()),
+            None if let Some(pieces) = &steps.pieces => {
+                pieces.forward(self.model, &mut self.state.borrow_mut(), self.feeds_head)?
+            }
             None => {
                 let pass = steps.pass.as_mut().expect("work without a graph has a pass");
                 if step > 0 {
@@ -425,7 +434,7 @@ impl<'m> Executor<'m> {
 }
 
 /// The tokens' ids and places `step` positions on, padded to `size` with tokens that touch no cache.
-fn placed(tokens: &[Token], step: usize, size: usize) -> Vec<(u32, Place)> {
+pub(super) fn placed(tokens: &[Token], step: usize, size: usize) -> Vec<(u32, Place)> {
     let mut placed: Vec<_> =
         tokens.iter().map(|token| (token.id, Place::new(token.slot, token.position + step))).collect();
     placed.resize(size.max(tokens.len()), (0, Place::SCRATCH));

@@ -2,6 +2,7 @@ mod dry_run;
 mod executor;
 mod graph;
 mod pace;
+mod pieces;
 mod pipeline;
 mod rounds;
 mod tensors;

@@ -142,6 +142,18 @@ mod two_devices {
 
     #[test]
     #[ignore = "needs two AMD GPUs"]
+    fn take_a_long_pass_in_pieces() {
+        let (folder, ids) = (fixture("qwen3_5_moe"), (0..2055).map(|at| at * 7 % 323).collect::<Vec<u32>>());
+        // In short sequences, which an interpreted device has time for. One of them spans the two pieces.
+        let feeds: Vec<(usize, &[u32])> = ids.chunks(15).enumerate().collect();
+        let last = |model: Model| Session::new(&model, 137, 15).unwrap().feed(&feeds, Logits::Last).unwrap();
+        let model = Model::load(&folder, &options().1).unwrap();
+        assert_eq!(model.devices().len(), 2);
+        assert_close(&last(model), &last(On::cpu_native().load(&folder, F32)));
+    }
+
+    #[test]
+    #[ignore = "needs two AMD GPUs"]
     fn run_a_model_each_without_waiting_for_the_other() {
         let (on, folder) = (On::gpu_native(), fixture("qwen3_5_moe"));
         let second = On { device: DeviceChoice::Rocm(1).open().unwrap(), ..On::gpu_native() };

@@ -70,6 +70,29 @@ pub fn forward<M: LanguageModel + ?Sized>(model: &M, pass: &Pass, state: &mut St
     })
 }
 
+/// Runs passes that follow each other, each one stage behind the one before, so that several devices work at once. They
+/// must all have the same stages. Returns each one's logits, and its final hidden states if the state has a tape.
+pub fn overlapped(
+    model: &dyn LanguageModel,
+    passes: &[Pass],
+    state: &mut State,
+) -> Result<Vec<(Tensor<2>, Option<Tensor<2>>)>> {
+    let (mut unstarted, mut crossing, mut ends) = (passes.iter(), Vec::new(), Vec::new());
+    while ends.len() < passes.len() {
+        // Reading a stream waits for all that its device has queued, so every stream is read before any launch.
+        let arrive =
+            |(pass, from): (_, Boundary)| Ok((pass, Some((from.layer, from.crossing().arrive(&from.device)?))));
+        let arrived = crossing.drain(..).map(arrive).collect::<Result<Vec<_>>>()?;
+        for (pass, from) in arrived.into_iter().chain(unstarted.next().map(|pass| (pass, None))) {
+            match run(model, from, pass, state)? {
+                Reached::Logits(logits) => ends.push((logits, state.tape.as_mut().and_then(|tape| tape.hidden.take()))),
+                Reached::Boundary(boundary) => crossing.push((pass, boundary)),
+            }
+        }
+    }
+    Ok(ends)
+}
+
 /// Runs one stage: from the pass's token ids, or from a layer with the residual stream that was handed over to it.
 pub fn run<M: LanguageModel + ?Sized>(
     model: &M,
