@@ -95,3 +95,23 @@ pub fn compile_ahead(devices: &[Device], work: impl FnOnce()) {
     #[cfg(feature = "gpu")]
     crate::gpu::ahead::dry_run(devices, work);
 }
+
+/// Lets this crate's kernels in a graph start while the one ahead of them still runs, and returns how many will.
+///
+/// Call it last in the closure that [`capture`](burn::tensor::capture) is given, and drop the graph after an error. It
+/// does nothing outside a capture, or on any device but an NVIDIA GPU of sm_90 or later through CUDA.
+///
+/// # Safety
+///
+/// No op in the graph may take as a weight, as places or as recurrent state what the op just before it has written.
+#[doc(hidden)]
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub unsafe fn overlap_kernels(device: &Device) -> crate::Result<usize> {
+    #[cfg(feature = "cuda")]
+    if let Some(cuda @ burn_cubecl::CubeDevice::Cuda(_)) = crate::gpu::cube_device(device) {
+        // Fusion still holds the last ops. A failure shows at the next read.
+        drop(device.flush());
+        return crate::gpu::devices::cuda_graph::relax_edges(&cuda);
+    }
+    Ok(0)
+}

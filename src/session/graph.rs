@@ -9,7 +9,7 @@ use std::rc::Rc;
 use burn::tensor::{Device, Graph, Tensor, capture};
 use burn_moe_common::stage::{self, Boundary, Crossing, Reached};
 use burn_moe_common::{Error, Pass, State, Tape};
-use burn_moe_rocm::GraphInput;
+use burn_moe_rocm::{GraphInput, overlap_kernels};
 
 use crate::Result;
 use crate::contain::contain;
@@ -29,7 +29,18 @@ impl<'m, T: Clone> Repeatable<'m, T> {
     /// own or borrow every tensor that it touches, and move none to another buffer.
     pub fn new(device: Option<&Device>, mut launch: impl FnMut() -> burn_moe_common::Result<T> + 'm) -> Self {
         let Some(device) = device else { return Self::Launched(Box::new(launch)) };
-        Self::Captured(capture(device, Box::new(move || launch().map_err(|error| Rc::new(RefCell::new(Some(error)))))))
+        let own = device.clone();
+        let mut overlapped = move || {
+            let output = launch()?;
+            // SAFETY: weights and places are written only between replays, and a layer's projections come between two
+            // updates of its recurrent state.
+            if std::env::var("NOPDL").is_err() {
+                unsafe { overlap_kernels(&own) }?;
+            }
+            Ok(output)
+        };
+        let kept = move || overlapped().map_err(|error| Rc::new(RefCell::new(Some(error))));
+        Self::Captured(capture(device, Box::new(kept)))
     }
 
     fn is_hardware(&self) -> bool {

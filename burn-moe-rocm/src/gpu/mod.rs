@@ -25,6 +25,7 @@ mod cores;
 mod decode;
 mod delta;
 pub mod devices;
+mod early;
 mod embedding;
 mod gemm;
 mod hardware;
@@ -44,6 +45,7 @@ mod stored;
 mod sums;
 mod swiglu;
 mod unpack;
+mod warpgroups;
 
 use burn::backend::{DispatchDevice, TensorMetadata};
 use burn::tensor::{DType, Device};

@@ -5,6 +5,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use super::early::{await_inputs, prefetch};
 use super::hardware::Hardware;
 use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, planes, vector_width};
 use super::rounding::widen;
@@ -44,7 +45,7 @@ pub fn launch(
     let plan = Plan { width, vectors, pitch: pitch / vector_width(width), plane, parts, rows: THREADS / plane / parts };
     // SAFETY: reads clamp their row and vector, and writes check both.
     unsafe {
-        rms_norm::launch_unchecked(
+        rms_norm_early::launch_unchecked(
             &client(&x),
             grid(rows.div_ceil(plan.rows)),
             planes(plane, THREADS / plane),
@@ -67,7 +68,7 @@ pub fn launch(
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn rms_norm<F: Float, N: Size>(
+fn rms_norm_early<F: Float, N: Size>(
     x: &[Vector<F, N>],
     branch: ComptimeOption<&[Vector<F, N>]>,
     gate: ComptimeOption<&[Vector<F, N>]>,
@@ -86,6 +87,9 @@ fn rms_norm<F: Float, N: Size>(
     let stride = comptime!(plan.parts * plan.plane);
     let first = UNIT_POS as usize % stride;
     let steps = comptime!(plan.vectors.div_ceil(stride));
+
+    prefetch(gain, min(first, plan.vectors - 1));
+    await_inputs();
 
     let mut values = Array::<Vector<F, N>>::new(steps);
     let mut gains = Array::<Vector<f32, N>>::new(steps);

@@ -6,6 +6,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use super::early::await_inputs;
 use super::hardware::Hardware;
 use super::intrinsics::Dialect;
 use super::launch::{addresses, buffer, client, element, empty, grid, planes};
@@ -75,7 +76,7 @@ impl Choice {
         let tokens = self.logits.shape()[0];
         // SAFETY: each plane is checked against the number of tokens, and each lane against the row it reads or writes.
         unsafe {
-            route::launch_unchecked(
+            route_early::launch_unchecked(
                 &client(&self.logits),
                 grid(tokens.div_ceil(PLANES)),
                 planes(self.rule.plane, PLANES),
@@ -90,7 +91,13 @@ impl Choice {
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn route<F: Float>(mut buffers: Buffers<F>, tokens: usize, #[comptime] rule: Rule, #[define(F)] _dtype: ElemType) {
+fn route_early<F: Float>(
+    mut buffers: Buffers<F>,
+    tokens: usize,
+    #[comptime] rule: Rule,
+    #[define(F)] _dtype: ElemType,
+) {
+    await_inputs();
     let token = CUBE_POS * PLANES + UNIT_POS_Y as usize;
     if token < tokens {
         choose::<F>(&mut buffers, token, 0usize, true, rule);

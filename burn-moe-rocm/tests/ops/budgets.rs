@@ -336,15 +336,15 @@ fn every_kernel_is_in_the_report() {
     let report = report();
     let launched: BTreeSet<&str> = report.iter().map(|launch| launch.kernel.as_str()).collect();
     let kernels = kernels_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
-    assert!(kernels.iter().any(|kernel| kernel == "tiled"), "the search for kernels is broken: {kernels:?}");
+    assert!(kernels.iter().any(|kernel| kernel == "tiled_early"), "the search for kernels is broken: {kernels:?}");
     for kernel in kernels {
         let expected = match kernel.as_str() {
             // That target has no matrix cores.
-            "flash_attention_matrix" | "delta_scan_matrix" => report[0].target != "gfx1030",
+            "flash_attention_matrix_early" | "delta_scan_matrix" => report[0].target != "gfx1030",
             // These are Vulkan's way to matrix cores. `.ci/vulkan` checks that they run.
             "scale_rows" | "cooperative_tiles" | "cache_exponents" | "flash_attention_cooperative" => false,
             // Only Hopper has `wgmma`.
-            "interleave_slices" => false,
+            "interleave_slices_early" => false,
             _ => true,
         };
         let found = launched.iter().any(|name| name.starts_with(&format!("{kernel}_")));

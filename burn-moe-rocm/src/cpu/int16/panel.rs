@@ -16,8 +16,10 @@ use crate::pages::prefetch;
 /// The fewest inputs that repay filling a panel.
 pub const FEWEST_INPUTS: usize = 6;
 const SIDES: usize = 2;
-/// The most inputs in a pass. Their sums take 24 of AVX-512's registers.
+/// The most inputs in a pass. Their sums for a run take 12 of AVX2's 16 registers.
 const MOST_INPUTS: usize = 6;
+/// The prefetches in a run, which is the cache lines that it has in Q8_0 if the rows take three passes.
+const PREFETCHES: usize = 3;
 
 pub struct ByPanels<'a, 'b, B: Bytes>(pub Product<'a, 'b, B>);
 
@@ -31,17 +33,16 @@ impl<B: Bytes> Work<B> for ByPanels<'_, '_, B> {
         let height = SIDES * B::LANES;
         let stored = padded(rows, count);
         let mut panel = Panel::new(packing);
-        let together = if B::Simd::REGISTER_COUNT >= 32 { MOST_INPUTS } else { 4 };
         for first in (0..count).step_by(height) {
             let rows = first..count.min(first + height);
             let words = &stored[first * packing.row_words..];
             Fill { panel: &mut panel, words, count: rows.len() }.run_for(packing, bytes);
             // The next rows arrive while these are multiplied.
-            let share = (height * packing.row_words).div_ceil(chosen.len().div_ceil(together));
-            for (step, (chosen, out)) in chosen.chunks(together).zip(out.chunks_mut(together)).enumerate() {
+            let share = (height * packing.row_words).div_ceil(chosen.len().div_ceil(MOST_INPUTS));
+            for (step, (chosen, out)) in chosen.chunks(MOST_INPUTS).zip(out.chunks_mut(MOST_INPUTS)).enumerate() {
                 let ahead = words.get(height * packing.row_words + step * share..).unwrap_or_default();
                 let pass = Pass { panel: &panel, inputs, chosen, ahead: &ahead[..share.min(ahead.len())] };
-                let sums = match (chosen.len().min(together), packing.scales_halves()) {
+                let sums = match (chosen.len(), packing.scales_halves()) {
                     (5.., false) => pass.run::<MOST_INPUTS, 4>(bytes),
                     (5.., true) => pass.run::<MOST_INPUTS, 2>(bytes),
                     (3.., false) => pass.run::<4, 4>(bytes),
@@ -169,7 +170,7 @@ impl<B: Bytes> Pass<'_, B> {
         let mut summed: [&[f32]; T] = [&[]; T];
         for t in 0..T {
             let (quantised, sums) = self.inputs.row(self.chosen[t.min(self.chosen.len() - 1)]);
-            (x[t], summed[t]) = (quantised, &sums[..runs]);
+            (x[t], summed[t]) = (&quantised[..self.inputs.groups], &sums[..runs]);
         }
         let mut totals = [Column::<Floats<B>>::zeroed(); MOST_INPUTS];
         if has_bases(packing) || self.panel.zero_left() != 0.0 {
@@ -182,28 +183,23 @@ impl<B: Bytes> Pass<'_, B> {
                 }
             }
         }
-        let step = self.ahead.len().div_ceil(runs);
+        let step = self.ahead.len().div_ceil(runs * PREFETCHES);
         for (run, (codes, [scales, _])) in codes.zip(affine).enumerate() {
-            prefetch(self.ahead, run * step, step);
+            for nth in 0..PREFETCHES {
+                prefetch(self.ahead, (run * PREFETCHES + nth) * step, 1);
+            }
             let (group, first) = (run * WORDS / B::LANES, run * WORDS % B::LANES);
             let mut sums = [Column::<B::Vector>::zeroed(); T];
-            for vector in 0..4 {
-                for word in 0..WORDS {
-                    let codes = codes[word * B::OPERANDS + vector % B::OPERANDS];
-                    for t in 0..T {
-                        let quantised = bytes.splat_word(&x[t][group][vector], first + word);
-                        for (sum, codes) in sums[t].iter_mut().zip(codes) {
-                            // Where operands come round again, they meet the activations' low bytes.
-                            if vector == B::OPERANDS && word == 0 {
-                                *sum = cast(simd.wrapping_dyn_shl_u32s(cast(*sum), simd.splat_u32s(8)));
-                            }
-                            *sum = bytes.add_products(*sum, codes, quantised);
-                        }
-                    }
-                }
+            let mut own = [&x[0][group]; T];
+            for t in 1..T {
+                own[t] = &x[t][group];
             }
+            Self::add::<T, WORDS, 0>(bytes, codes, own, first, &mut sums);
+            Self::add::<T, WORDS, 1>(bytes, codes, own, first, &mut sums);
+            Self::add::<T, WORDS, 2>(bytes, codes, own, first, &mut sums);
+            Self::add::<T, WORDS, 3>(bytes, codes, own, first, &mut sums);
             for t in 0..T {
-                let own = cast(bytes.splat_word(&x[t][group][4], first));
+                let own = cast(bytes.splat_word(&own[t][4], first));
                 for side in 0..SIDES {
                     let sum = simd.mul_f32s(bytes.to_floats(sums[t][side]), own);
                     totals[t][side] = simd.mul_add_e_f32s(sum, cast(scales[side]), totals[t][side]);
@@ -211,5 +207,30 @@ impl<B: Bytes> Pass<'_, B> {
             }
         }
         totals
+    }
+
+    /// Adds a run's products with vector number `VECTOR` of each input's group, from the word `first` on.
+    #[inline(always)]
+    fn add<const T: usize, const WORDS: usize, const VECTOR: usize>(
+        bytes: B,
+        codes: &[Column<B::Vector>],
+        x: [&[B::Vector; GROUP]; T],
+        first: usize,
+        sums: &mut [Column<B::Vector>; T],
+    ) {
+        let simd = bytes.simd();
+        for word in 0..WORDS {
+            let codes = codes[word * B::OPERANDS + VECTOR % B::OPERANDS];
+            for t in 0..T {
+                let quantised = bytes.splat_word(&x[t][VECTOR], first + word);
+                for (sum, codes) in sums[t].iter_mut().zip(codes) {
+                    // Where operands come round again, they meet the activations' low bytes.
+                    if VECTOR == B::OPERANDS && word == 0 {
+                        *sum = cast(simd.wrapping_dyn_shl_u32s(cast(*sum), simd.splat_u32s(8)));
+                    }
+                    *sum = bytes.add_products(*sum, codes, quantised);
+                }
+            }
+        }
     }
 }

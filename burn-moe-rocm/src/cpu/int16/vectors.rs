@@ -1,5 +1,6 @@
 //! The byte arithmetic of x86, which no portable SIMD crate has.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::{Pod, cast, pod_read_unaligned};
@@ -197,7 +198,26 @@ impl Bytes for Avx2 {
 
     #[inline(always)]
     fn add_products(self, sums: __m256i, operands: __m256i, quantised: __m256i) -> __m256i {
-        self.0.avx2._mm256_add_epi32(sums, self.0.avx2._mm256_madd_epi16(operands, quantised))
+        /// LLVM would regroup a run of these additions, and then spill the sums.
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn in_order(mut sums: __m256i, operands: __m256i, quantised: __m256i) -> __m256i {
+            // SAFETY: both are instructions of AVX2, on registers.
+            unsafe {
+                asm!(
+                    "vpmaddwd {products}, {operands}, {quantised}",
+                    "vpaddd {sums}, {sums}, {products}",
+                    sums = inout(ymm_reg) sums,
+                    operands = in(ymm_reg) operands,
+                    quantised = in(ymm_reg) quantised,
+                    products = out(ymm_reg) _,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+        // SAFETY: a `V3` exists only on a processor that has AVX2.
+        unsafe { in_order(sums, operands, quantised) }
     }
 
     #[inline(always)]

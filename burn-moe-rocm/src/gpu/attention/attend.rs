@@ -10,6 +10,7 @@ use cubecl::prelude::*;
 use super::rows::Held;
 use super::{Past, flash_cooperative, flash_lanes, flash_matrix};
 use crate::extension::CacheLayout;
+use crate::gpu::early::await_inputs;
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{CHUNK, Chunk, THREADS, buffer, client, element, empty, grid};
 use crate::gpu::sums::team_max;
@@ -87,7 +88,7 @@ pub fn launch(q: CubeTensor, past: &Past, values: Values) -> CubeTensor {
     if let Some(stats) = &parts.stats {
         // SAFETY: each workgroup is checked against the number of heads, and reads its own head's splits.
         unsafe {
-            merge::launch_unchecked(
+            merge_early::launch_unchecked(
                 &client(&q),
                 grid(tokens * queries),
                 CubeDim::new_1d(THREADS as u32),
@@ -114,7 +115,7 @@ pub fn normalizer(total: f32) -> f32 {
 /// Merges the splits' results, each weighted by its share of the softmax. There is a workgroup for each head. Its
 /// threads form teams that span a value, and each team takes some of the splits.
 #[cube(launch_unchecked)]
-fn merge<F: Float>(
+fn merge_early<F: Float>(
     parts: &[Chunk<f32>],
     stats: &[Vector<f32, Const<2>>],
     out: &mut [Chunk<F>],
@@ -124,6 +125,7 @@ fn merge<F: Float>(
     #[comptime] plane: usize,
     #[define(F)] _dtype: ElemType,
 ) {
+    await_inputs();
     if CUBE_POS >= heads {
         terminate!();
     }

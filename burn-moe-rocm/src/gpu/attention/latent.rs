@@ -7,6 +7,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::Past;
+use crate::gpu::early::await_inputs;
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid};
 use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::gpu::split::spaced_rows;
@@ -23,7 +24,7 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
     // SAFETY: each thread is checked against the number of tokens, and each place against the cache,
     // whose positions the table covers.
     past.store(&q, |target, buffered| unsafe {
-        join_and_store::launch_unchecked(
+        join_and_store_early::launch_unchecked(
             &client(&q),
             grid((tokens * (heads + 1) * width / 2).div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
@@ -51,7 +52,7 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
 /// One thread for each pair of each query head and of the key. `pairs` counts those of the two parts, and `pitches`
 /// those from one row of `q_rotated` and of `k_rotated` to the next.
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn join_and_store<F: Float>(
+fn join_and_store_early<F: Float>(
     q: &[Pair<F>],
     q_rotated: &[Pair<F>],
     k: &[Pair<F>],
@@ -71,9 +72,10 @@ fn join_and_store<F: Float>(
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let width = comptime!(pairs[0] + pairs[1]);
     let (token, head, column) = (index / width / (heads + 1), index / width % (heads + 1), index % width);
+    let length = visible(places, min(token, tokens - 1), pool);
+    let position = max(length, 1) - 1;
+    await_inputs();
     if token < tokens {
-        let length = visible(places, token, pool);
-        let position = max(length, 1) - 1;
         if head < heads {
             let row = token * heads + head;
             out[row * width + column] =

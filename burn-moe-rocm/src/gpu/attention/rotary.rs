@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 
 use super::Past;
 use crate::extension::HeadNorms;
+use crate::gpu::early::{await_inputs, prefetch};
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::gpu::rounding::widen;
@@ -46,7 +47,7 @@ pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &
     // SAFETY: each thread is checked against the number of tokens, and each place against the cache,
     // whose positions the table covers.
     past.store(&q, |target, buffered| unsafe {
-        rotate_and_store::launch_unchecked(
+        rotate_and_store_early::launch_unchecked(
             &client(&q),
             grid((tokens * (heads.queries + heads.keys) * heads.width).div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
@@ -74,7 +75,7 @@ pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &
 
 /// One thread for each vector of each query head and each key head.
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn rotate_and_store<F: Float, N: Size>(
+fn rotate_and_store_early<F: Float, N: Size>(
     q: &[Vector<F, N>],
     k: &[Vector<F, N>],
     v: &[Vector<F, N>],
@@ -94,9 +95,13 @@ fn rotate_and_store<F: Float, N: Size>(
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let all = comptime!(heads.queries + heads.keys);
     let (token, head, column) = (index / heads.width / all, index / heads.width % all, index % heads.width);
+    let length = visible(places, min(token, tokens - 1), pool);
+    let position = max(length, 1) - 1;
+    prefetch(turns, position * comptime!(2 * heads.pairs) + column % comptime!(2 * heads.pairs));
+    prefetch_gain::<N>(&q_gain, column);
+    prefetch_gain::<N>(&k_gain, column);
+    await_inputs();
     if token < tokens {
-        let length = visible(places, token, pool);
-        let position = max(length, 1) - 1;
         if head < heads.queries {
             let row = token * heads.queries + head;
             out[row * heads.width + column] =
@@ -115,6 +120,14 @@ fn rotate_and_store<F: Float, N: Size>(
                 cache[at + pages.rows * comptime!(heads.keys * heads.width)] = v[row + column];
             }
         }
+    }
+}
+
+#[cube]
+fn prefetch_gain<N: Size>(gain: &ComptimeOption<&[Vector<f32, N>]>, column: usize) {
+    #[comptime]
+    if let ComptimeOption::Some(gain) = gain {
+        prefetch(&gain[column..column + 1], 0usize);
     }
 }
 

@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use super::Past;
+use crate::gpu::early::await_inputs;
 use crate::gpu::launch::{CHUNK, Chunk, THREADS, addresses, buffer, client, element, grid};
 use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::q8_0::BLOCK;
@@ -88,7 +89,7 @@ pub fn store(rows: &CubeTensor, past: &Past, held: Held) {
     let threads = past.call.pass.tokens * layout.heads * chunks.div_ceil(held.thread_chunks());
     // SAFETY: each thread is checked against their number, each place against the cache, and each chunk against its row.
     unsafe {
-        convert_rows::launch_unchecked(
+        convert_rows_early::launch_unchecked(
             &client(rows),
             grid(threads.div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
@@ -108,7 +109,7 @@ pub fn store(rows: &CubeTensor, past: &Past, held: Held) {
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn convert_rows<F: Float, C: Float, N: Size>(
+fn convert_rows_early<F: Float, C: Float, N: Size>(
     rows: &[Chunk<F>],
     places: &[i32],
     cache: &mut [Vector<C, N>],
@@ -119,6 +120,7 @@ fn convert_rows<F: Float, C: Float, N: Size>(
     #[comptime] held: Held,
     #[define(F, C)] _dtypes: [ElemType; 2],
 ) {
+    await_inputs();
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     if index >= threads {
         terminate!();

@@ -15,6 +15,7 @@ use cubecl::prelude::*;
 use super::{Heads, gates_of, key_scale, query_scale};
 use crate::Schedule;
 use crate::extension::DeltaLayer;
+use crate::gpu::early::{await_inputs, prefetch};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::intrinsics::Dialect;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, empty, grid};
@@ -128,7 +129,7 @@ pub fn launch(
         // SAFETY: each workgroup is checked against their number and each slot against the state, a run's tokens are all in
         // the pass, and threads clamp or check their channels and rows.
         unsafe {
-            delta_net::launch_unchecked(
+            delta_net_early::launch_unchecked(
                 &client(&qkv),
                 grid(workgroups),
                 CubeDim::new_1d(sizes.threads as u32),
@@ -190,7 +191,7 @@ fn row_at(row: usize, run: &Run, #[comptime] sizes: Sizes) -> usize {
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn delta_net<F: Float>(
+fn delta_net_early<F: Float>(
     qkv: &[F],
     z: &[F],
     a: &[F],
@@ -235,6 +236,8 @@ fn delta_net<F: Float>(
     if comptime!(sizes.phase != Phase::Finish) {
         load_rows(&*memory, &run, 0usize, &mut state, sizes);
     }
+    prefetch_weights::<F>(taps, rate, bias, gain, &*window, &run, sizes);
+    await_inputs();
     let mut results = Shared::<[f32]>::new_slice(comptime!(sizes.tokens * rows));
     let rounds = comptime!(rows.div_ceil(sizes.threads));
     let mut gains = Array::<f32>::new(rounds);
@@ -380,6 +383,39 @@ fn load_rows(
     }
 }
 
+/// The number among all channels of one of the workgroup's.
+#[cube]
+fn channel_at(own: usize, run: &Run, #[comptime] sizes: Sizes) -> usize {
+    let (key, keys) = (comptime!(sizes.key()), comptime!(sizes.heads.key_heads * sizes.key()));
+    let of_value = 2 * keys + row_at(max(own, 2 * key) - 2 * key, run, sizes);
+    select(own < 2 * key, own / key * keys + run.key_head * key + own % key, of_value)
+}
+
+/// Prefetches the small weights and the window, which a whole step has passed through the cache since.
+#[cube]
+fn prefetch_weights<F: Float>(
+    taps: &[f32],
+    rate: &[f32],
+    bias: &[f32],
+    gain: &[f32],
+    window: &[F],
+    run: &Run,
+    #[comptime] sizes: Sizes,
+) {
+    let (thread, all) = (UNIT_POS as usize, comptime!(sizes.heads.row() * CHUNK));
+    let channel = channel_at(thread % comptime!(sizes.channels()), run, sizes);
+    #[unroll]
+    for j in 0..comptime!(sizes.window + 1) {
+        prefetch(taps, j * all + channel);
+        if comptime!(j < sizes.window) {
+            prefetch(window, (select(run.resumes, run.slot, 0usize) * sizes.window + j) * all + channel);
+        }
+    }
+    prefetch(rate, thread % sizes.heads.heads);
+    prefetch(bias, thread % sizes.heads.heads);
+    prefetch(gain, thread % sizes.heads.width);
+}
+
 /// The convolution and SiLU of the workgroup's channels, rounded, into `mixed` as `[token, channel]`.
 #[cube]
 fn convolve<F: Float>(
@@ -391,11 +427,9 @@ fn convolve<F: Float>(
     #[comptime] sizes: Sizes,
 ) {
     let (key, all, kept) = (comptime!(sizes.key()), comptime!(sizes.heads.row() * CHUNK), comptime!(sizes.window));
-    let keys = comptime!(sizes.heads.key_heads * key);
     let channels = comptime!(if sizes.phase == Phase::Finish { 2 * key } else { sizes.channels() });
     for own in range_stepped(UNIT_POS as usize, channels, sizes.threads) {
-        let of_value = 2 * keys + row_at(max(own, 2 * key) - 2 * key, run, sizes);
-        let channel = select(own < 2 * key, own / key * keys + run.key_head * key + own % key, of_value);
+        let channel = channel_at(own, run, sizes);
         let mut weights = Array::<f32>::new(comptime!(kept + 1));
         let mut inputs = Array::<f32>::new(sizes.tokens);
         // The inputs before the next token, oldest first.

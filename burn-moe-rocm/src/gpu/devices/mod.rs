@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(feature = "cuda")]
+pub mod cuda_graph;
 #[cfg(all(feature = "rocm", target_os = "linux"))]
 mod hip_library;
 mod kernel_cache;

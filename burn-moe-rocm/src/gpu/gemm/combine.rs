@@ -4,6 +4,7 @@ use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use crate::gpu::early::await_inputs;
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::rounding::round;
 
@@ -44,7 +45,7 @@ pub fn launch(routes: CubeTensor, top_k: usize, addend: Option<&Addend>) -> Cube
     let vectors = count / top_k * width / vector;
     // SAFETY: each thread is checked against the output's length, and reads its own token's rows.
     unsafe {
-        combine::launch_unchecked(
+        combine_early::launch_unchecked(
             &client(&routes),
             grid(vectors.div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
@@ -64,7 +65,7 @@ pub fn launch(routes: CubeTensor, top_k: usize, addend: Option<&Addend>) -> Cube
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn combine<F: Float, N: Size>(
+fn combine_early<F: Float, N: Size>(
     routes: &[Vector<F, N>],
     addend: ComptimeOption<Box<[F]>>,
     gate: ComptimeOption<Box<[F]>>,
@@ -74,6 +75,7 @@ fn combine<F: Float, N: Size>(
     #[comptime] row: usize,
     #[define(F)] _dtype: ElemType,
 ) {
+    await_inputs();
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     if index < vectors {
         let first = index / row * top_k * row + index % row;

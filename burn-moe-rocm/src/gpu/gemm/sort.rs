@@ -8,6 +8,7 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use crate::gpu::early::await_inputs;
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{buffer, client, empty, grid, planes};
 use crate::gpu::sums::team_scan;
@@ -37,7 +38,7 @@ pub fn launch(ids: &CubeTensor, experts: usize, distinct: usize, tile: usize, ha
     // SAFETY: ids are clamped to a bucket; the counts add up to `routes`; and at most one tile of each
     // of the `distinct + 1` buckets with routes is not full, so `tiles` is enough.
     unsafe {
-        sort::launch_unchecked(
+        sort_early::launch_unchecked(
             &client(ids),
             grid(1),
             planes(hardware.plane, threads / hardware.plane),
@@ -56,7 +57,7 @@ pub fn launch(ids: &CubeTensor, experts: usize, distinct: usize, tile: usize, ha
 }
 
 #[cube(launch_unchecked)]
-fn sort(
+fn sort_early(
     ids: &[i32],
     order: &mut [u32],
     tiles: &mut [Vector<u32, Const<4>>],
@@ -67,6 +68,7 @@ fn sort(
     #[comptime] plane: usize,
     #[comptime] threads: usize,
 ) {
+    await_inputs();
     let thread = UNIT_POS as usize;
     let buckets = comptime!((experts + 1).next_multiple_of(plane));
     // Each bucket's count, and later its next free place.

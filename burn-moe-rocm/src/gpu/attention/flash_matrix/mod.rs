@@ -6,6 +6,7 @@
 
 mod plan;
 mod softmax;
+mod warpgroups;
 
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
@@ -15,9 +16,12 @@ use super::attend::{Parts, normalizer};
 use super::rows::load;
 use crate::extension::DELTA_CHUNK;
 use crate::gpu::cores::{SIDE, fragment};
+use crate::gpu::early::await_inputs;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, grid, planes};
 use crate::gpu::places::{Pages, Pool, entry, place, pool, visible};
 use crate::gpu::staging::{commit, copy_async, wait};
+use crate::gpu::warpgroups::{PERIOD, descriptor, publish_copies, read_sums};
+use plan::LINE;
 pub use plan::Plan;
 use softmax::Softmax;
 
@@ -29,7 +33,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
     // SAFETY: each workgroup is checked against the number of chunks, each place against the cache, and queries
     // and positions are clamped to the chunk's own.
     unsafe {
-        flash_attention_matrix::launch_unchecked(
+        flash_attention_matrix_early::launch_unchecked(
             &client(q),
             grid(workgroups * parts.splits),
             planes(plan.plane, plan.groups * plan.shares),
@@ -53,7 +57,7 @@ pub fn launch(q: &CubeTensor, past: &Past, plan: Plan, parts: impl Fn(usize) -> 
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
+fn flash_attention_matrix_early<F: Float, O: Float, C: Float, N: Size>(
     q: &[Vector<F, Const<2>>],
     cache: &[Vector<C, N>],
     places: &[i32],
@@ -78,8 +82,8 @@ fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
     let first_token = entry(places, first_chunk + chunks - 1 - chunk);
     let start = place(places, first_token);
     let count = min(start.length - start.offset, DELTA_CHUNK);
-    let first_query = (block * plan.groups + UNIT_POS_Y as usize / plan.shares) * SIDE;
-    let share = UNIT_POS_Y as usize % plan.shares;
+    let first_query = (block * plan.groups + UNIT_POS_Y as usize % plan.groups) * SIDE;
+    let share = UNIT_POS_Y as usize / plan.groups;
     let before = visible(places, first_token, pool);
     let past = Keys {
         pages: Pages::of(places, first_token, pool, heads.cached),
@@ -87,9 +91,13 @@ fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
         length: select(before > 0, min(before + count - 1, pool.context), 0usize),
     };
 
-    let mut shared = Shared::<[Chunk<F>]>::new_slice(comptime!(plan.staged()));
+    let mut shared = Shared::<[Chunk<F>]>::new_aligned_slice(
+        comptime!(plan.staged()),
+        comptime!(if plan.warpgroups { PERIOD } else { 16 }),
+    );
     let mut exchange = Shared::<[f32]>::new_slice(comptime!(plan.exchanged()));
     let (begin, stride) = (split * comptime!(plan.positions()), splits * comptime!(plan.positions()));
+    await_inputs();
     if comptime!(plan.copies) {
         stage::<F, C, N>(cache, places, &past, begin, &mut shared, 0usize, plan);
     }
@@ -103,45 +111,60 @@ fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
         let token = first_token + query / sharing;
         softmax.seen[row] = visible(places, token, pool);
         rows[row] = token * heads.queries + key_head * sharing + query % sharing;
-        let own = rows[row] * comptime!(heads.key_chunks * CHUNK) + share * comptime!(plan.key_fragments() * SIDE);
+        // The planes that share a query take its fragments in turn.
+        let own = rows[row] * comptime!(heads.key_chunks * CHUNK) + share * SIDE;
         #[unroll]
         for i in 0..comptime!(plan.key_fragments() * cores.run()) {
             let (nth_fragment, word) = (comptime!(i / cores.run()), comptime!(i % cores.run()));
-            queries[comptime!(nth_fragment * cores.words() + row * cores.run() + word)] =
-                u32::reinterpret(q[(own + fragment::column(word, cores)) / 2 + comptime!(nth_fragment * SIDE / 2)]);
+            queries[comptime!(nth_fragment * cores.words() + row * cores.run() + word)] = u32::reinterpret(
+                q[(own + fragment::column(word, cores)) / 2 + comptime!(nth_fragment * plan.shares * SIDE / 2)],
+            );
         }
     }
-    let mut mixed = zeros(comptime!(plan.value_fragments() * cores.sums()));
+    let mut mixed = zeros(comptime!(plan.results()));
+    if comptime!(plan.warpgroups) {
+        warpgroups::declare(plan);
+    }
 
     let mut current = 0usize;
     for first in range_stepped(begin, past.length, stride) {
         if comptime!(plan.copies) {
             wait(0usize);
+            if comptime!(plan.warpgroups) {
+                publish_copies();
+            }
             sync_cube();
-            stage::<F, C, N>(
-                cache,
-                places,
-                &past,
-                first + stride,
-                &mut shared,
-                comptime!(plan.stage()) - current,
-                plan,
-            );
+            if comptime!(plan.warpgroups) {
+                warpgroups::start_scores::<F>(&queries, descriptor::<F>(&shared) + current as u64, share, plan);
+            }
+            let next = comptime!(plan.stage()) - current;
+            stage::<F, C, N>(cache, places, &past, first + stride, &mut shared, next, plan);
         } else {
             sync_cube();
             stage::<F, C, N>(cache, places, &past, first, &mut shared, 0usize, plan);
             sync_cube();
         }
-        let mut scores = score::<F>(&queries, &shared, current + share * comptime!(2 * plan.key_fragments()), plan);
+        let mut scores = if comptime!(plan.warpgroups) {
+            warpgroups::await_scores(plan)
+        } else {
+            score::<F>(&queries, &shared, current + 2 * share, plan)
+        };
         if comptime!(plan.shares > 1) {
             add_shares(&mut scores, &mut exchange, plan);
         }
-        softmax.absorb::<F>(&mut scores, &mut mixed, first, scale);
-        let values = current + comptime!(plan.values()) + share * comptime!(2 * plan.value_fragments());
-        mix::<F>(&scores, &shared, values, &mut mixed, plan);
+        let fades = softmax.absorb::<F>(&mut scores, first, scale);
+        if comptime!(plan.warpgroups) {
+            warpgroups::mix::<F>(&scores, &fades, descriptor::<F>(&shared) + current as u64, share, plan);
+        } else {
+            let values = current + comptime!(plan.values()) + share * comptime!(2 * plan.value_fragments());
+            mix::<F>(&scores, &fades, &shared, values, &mut mixed, plan);
+        }
         if comptime!(plan.copies) {
             current = comptime!(plan.stage()) - current;
         }
+    }
+    if comptime!(plan.warpgroups) {
+        read_sums(&mut mixed, comptime!(plan.results()));
     }
 
     #[unroll]
@@ -151,7 +174,7 @@ fn flash_attention_matrix<F: Float, O: Float, C: Float, N: Size>(
         if first_query + fragment::row(row, cores) < count * sharing {
             let own = part * comptime!(heads.value_chunks * CHUNK) + share * comptime!(plan.value_fragments() * SIDE);
             #[unroll]
-            for nth in 0..comptime!(plan.value_fragments() * cores.sums()) {
+            for nth in 0..comptime!(plan.results()) {
                 if comptime!(cores.row_of(nth) == row) {
                     let (_, column) = fragment::position::<F>(comptime!(nth % cores.sums()), cores);
                     out[own + column + comptime!(nth / cores.sums() * SIDE)] = O::cast_from(mixed[nth] * factor);
@@ -197,16 +220,20 @@ fn stage<F: Float, C: Float, N: Size>(
     #[comptime] plan: Plan,
 ) {
     // Eight lanes take a cache line of one position.
-    let (chunks, loaders) = (comptime!(plan.heads.key_chunks), comptime!(plan.threads() / 8));
-    let own = UNIT_POS as usize % 8;
+    let (chunks, loaders) = (comptime!(plan.heads.key_chunks), comptime!(plan.threads() / LINE));
+    let own = UNIT_POS as usize % LINE;
     if first < keys.length {
-        for position in range_stepped(UNIT_POS as usize / 8, comptime!(plan.positions()), loaders) {
+        for position in range_stepped(UNIT_POS as usize / LINE, comptime!(plan.positions()), loaders) {
             let key = keys.pages.row(places, keys.head, min(first + position, keys.length - 1));
+            let start = if comptime!(plan.warpgroups) {
+                position * LINE + (own ^ (position % 8))
+            } else {
+                position * comptime!(plan.pitch()) + own
+            };
             #[unroll]
-            for line in 0..comptime!(chunks.div_ceil(8)) {
-                let chunk = own + comptime!(8 * line);
-                let at = to + position * comptime!(plan.pitch()) + chunk;
-                if comptime!(8 * line + 8 <= chunks) || chunk < chunks {
+            for line in 0..comptime!(chunks.div_ceil(LINE)) {
+                let (chunk, at) = (own + comptime!(LINE * line), to + start + comptime!(line * plan.line_stride()));
+                if comptime!(LINE * (line + 1) <= chunks) || chunk < chunks {
                     stage_chunk::<F, C, N>(cache, key, chunk, shared, at, plan);
                     if comptime!(plan.values() > 0) {
                         let value = key + plan.heads.keys * keys.pages.rows;
@@ -252,8 +279,13 @@ fn score<F: Float>(
     for nth_fragment in 0..comptime!(plan.key_fragments()) {
         #[unroll]
         for i in 0..plan.span {
-            let key =
-                fragment::read::<F>(shared, keys + comptime!(i * SIDE * pitch + 2 * nth_fragment), pitch, false, cores);
+            let key = fragment::read::<F>(
+                shared,
+                keys + comptime!(i * SIDE * pitch + 2 * nth_fragment * plan.shares),
+                pitch,
+                false,
+                cores,
+            );
             fragment::multiply::<F>(
                 queries,
                 &key,
@@ -275,27 +307,32 @@ fn add_shares(scores: &mut Array<f32>, exchange: &mut Shared<[f32]>, #[comptime]
         exchange[comptime!(i * threads) + UNIT_POS as usize] = scores[i];
     }
     sync_cube();
-    let first = UNIT_POS_Y as usize / plan.shares * comptime!(plan.shares * plan.plane) + UNIT_POS_X as usize;
+    let first = UNIT_POS as usize % comptime!(plan.groups * plan.plane);
     #[unroll]
     for i in 0..comptime!(plan.scores()) {
         scores[i] = exchange[comptime!(i * threads) + first];
         #[unroll]
         for share in 1..plan.shares {
-            scores[i] += exchange[comptime!(i * threads + share * plan.plane) + first];
+            scores[i] += exchange[comptime!(i * threads + share * plan.groups * plan.plane) + first];
         }
     }
 }
 
-/// Adds the values at `shared[values..]` to `mixed`, each times its weight.
+/// Multiplies `mixed` by `fades`, and adds the values at `shared[values..]`, each times its weight.
 #[cube]
 fn mix<F: Float>(
     weights: &Array<f32>,
+    fades: &Array<f32>,
     shared: &Shared<[Chunk<F>]>,
     values: usize,
     mixed: &mut Array<f32>,
     #[comptime] plan: Plan,
 ) {
     let (cores, pitch) = (comptime!(plan.cores), comptime!(plan.pitch()));
+    #[unroll]
+    for i in 0..comptime!(plan.results()) {
+        mixed[i] *= fades[comptime!(cores.row_of(i))];
+    }
     #[unroll]
     for i in 0..plan.span {
         let own = fragment::of_sums::<F>(weights, comptime!(i * cores.sums()), cores);

@@ -8,6 +8,9 @@ use crate::gpu::hardware::Hardware;
 use crate::gpu::intrinsics::Dialect;
 use crate::gpu::launch::THREADS;
 
+/// Chunks in a cache line.
+pub const LINE: usize = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Plan {
     pub heads: Heads,
@@ -21,6 +24,8 @@ pub struct Plan {
     pub span: usize,
     /// Whether there are two stages, filled by asynchronous copies.
     pub copies: bool,
+    /// Whether four planes at a time multiply by Hopper's [`wgmma`](super::warpgroups).
+    pub warpgroups: bool,
     pub cores: Cores,
     pub dialect: Dialect,
     pub plane: usize,
@@ -43,8 +48,20 @@ impl Plan {
         let fragments = (heads.sharing() * if decoding { 1 } else { DELTA_CHUNK }).div_ceil(SIDE);
         let blocks = fragments.div_ceil(THREADS / plane / shares);
         let groups = fragments.div_ceil(blocks);
-        let plan = |span| Self { heads, blocks, groups, shares, span, copies: roomy, cores, dialect, plane };
-        let spans: &[usize] = if roomy && registers <= 100 * shares { &[4, 2, 1] } else { &[2, 1] };
+        let whole_lines = heads.key_chunks.is_multiple_of(LINE) && heads.value_chunks.is_multiple_of(LINE * shares);
+        let warpgroups = roomy
+            && hardware.warpgroups
+            && !decoding
+            && groups.is_multiple_of(4)
+            && whole_lines
+            && crate::gpu::early::knob("NOWG") == 0;
+        let plan =
+            |span| Self { heads, blocks, groups, shares, span, copies: roomy, warpgroups, cores, dialect, plane };
+        let spans: &[usize] = match roomy && registers <= 100 * shares {
+            true if warpgroups && crate::gpu::early::knob("SPAN4") == 0 => &[8, 4, 2, 1],
+            true => &[4, 2, 1],
+            false => &[2, 1],
+        };
         let room = if roomy { 144 << 10 } else { hardware.shared_bytes / 2 };
         spans.iter().map(|&span| plan(span)).find(|plan| 16 * plan.staged() + 4 * plan.exchanged() <= room)
     }
@@ -67,9 +84,14 @@ impl Plan {
         self.heads.value_chunks / 2 / self.shares
     }
 
-    /// Chunks from one staged position to the next. An odd number puts them in different banks.
+    /// Chunks for each staged position. An odd number puts them in different banks; warpgroups swizzle them instead.
     pub fn pitch(&self) -> usize {
-        self.heads.key_chunks + 1
+        self.heads.key_chunks + usize::from(!self.warpgroups)
+    }
+
+    /// Chunks from one line of a staged position to its next.
+    pub fn line_stride(&self) -> usize {
+        if self.warpgroups { self.positions() * LINE } else { LINE }
     }
 
     /// Where a stage's values start. They are its keys, unless the cache holds them apart.
@@ -90,6 +112,11 @@ impl Plan {
     /// A lane's scores for a stage.
     pub fn scores(&self) -> usize {
         self.span * self.cores.sums()
+    }
+
+    /// A lane's share of its queries' results.
+    pub fn results(&self) -> usize {
+        self.value_fragments() * self.cores.sums()
     }
 
     /// Floats of shared memory in which planes add up their shares of the scores.

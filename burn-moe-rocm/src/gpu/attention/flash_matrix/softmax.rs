@@ -32,44 +32,48 @@ impl Softmax {
         softmax
     }
 
-    /// Turns the scores of the stage at position `first` into exponentials, and rescales `mixed` to the new largest
-    /// score.
-    pub fn absorb<F: Float>(&mut self, scores: &mut Array<f32>, mixed: &mut Array<f32>, first: usize, scale: f32) {
+    /// Turns the scores of the stage at position `first` into exponentials. Returns what each query's result so far must
+    /// be multiplied by, since its largest score may have grown.
+    pub fn absorb<F: Float>(&mut self, scores: &mut Array<f32>, first: usize, scale: f32) -> Array<f32> {
         let plan = comptime!(self.plan);
         let (cores, sums) = (comptime!(plan.cores), comptime!(plan.cores.sums()));
+        let mut fades = Array::<f32>::new(comptime!(cores.rows()));
+        #[unroll]
+        for nth in 0..comptime!(plan.scores()) {
+            scores[nth] *= scale;
+        }
+        // Only the last stages have anything to mask.
+        if first + comptime!(plan.positions()) > min(self.seen[0], self.seen[comptime!(cores.rows() - 1)]) {
+            #[unroll]
+            for nth in 0..comptime!(plan.scores()) {
+                let (_, position) = fragment::position::<F>(comptime!(nth % sums), cores);
+                let visible = first + comptime!(nth / sums * SIDE) + position < self.seen[comptime!(cores.row_of(nth))];
+                scores[nth] = select(visible, scores[nth], f32::NEG_INFINITY);
+            }
+        }
         #[unroll]
         for row in 0..comptime!(cores.rows()) {
-            let own = comptime!(move |count: usize| (0..count)
-                .filter(move |nth| cores.row_of(*nth) == row)
-                .collect::<Vec<_>>());
-            let (held, mixing) = (comptime!(own(plan.scores())), comptime!(own(plan.value_fragments() * sums)));
+            let held = comptime!((0..plan.scores()).filter(|nth| cores.row_of(*nth) == row).collect::<Vec<_>>());
             let mut peak = self.peaks[row];
             #[unroll]
             for i in 0..comptime!(held.len()) {
-                let nth = comptime!(held[i]);
-                let (_, position) = fragment::position::<F>(comptime!(nth % sums), cores);
-                let visible = first + comptime!(nth / sums * SIDE) + position < self.seen[row];
-                scores[nth] = select(visible, scores[nth] * scale, f32::NEG_INFINITY);
-                peak = max(peak, scores[nth]);
+                peak = max(peak, scores[comptime!(held[i])]);
             }
             #[unroll]
             for i in 0..comptime!(fragment::distances(cores).len()) {
                 peak = max(peak, plane_shuffle_xor(peak, comptime!(fragment::distances(cores)[i])));
             }
-            let fade = quick_exp(self.peaks[row] - peak, plan.dialect);
+            fades[row] = quick_exp(self.peaks[row] - peak, plan.dialect);
             self.peaks[row] = peak;
-            self.totals[row] *= fade;
+            self.totals[row] *= fades[row];
             #[unroll]
             for i in 0..comptime!(held.len()) {
                 let nth = comptime!(held[i]);
                 scores[nth] = quick_exp(scores[nth] - peak, plan.dialect);
                 self.totals[row] += scores[nth];
             }
-            #[unroll]
-            for i in 0..comptime!(mixing.len()) {
-                mixed[comptime!(mixing[i])] *= fade;
-            }
         }
+        fades
     }
 
     /// The whole sum of a query's exponentials.

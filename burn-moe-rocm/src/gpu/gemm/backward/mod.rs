@@ -19,7 +19,6 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::sort::{self, Sorted};
-use super::tiled::warpgroups::PERIOD;
 use super::{Epilogue, Routing, combine};
 use crate::Ops;
 use crate::gpu::cores::{Cores, SIDE, fragment};
@@ -27,6 +26,7 @@ use crate::gpu::decode::{store_row, store_width};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, empty, grid, planes};
 use crate::gpu::stored::{Access, Stored, View};
+use crate::gpu::warpgroups::PERIOD;
 use tile::{Gradient, Problem, Tile};
 
 /// `upstream · W` for each route, as `[routes, in]`; or if `sums_routes`, added up for each token. `upstream` has a row

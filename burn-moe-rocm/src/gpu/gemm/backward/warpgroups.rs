@@ -7,16 +7,15 @@ use cubecl::prelude::*;
 use super::Work;
 use super::tile::{Gradient, Problem, Tile};
 use crate::gpu::decode::row_start;
-use crate::gpu::gemm::tiled::warpgroups::{declare_sums, descriptor, multiply, read_sums};
 use crate::gpu::launch::{CHUNK, Chunk};
 use crate::gpu::staging::{commit, copy, wait};
 use crate::gpu::stored::View;
+use crate::gpu::warpgroups::{self, declare_sums, descriptor, multiply, publish_copies, read_sums, transposed};
 
 /// Chunks in a panel's row, and in all of it.
 const ROW: usize = 8;
 const PANEL: usize = 64 * ROW;
-/// What turns a descriptor into that of a transposed operand, which also says how far it is to the next panel.
-const TRANSPOSED: u64 = (PANEL as u64 - 1) << 16;
+const TRANSPOSED: u64 = transposed(PANEL);
 
 /// Sets `sums` to this thread's part of the tile. Both operands' rows must be whole panels wide.
 #[cube]
@@ -52,7 +51,7 @@ pub fn accumulate<F: Float, W: Float, NL: Size, NR: Size>(
     let has_rows = work.has_row(UNIT_POS_Y as usize / 4 * 64, problem);
     for step in 0..work.terms.div_ceil(tile.slice) {
         wait(1usize);
-        gpu_asm!("fence.proxy.async.shared::cta;");
+        publish_copies();
         sync_cube();
         let stage = first + (step % tile.stages * comptime!(tile.stage(&problem))) as u64;
         if has_rows {
@@ -60,9 +59,9 @@ pub fn accumulate<F: Float, W: Float, NL: Size, NR: Size>(
             multiply::<F>(stage + own, rows, comptime!(tile.sums()), comptime!([by_columns, true]));
         }
         start_slice::<F>(left, right, order, work, &starts, step + ahead, shared, problem, tile);
-        gpu_asm!("wgmma.wait_group.sync.aligned {pending};");
+        warpgroups::wait(pending);
     }
-    gpu_asm!("wgmma.wait_group.sync.aligned 0;");
+    warpgroups::wait(0usize);
     read_sums(sums, comptime!(tile.sums()));
 }
 

@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 
 use super::Plan;
 use crate::gpu::decode::fetch_row;
+use crate::gpu::early::prefetch;
 use crate::gpu::launch::{CHUNK, Chunk, THREADS, Words, buffer};
 use crate::gpu::rounding::widen;
 use crate::gpu::sums::{dot, team_sum};
@@ -71,6 +72,14 @@ pub fn stage_int16<F: Float, N: Size>(
             values[i] = Chunk::<f32>::cast_from(fetch_row::<F, N>(x, start, half % in_row * 2 + i, problem.x));
         }
         int16::stage(&values, half, first + lane < halves, staged, comptime!(problem.weight.reader().unwrap().dialect));
+    }
+}
+
+#[cube]
+pub fn prefetch_gain<F: Float>(norm: &Norm<F>, #[comptime] plan: Plan) {
+    // A cache line holds four chunks.
+    if 4 * (UNIT_POS as usize) < comptime!(plan.problem.x.chunks()) {
+        prefetch(&norm.gain, 4 * UNIT_POS as usize);
     }
 }
 

@@ -84,7 +84,7 @@ pub fn launch(jobs: &[Job], prologue: Option<&Prologue>, choice: Option<&Choice>
         // SAFETY: workgroups and output rows are checked against their counts, expert ids against the stack,
         // and pieces against the depth; the decoder clamps weight rows.
         unsafe {
-            direct::launch_unchecked(
+            direct_early::launch_unchecked(
                 &client(&jobs[0].out),
                 grid(jobs.iter().map(Job::workgroups).sum()),
                 CubeDim::new_1d(THREADS as u32),
@@ -103,7 +103,7 @@ pub fn launch(jobs: &[Job], prologue: Option<&Prologue>, choice: Option<&Choice>
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn direct<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
+fn direct_early<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     jobs: &mut Sequence<Buffers<F, W, U, NX, NW, NU>>,
     mut norm: ComptimeOption<Norm<F>>,
     mut choice: ComptimeOption<router::Buffers<F>>,

@@ -6,10 +6,11 @@
 
 use cubecl::prelude::*;
 
-use super::inputs::{Norm, stage_int16, stage_normed};
+use super::inputs::{Norm, prefetch_gain, stage_int16, stage_normed};
 use super::sweep::{Place, Sweep};
 use super::{Buffers, Plan};
 use crate::gpu::decode::row_start;
+use crate::gpu::early::{await_inputs, knob, peek, prefetch, start_next, wait};
 use crate::gpu::gemm::combine::with_addend;
 use crate::gpu::gemm::{Epilogue, route_weight, swiglu};
 use crate::gpu::launch::Words;
@@ -39,8 +40,24 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     let (team, lane) = (UNIT_POS as usize / plan.team, UNIT_POS as usize % plan.team);
     let (group, part) = (team / parts, team % parts);
     let route = item * ranks + part / plan.splits;
+    let (row, busy) = (first_row + group * plan.rows, group < comptime!(plan.groups()));
+    // Which weights a route reads is one of the inputs.
+    let is_routed = comptime!(job.ids.is_some() || plan.routing.is_some());
+    #[comptime]
+    if let ComptimeOption::Some(ids) = &job.ids {
+        let likely = peek(ids, route) as usize;
+        if comptime!(knob("NOPEEK") == 0) && busy && likely < problem.experts {
+            let piece = part % plan.splits * plan.team + lane;
+            prefetch_rows::<W, NW>(&job.weight, likely, row, piece, problem.weight, plan);
+            if comptime!(problem.gated()) {
+                prefetch_rows::<U, NU>(&job.up, likely, row, piece, problem.up, plan);
+            }
+        }
+        await_inputs();
+    }
     let mut expert = expert_of(&job.ids, route);
     if comptime!(plan.routing.is_some()) {
+        wait();
         #[comptime]
         if let ComptimeOption::Some(choice) = choice {
             let (token, rank) = (route / problem.top_k, route % problem.top_k);
@@ -52,21 +69,34 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         x_start: route / problem.routes_per_row * problem.x.row_stride,
         later_tokens: job.items - 1 - item,
         expert,
-        row: first_row + group * plan.rows,
+        row,
         piece: part % plan.splits * plan.team + lane,
         rank: part / plan.splits,
         staged_row: team / plan.splits * plan.rows,
     };
-    let (busy, has_expert) = (group < comptime!(plan.groups()), place.expert < problem.experts);
+    let has_expert = place.expert < problem.experts;
     let live = busy && has_expert && place.row < problem.weight.rows;
 
     // The first loads are in flight while the workgroup stages.
     let mut sweep = Sweep::<F, W, U>::new(plan);
     if live {
-        sweep.load::<NX, NW, NU>(&*job, &place, 0usize);
+        sweep.load_weights::<NX, NW, NU>(&*job, &place, 0usize);
+        if is_routed {
+            sweep.load_inputs::<NX, NW, NU>(&*job, &place, 0usize);
+        }
         stage_tails::<W, NW>(&job.weight, &place, staged, comptime!(plan.tails(0)), problem.weight, plan);
         if comptime!(problem.gated()) {
             stage_tails::<U, NU>(&job.up, &place, staged, comptime!(plan.tails(1)), problem.up, plan);
+        }
+    }
+    if comptime!(!is_routed) {
+        #[comptime]
+        if let ComptimeOption::Some(norm) = norm {
+            prefetch_gain::<F>(&*norm, plan);
+        }
+        await_inputs();
+        if live {
+            sweep.load_inputs::<NX, NW, NU>(&*job, &place, 0usize);
         }
     }
     let scale = route_weight(&job.route_weights, route, has_expert);
@@ -79,6 +109,10 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     }
     if comptime!(plan.staged() > 0) {
         sync_cube();
+    }
+    if comptime!(plan.routing.is_some()) {
+        // By now the ids are stored, for the next kernel to peek at.
+        start_next();
     }
     if live {
         sweep.finish::<NX, NW, NU>(&*job, &place, &*staged);
@@ -117,6 +151,26 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
                 }
             }
             job.out[at] = F::cast_from(value);
+        }
+    }
+}
+
+/// Prefetches the rows from `row` on of a team, or of those that split their depth. `piece` is this lane's first.
+#[cube]
+fn prefetch_rows<W: Float, N: Size>(
+    values: &[Vector<W, N>],
+    expert: usize,
+    row: usize,
+    piece: usize,
+    #[comptime] view: View,
+    #[comptime] plan: Plan,
+) {
+    if comptime!(view.row_vectors().is_some()) {
+        let (vectors, width) = comptime!(view.row_vectors().unwrap());
+        let (first, count) = (row_start(expert, row, view) / width, min(view.rows - min(row, view.rows), plan.rows));
+        // A cache line holds eight vectors.
+        for vector in range_stepped(8 * piece, count * vectors, comptime!(8 * plan.stride())) {
+            prefetch(values, first + vector);
         }
     }
 }

@@ -58,8 +58,8 @@ impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
         Sweep::<F, W, U> { sums, weights, ups, inputs: chunks::<F>(comptime!(plan.batch() * span)), plan }
     }
 
-    /// Starts the loads of batch number `batch`: its weights without their tails, and activations that are not staged.
-    pub fn load<NX: Size, NW: Size, NU: Size>(
+    /// Starts the loads of the weights of batch number `batch`, without their tails.
+    pub fn load_weights<NX: Size, NW: Size, NU: Size>(
         &mut self,
         job: &Buffers<F, W, U, NX, NW, NU>,
         place: &Place,
@@ -74,8 +74,24 @@ impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
                 if comptime!(plan.problem.gated()) {
                     self.ups.index_mut(step).load_low::<NU>(&job.up, &spot);
                 }
+            }
+        }
+    }
+
+    /// Starts the loads of that batch's activations, if the plan holds them.
+    pub fn load_inputs<NX: Size, NW: Size, NU: Size>(
+        &mut self,
+        job: &Buffers<F, W, U, NX, NW, NU>,
+        place: &Place,
+        batch: usize,
+    ) {
+        let plan = comptime!(self.plan);
+        #[unroll]
+        for step in 0..comptime!(if plan.holds_inputs() { plan.batch() } else { 0 }) {
+            let spot = spot(place, batch, step, plan);
+            if inside(&spot, step, plan) {
                 #[unroll]
-                for i in 0..comptime!(if plan.holds_inputs() { plan.span } else { 0 }) {
+                for i in 0..plan.span {
                     self.inputs[comptime!(step * plan.span + i)] =
                         fetch_row::<F, NX>(&job.x, place.x_start, spot.piece * plan.span + i, plan.problem.x);
                 }
@@ -120,7 +136,8 @@ impl<F: Float, W: Float, U: Float> Sweep<F, W, U> {
                 }
             }
             if comptime!(batches > 1) && batch + 1 < batches {
-                self.load::<NX, NW, NU>(job, place, batch + 1);
+                self.load_weights::<NX, NW, NU>(job, place, batch + 1);
+                self.load_inputs::<NX, NW, NU>(job, place, batch + 1);
             }
         }
     }

@@ -9,14 +9,15 @@ use cubecl::prelude::*;
 
 use super::register_dequant::{SUB_BLOCK_WORDS, multiply, own_row, own_sub_block, put_sub_block, stage};
 use super::tile::Tile;
+use super::warpgroups_dequant;
 use super::work::{Work, block_origin};
-use super::{warpgroups, warpgroups_dequant};
 use crate::gpu::cores::SIDE;
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{Chunk, Words};
 use crate::gpu::staging::{commit, copy, copy_alone, wait};
 use crate::gpu::stored::View;
 use crate::gpu::unpack::{self, Origin, SUB_BLOCK_CHUNKS};
+use crate::gpu::warpgroups;
 use crate::packed::packing::FIELDS;
 
 /// The fewest words in a window: a sector of the cache.
@@ -221,7 +222,7 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
         if requested >= ahead {
             wait(comptime!(ahead - 1));
             if by_warpgroups {
-                gpu_asm!("fence.proxy.async.shared::cta;");
+                warpgroups::publish_copies();
             }
             // After this, everyone's copies for this step have landed, and the last step's room is free.
             sync_cube();

@@ -8,7 +8,7 @@ mod register_dequant;
 mod shared_dequant;
 mod split;
 pub mod tile;
-pub mod warpgroups;
+mod warpgroups;
 pub mod warpgroups_dequant;
 mod work;
 
@@ -21,7 +21,9 @@ use super::sort::Sorted;
 use super::{Epilogue, Problem, Product, route_weight, swiglu};
 use crate::gpu::cores::{SIDE, fragment, position};
 use crate::gpu::decode::{store_row, store_width};
+use crate::gpu::early::await_inputs;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, empty, grid, planes};
+use crate::gpu::warpgroups::PERIOD;
 use tile::{Tile, Way};
 use work::{Work, assigned, block_origin, route_at, x_starts};
 
@@ -46,7 +48,7 @@ pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem
     // SAFETY: the tile index is checked against `tiles`, and the sort puts only real routes in a tile.
     // Loads clamp their rows and chunks; stores check theirs.
     unsafe {
-        tiled::launch_unchecked(
+        tiled_early::launch_unchecked(
             &client(x),
             grid(workgroups * tile.splits),
             planes(tile.plane, tile.planes[0] * tile.planes[1]),
@@ -75,7 +77,7 @@ pub fn launch(product: &Product, sorted: Option<&Sorted>, tokens: usize, problem
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
+fn tiled_early<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     x: &[Vector<F, NX>],
     weight: &[Vector<W, NW>],
     up: &[Vector<U, NU>],
@@ -90,10 +92,11 @@ fn tiled<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: Size>(
     #[comptime] tile: Tile,
     #[define(F, W, U)] _dtypes: [ElemType; 3],
 ) {
+    await_inputs();
     let work = assigned(&tiles, routes, tile_count, problem, tile);
     let outputs = comptime!(tile.outputs(&problem));
     let block = comptime!(tile.block());
-    let alignment = comptime!(if tile.way.uses_warpgroups() { warpgroups::PERIOD } else { 32 });
+    let alignment = comptime!(if tile.way.uses_warpgroups() { PERIOD } else { 32 });
     let mut shared = Shared::<[Chunk<F>]>::new_aligned_slice(comptime!(tile.shared(&problem)), alignment);
     let mut sums = Array::<f32>::new(comptime!(block.sums()));
     #[unroll]

@@ -5,6 +5,7 @@ use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use crate::gpu::early::await_inputs;
 use crate::gpu::launch::{THREADS, buffer, client, element, grid, vector_width};
 
 /// Adds up `parts`, `[splits, routes, rows]`, into `out`.
@@ -13,7 +14,7 @@ pub fn add_up(parts: &CubeTensor, out: &CubeTensor) {
     let vectors = out.shape().num_elements() / vector;
     // SAFETY: each thread is checked against the output's length, which each split has too.
     unsafe {
-        add_splits::launch_unchecked(
+        add_splits_early::launch_unchecked(
             &client(out),
             grid(vectors.div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
@@ -28,13 +29,14 @@ pub fn add_up(parts: &CubeTensor, out: &CubeTensor) {
 }
 
 #[cube(launch_unchecked)]
-fn add_splits<F: Float, N: Size>(
+fn add_splits_early<F: Float, N: Size>(
     parts: &[Vector<f32, N>],
     out: &mut [Vector<F, N>],
     vectors: usize,
     #[comptime] splits: usize,
     #[define(F)] _dtype: ElemType,
 ) {
+    await_inputs();
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     if index < vectors {
         let mut sum = parts[index];

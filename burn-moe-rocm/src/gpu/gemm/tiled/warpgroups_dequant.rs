@@ -3,21 +3,21 @@
 //!
 //! A lane holds one sub-block of a slice, where the instruction expects every fourth pair of values. So the activations
 //! are first [interleaved](interleave) to match. A stage has two halves of 128 bytes a route, swizzled as in
-//! [`warpgroups`](super::warpgroups).
+//! [`warpgroups`](crate::gpu::warpgroups).
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
-use half::bf16;
 
 use super::register_dequant::SUB_BLOCK_WORDS;
 use super::tile::Tile;
-use super::warpgroups::descriptor;
 use super::work::{Work, loader};
+use crate::gpu::early::await_inputs;
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{CHUNK, Chunk, THREADS, addresses, buffer, client, empty, grid};
 use crate::gpu::staging::copy;
 use crate::gpu::stored::Stored;
+use crate::gpu::warpgroups::{commit, descriptor, fence, multiply_registers, wait};
 
 /// Values in a slice of the depth.
 pub const SLICE: usize = 128;
@@ -33,7 +33,7 @@ pub fn interleave(x: &Stored) -> CubeTensor {
     let count = rows * depth / CHUNK / 4;
     // SAFETY: each thread is checked against the number of chunks, and rows are whole slices.
     unsafe {
-        interleave_slices::launch_unchecked(
+        interleave_slices_early::launch_unchecked(
             &client(&out),
             grid(count.div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
@@ -50,7 +50,14 @@ pub fn interleave(x: &Stored) -> CubeTensor {
 
 /// A thread transposes the words of the same chunk of a slice's four sub-blocks.
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn interleave_slices(x: &[Quad], out: &mut [Quad], count: usize, #[comptime] slices: usize, #[comptime] pitch: usize) {
+fn interleave_slices_early(
+    x: &[Quad],
+    out: &mut [Quad],
+    count: usize,
+    #[comptime] slices: usize,
+    #[comptime] pitch: usize,
+) {
+    await_inputs();
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     if index < count {
         let (slice, chunk) = (index / 4, index % 4);
@@ -104,29 +111,28 @@ pub fn multiply<F: Float>(
     #[comptime] tile: Tile,
 ) {
     let stage = descriptor::<F>(shared) + start as u64;
-    let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
     #[unroll]
     for steps in 1..comptime!(tile.tokens / ROUTES + 1) {
         if work.count.div_ceil(ROUTES) == steps {
-            gpu_asm!("wgmma.fence.sync.aligned;");
+            fence();
             #[unroll]
             for nth in 0..16usize {
                 let (fragment, j) = (comptime!(nth / 2), comptime!(nth % 2));
-                let instruction = comptime!(instruction(steps * ROUTES, j, own == bf16_type, &tile));
-                let at = comptime!(2 * j * SUB_BLOCK_WORDS + 4 * fragment);
-                let (a0, a1, a2, a3) = (decoded[at], decoded[at + 2], decoded[at + 1], decoded[at + 3]);
+                let sums = comptime!(
+                    (0..steps * ROUTES / 2).map(|at| tile.block().index(at / 8, j, at % 8)).collect::<Vec<_>>()
+                );
                 let routes = stage + comptime!((fragment / 4 * 8 * tile.tokens + fragment % 4 * 2) as u64);
-                gpu_asm!("{instruction}, {{{}, {}, {}, {}}}, {}, 1, 1, 1, 0;", in(_) a0, in(_) a1, in(_) a2, in(_) a3, in(_) routes);
+                multiply_registers::<F>(
+                    decoded,
+                    comptime!(2 * j * SUB_BLOCK_WORDS + 4 * fragment),
+                    routes,
+                    sums,
+                    true,
+                    false,
+                );
             }
-            gpu_asm!("wgmma.commit_group.sync.aligned;");
-            gpu_asm!("wgmma.wait_group.sync.aligned 0;");
+            commit();
+            wait(0usize);
         }
     }
-}
-
-/// The start of the instruction that multiplies a plane's `j`th fragment of rows by the first `routes` routes.
-fn instruction(routes: usize, j: usize, is_bf16: bool, tile: &Tile) -> String {
-    let dtype = if is_bf16 { "bf16" } else { "f16" };
-    let sums: Vec<_> = (0..routes / 2).map(|at| format!("sum{}", tile.block().index(at / 8, j, at % 8))).collect();
-    format!("wgmma.mma_async.sync.aligned.m64n{routes}k16.f32.{dtype}.{dtype} {{{}}}", sums.join(", "))
 }

@@ -1,0 +1,127 @@
+//! Hopper's `wgmma`: four planes, a *warpgroup*, multiply 64 rows by an operand in shared memory, while their threads
+//! go on with other work.
+//!
+//! A staged row is 128 bytes, and its chunk `c` lies at `c ^ (row % 8)`. The sums come out as those of `mma` do. CubeCL's
+//! assembly has no operand that is both read and written, so they are registers with names.
+
+use cubecl::prelude::*;
+use half::bf16;
+
+use super::launch::Chunk;
+use super::staging::address;
+
+/// The bytes after which the swizzle repeats. Stages start at multiples of it.
+pub const PERIOD: usize = 1024;
+/// What a descriptor says beside its address: [`PERIOD`] from eight rows to the next, and the swizzle.
+const LAYOUT: u64 = 1 << 16 | (PERIOD as u64 / 16) << 32 | 1 << 62;
+
+/// The descriptor of swizzled rows at the start of `shared`. Adding a number of chunks moves it.
+#[cube]
+pub fn descriptor<F: Float>(shared: &Shared<[Chunk<F>]>) -> u64 {
+    address::<F, Const<8>>(shared, 0usize) / 16 % 16_384 + LAYOUT
+}
+
+/// What to add to the descriptor of a transposed operand, which has a staged row for each term, and whose next 64
+/// columns are `stride` chunks further on.
+pub const fn transposed(stride: usize) -> u64 {
+    (stride as u64 - 1) << 16
+}
+
+/// Makes the sums, as zeros.
+#[cube]
+pub fn declare_sums(#[comptime] count: usize) {
+    gpu_asm!(".reg .f32 sum<{count}>;");
+    #[unroll]
+    for i in 0..count {
+        let i = comptime!(i);
+        gpu_asm!("mov.f32 sum{i}, 0f00000000;");
+    }
+}
+
+#[cube]
+#[allow(unused_assignments, reason = "the assembly writes it")]
+pub fn sum(#[comptime] index: usize) -> f32 {
+    let mut value = 0.0f32;
+    gpu_asm!("mov.f32 {}, sum{index};", out(_) value);
+    value
+}
+
+#[cube]
+pub fn scale_sum(#[comptime] index: usize, factor: f32) {
+    gpu_asm!("mul.f32 sum{index}, sum{index}, {};", in(_) factor);
+}
+
+#[cube]
+pub fn read_sums(sums: &mut Array<f32>, #[comptime] count: usize) {
+    #[unroll]
+    for i in 0..count {
+        sums[i] = sum(i);
+    }
+}
+
+/// Lets `wgmma` read what this thread's copies have put in shared memory. Other threads' copies need a barrier after it.
+#[cube]
+pub fn publish_copies() {
+    gpu_asm!("fence.proxy.async.shared::cta;");
+}
+
+/// Comes between writing the sums or an operand's registers, and the products that read them.
+#[cube]
+pub fn fence() {
+    gpu_asm!("wgmma.fence.sync.aligned;");
+}
+
+/// Makes one group of the products that have been started.
+#[cube]
+pub fn commit() {
+    gpu_asm!("wgmma.commit_group.sync.aligned;");
+}
+
+/// Waits for all but the last `pending` groups.
+#[cube]
+pub fn wait(#[comptime] pending: usize) {
+    gpu_asm!("wgmma.wait_group.sync.aligned {pending};");
+}
+
+/// The start of the instruction that multiplies 16 terms into these sums.
+fn instruction(sums: &[usize], is_bf16: bool) -> String {
+    let dtype = if is_bf16 { "bf16" } else { "f16" };
+    let names = sums.iter().map(|i| format!("sum{i}")).collect::<Vec<_>>().join(", ");
+    format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{dtype}.{dtype} {{{names}}}", 2 * sums.len())
+}
+
+/// Starts one group of products, of 64 terms into `count` sums of each thread, given the descriptors of the two
+/// operands.
+#[cube]
+pub fn multiply<F: Float>(left: u64, right: u64, #[comptime] count: usize, #[comptime] transposed: [bool; 2]) {
+    let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    let instruction = comptime!(instruction(&(0..count).collect::<Vec<_>>(), own == bf16_type));
+    let flags = comptime!(format!("1, 1, 1, {}, {}", u8::from(transposed[0]), u8::from(transposed[1])));
+    // The chunks from one instruction's 16 terms to the next's.
+    let steps = comptime!(transposed.map(|it| if it { 128u64 } else { 2 }));
+    fence();
+    #[unroll]
+    for nth in 0..4usize {
+        let (a, b) = (left + comptime!(steps[0] * nth as u64), right + comptime!(steps[1] * nth as u64));
+        gpu_asm!("{instruction}, {}, {}, {flags};", in(_) a, in(_) b);
+    }
+    commit();
+}
+
+/// Starts the product of the planes' fragments at `left[at..]` and 16 terms of `right`. It `adds` to `sums`, or else
+/// replaces them.
+#[cube]
+pub fn multiply_registers<F: Float>(
+    left: &Array<u32>,
+    #[comptime] at: usize,
+    right: u64,
+    #[comptime] sums: Vec<usize>,
+    #[comptime] adds: bool,
+    #[comptime] transposed: bool,
+) {
+    let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    let instruction = comptime!(instruction(&sums, own == bf16_type));
+    let flags = comptime!(format!("{}, 1, 1, {}", u8::from(adds), u8::from(transposed)));
+    let (a0, a1, a2, a3) = (left[at], left[at + 2], left[at + 1], left[at + 3]);
+    gpu_asm!("{instruction}, {{{}, {}, {}, {}}}, {}, {flags};", in(_) a0, in(_) a1, in(_) a2, in(_) a3, in(_) right);
+}
