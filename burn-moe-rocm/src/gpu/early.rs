@@ -23,7 +23,7 @@ pub fn knob(name: &str) -> usize {
 }
 
 #[cube]
-fn is_early() -> comptime_type!(bool) {
+pub fn is_early() -> comptime_type!(bool) {
     let properties = comptime::device_properties();
     comptime!(starts_early(&properties))
 }
@@ -31,13 +31,8 @@ fn is_early() -> comptime_type!(bool) {
 /// Waits until the kernel ahead has ended, and lets the next one start.
 #[cube]
 pub fn await_inputs() {
-    if comptime!(knob("FIRST") == 1) {
-        start_next();
-    }
     wait();
-    if comptime!(knob("FIRST") == 0) {
-        start_next();
-    }
+    start_next();
 }
 
 /// The first half of [`await_inputs`].
@@ -63,24 +58,38 @@ pub fn start_next() {
     }
 }
 
+/// Workgroups past these start after the kernel ahead has ended, and would only queue for lines that others have fetched.
+const FIRST_WORKGROUPS: usize = 128;
+
 /// Brings the cache line of `values[index]` into L2, for a load that has to come after [`await_inputs`].
 #[cube]
 pub fn prefetch<E: CubePrimitive>(values: &[E], index: usize) {
     if is_early() {
-        let address = values[index..index + 1].as_ptr();
-        gpu_asm!("prefetch.global.L2 [{}];", in(_) address);
+        if CUBE_POS < FIRST_WORKGROUPS {
+            let address = values[index..index + 1].as_ptr();
+            gpu_asm!("prefetch.global.L2 [{}];", in(_) address);
+        }
     }
 }
 
-/// What `values[index]` holds for now, or else `u32::MAX`. The kernel ahead may yet write it, so it can only say what
-/// to [`prefetch`].
+/// Brings `count` vectors of 128 bits into L2, from `values[first]` on.
+#[cube]
+pub fn prefetch_range<E: CubePrimitive>(values: &[E], first: usize, count: usize) {
+    if is_early() {
+        if count > 0 {
+            let (address, bytes) = (values[first..first + 1].as_ptr(), 16 * count as u32);
+            gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) address, in(_) bytes);
+        }
+    }
+}
+
+/// What `values[index]` holds for now, on a device that [starts early](is_early). The kernel ahead may yet write it, so it
+/// is only a guess.
 #[cube]
 #[allow(unused_assignments, reason = "the assembly writes it")]
-pub fn peek(values: &[i32], index: usize) -> u32 {
-    let mut value = u32::MAX.runtime();
-    if is_early() {
-        let address = values[index..index + 1].as_ptr();
-        gpu_asm!("ld.relaxed.gpu.global.u32 {}, [{}];", out(_) value, in(_) address);
-    }
-    value
+pub fn peek(values: &[i32], index: usize) -> usize {
+    let address = values[index..index + 1].as_ptr();
+    let mut value = 0u32;
+    gpu_asm!("ld.relaxed.gpu.global.u32 {}, [{}];", out(_) value, in(_) address);
+    value as usize
 }

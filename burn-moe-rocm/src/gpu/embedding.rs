@@ -7,6 +7,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::decode::{Fetched, Portion, Spot, store_row, store_width};
+use super::early::await_inputs;
 use super::launch::{Chunk, THREADS, addresses, buffer, client, element, empty, grid};
 use super::stored::{Access, Stored, View};
 
@@ -21,7 +22,7 @@ pub fn launch(table: &Stored, ids: CubeTensor, dtype: DType) -> CubeTensor {
     let out = empty(&ids, [tokens, view.depth], dtype);
     // SAFETY: each thread is checked against the number of tokens, and each id against the table.
     unsafe {
-        embedding::launch_unchecked(
+        embedding_early::launch_unchecked(
             &client(&ids),
             grid((tokens * view.chunks() / view.span()).div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
@@ -40,7 +41,7 @@ pub fn launch(table: &Stored, ids: CubeTensor, dtype: DType) -> CubeTensor {
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn embedding<F: Float, W: Float, I: Int, NW: Size, NO: Size>(
+fn embedding_early<F: Float, W: Float, I: Int, NW: Size, NO: Size>(
     table: &[Vector<W, NW>],
     ids: &[I],
     out: &mut [Vector<F, NO>],
@@ -48,6 +49,7 @@ fn embedding<F: Float, W: Float, I: Int, NW: Size, NO: Size>(
     #[comptime] view: View,
     #[define(F, W, I)] _dtypes: [ElemType; 3],
 ) {
+    await_inputs();
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let (span, pieces) = (comptime!(view.span()), comptime!(view.chunks() / view.span()));
     let (token, piece) = (index / pieces, index % pieces);

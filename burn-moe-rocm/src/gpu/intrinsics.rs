@@ -91,6 +91,16 @@ pub fn quick_exp(x: f32, #[comptime] dialect: Dialect) -> f32 {
     power
 }
 
+/// SiLU by NVIDIA's approximate instructions, for results that are rounded to 16 bits.
+#[cube]
+#[allow(unused_assignments, reason = "the assembly writes it")]
+pub fn quick_silu(x: f32) -> f32 {
+    let divisor = 1.0 + quick_exp(-x, Dialect::Ptx);
+    let mut sigmoid = 0.0f32;
+    gpu_asm!("rcp.approx.ftz.f32 {}, {};", out(_) sigmoid, in(_) divisor, options(pure, nomem));
+    x * sigmoid
+}
+
 #[cube]
 #[allow(unused_variables, reason = "only the expansion has a body")]
 fn v_perm(high: u32, low: u32, selectors: u32) -> u32 {

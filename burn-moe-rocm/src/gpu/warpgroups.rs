@@ -7,6 +7,7 @@
 use cubecl::prelude::*;
 use half::bf16;
 
+use super::cores::{Cores, fragment};
 use super::launch::Chunk;
 use super::staging::address;
 
@@ -57,6 +58,26 @@ pub fn read_sums(sums: &mut Array<f32>, #[comptime] count: usize) {
     for i in 0..count {
         sums[i] = sum(i);
     }
+}
+
+/// `stmatrix`: rounds a fragment of sums, and stores it or its transpose at `shared[start]`, in rows `pitch` chunks apart.
+#[cube]
+pub fn store_fragment<F: Float>(
+    sums: &Array<f32>,
+    shared: &mut Shared<[Chunk<F>]>,
+    start: usize,
+    #[comptime] pitch: usize,
+    #[comptime] transposed: bool,
+) {
+    // Eight lanes name the rows of each quarter.
+    let lane = UNIT_POS_X as usize;
+    let own =
+        if transposed { (lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 } else { lane % 16 * pitch + lane / 16 };
+    let row = address::<F, Const<8>>(&*shared, 0usize) as u32 + 16 * (start + own) as u32;
+    let words = fragment::of_sums::<F>(sums, 0usize, Cores::Mma);
+    let (a, b, c, d) = (words[0], words[2], words[1], words[3]);
+    let form = comptime!(if transposed { "x4.trans" } else { "x4" });
+    gpu_asm!("stmatrix.sync.aligned.m8n8.{form}.shared.b16 [{}], {{{}, {}, {}, {}}};", in(_) row, in(_) a, in(_) b, in(_) c, in(_) d);
 }
 
 /// Lets `wgmma` read what this thread's copies have put in shared memory. Other threads' copies need a barrier after it.

@@ -165,7 +165,6 @@ fn a_place_outside_the_cache_writes_and_reads_nothing(on: &On) {
     }
 }
 
-/// Against the form that latent attention is defined by: one key head, whose value is the start of its key.
 fn latent_attention_matches(on: &On) {
     let passes = [[prompt(1, 0..19), prompt(0, 0..3)].concat(), vec![(0, 3), (2, 0), (1, 19)]];
     let paged = Storage { page_size: Some(4), held_as: None };
@@ -175,51 +174,55 @@ fn latent_attention_matches(on: &On) {
         (3, 32, 16, 20, F32, Storage { held_as: Some(CacheType::Q8_0), ..paged }),
         (2, 512, 64, 20, F32, paged),
     ];
-    for (heads, latent, rotated, context, dtype, storage) in cases {
-        let frequencies: Vec<f32> = (0..rotated / 2).map(|i| 0.75f32.powi(i as i32)).collect();
-        let join = |plain: &[f64], pairs: &[f64], position: usize| {
-            let turn = |(pair, frequency): (&[f64], &f32)| {
-                let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
-                [pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin].map(|value| round(1.25 * value, dtype))
-            };
-            plain.iter().copied().chain(pairs.chunks(2).zip(&frequencies).flat_map(turn)).collect::<Vec<_>>()
+    cases.into_iter().for_each(|case| check_latent(on, case, &passes));
+}
+
+/// Against the form that latent attention is defined by: one key head, whose value is the start of its key.
+pub fn check_latent(on: &On, case: (usize, usize, usize, usize, DType, Storage), passes: &[Vec<(usize, usize)>]) {
+    let (heads, latent, rotated, context, dtype, storage) = case;
+    let frequencies: Vec<f32> = (0..rotated / 2).map(|i| 0.75f32.powi(i as i32)).collect();
+    let join = |plain: &[f64], pairs: &[f64], position: usize| {
+        let turn = |(pair, frequency): (&[f64], &f32)| {
+            let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+            [pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin].map(|value| round(1.25 * value, dtype))
         };
-        let mut cache = storage.cache(on, [1, context, latent + rotated], dtype);
-        let (rotary, mut random, mut written) =
-            (Rotary::new(&frequencies, 1.25, context, &on.device), Random::new(24), [vec![], vec![], vec![]]);
-        for pass in &passes {
-            let [q, k] = [heads, 1]
-                .map(|heads| [latent, rotated].map(|width| random.floats(pass.len() * heads * width, 1.0, dtype)));
-            let mut expected = Vec::new();
-            for (token, &(slot, position)) in pass.iter().enumerate() {
-                let row = |parts: &[Vec<f64>; 2], row: usize| {
-                    join(&parts[0][row * latent..][..latent], &parts[1][row * rotated..][..rotated], position)
-                };
-                written[slot].extend((slot < 2).then(|| storage.stored(&row(&k, token))));
-                for query in (0..heads).map(|head| row(&q, token * heads + head)) {
-                    let shares = softmax(&written[slot].iter().map(|key| dot(&query, key) * 0.25).collect::<Vec<_>>());
-                    expected
-                        .extend((0..latent).map(|i| {
-                            written[slot].iter().zip(&shares).map(|(key, share)| key[i] * share).sum::<f64>()
-                        }));
-                }
-            }
-            let upload = |[plain, pairs]: &[Vec<f64>; 2], heads| {
-                [
-                    on.tensor(plain, [pass.len(), heads, latent], dtype),
-                    on.tensor(pairs, [pass.len(), heads, rotated], dtype),
-                ]
+        plain.iter().copied().chain(pairs.chunks(2).zip(&frequencies).flat_map(turn)).collect::<Vec<_>>()
+    };
+    let mut cache = storage.cache(on, [1, context, latent + rotated], dtype);
+    let (rotary, mut random, mut written) =
+        (Rotary::new(&frequencies, 1.25, context, &on.device), Random::new(24), [vec![], vec![], vec![]]);
+    for pass in passes {
+        let [q, k] = [heads, 1]
+            .map(|heads| [latent, rotated].map(|width| random.floats(pass.len() * heads * width, 1.0, dtype)));
+        let mut expected = Vec::new();
+        for (token, &(slot, position)) in pass.iter().enumerate() {
+            let row = |parts: &[Vec<f64>; 2], row: usize| {
+                join(&parts[0][row * latent..][..latent], &parts[1][row * rotated..][..rotated], position)
             };
-            let found = on.ops.latent_attention(
-                upload(&q, heads),
-                upload(&k, 1),
-                &mut cache,
-                &storage.places(on, pass, context),
-                &rotary,
-                0.25,
-            );
-            on.assert_close(found.unwrap(), &expected, &format!("latent {latent}, {} tokens", pass.len()));
+            written[slot].extend((slot < 2).then(|| storage.stored(&row(&k, token))));
+            for query in (0..heads).map(|head| row(&q, token * heads + head)) {
+                let shares = softmax(&written[slot].iter().map(|key| dot(&query, key) * 0.25).collect::<Vec<_>>());
+                expected.extend(
+                    (0..latent)
+                        .map(|i| written[slot].iter().zip(&shares).map(|(key, share)| key[i] * share).sum::<f64>()),
+                );
+            }
         }
+        let upload = |[plain, pairs]: &[Vec<f64>; 2], heads| {
+            [
+                on.tensor(plain, [pass.len(), heads, latent], dtype),
+                on.tensor(pairs, [pass.len(), heads, rotated], dtype),
+            ]
+        };
+        let found = on.ops.latent_attention(
+            upload(&q, heads),
+            upload(&k, 1),
+            &mut cache,
+            &storage.places(on, pass, context),
+            &rotary,
+            0.25,
+        );
+        on.assert_close(found.unwrap(), &expected, &format!("latent {latent}, {} tokens", pass.len()));
     }
 }
 

@@ -5,10 +5,11 @@ use burn::tensor::DType::{self, BF16, F32};
 use burn::tensor::{Distribution, Tensor};
 use burn_moe_rocm::{Experts, Layout, Weight};
 
+use crate::attention::{self, Case, Storage};
 use crate::experts::run;
 use crate::reference::{self, Call, Layer};
 use crate::samples::{encodings, sample};
-use crate::support::{On, Random, values};
+use crate::support::{On, Random, prompt, values};
 
 fn the_last_expert_lies_past_32_bits(on: &On) {
     let mut random = Random::new(21);
@@ -21,6 +22,16 @@ fn the_last_expert_lies_past_32_bits(on: &On) {
     on.assert_close(found.unwrap(), &expected, "the last expert");
     drop(weight);
     on.device.memory_cleanup();
+}
+
+/// Several stages of positions, with as many heads for each key as make whole warpgroups on Hopper.
+fn long_prompts_attend_at_published_widths(on: &On) {
+    let passes = [[prompt(1, 0..140), prompt(0, 0..5)].concat(), prompt(1, 140..161), vec![(0, 5), (1, 161)]];
+    let storage = Storage { page_size: Some(32), held_as: None };
+    for (heads, kv_heads, width, dtype) in [(16, 2, 128, BF16), (8, 1, 256, BF16), (8, 2, 64, DType::F16)] {
+        attention::check_stored(on, Case { heads, kv_heads, width, pairs: 32, context: 192, dtype }, storage, &passes);
+    }
+    attention::check_latent(on, (8, 512, 64, 128, BF16, storage), &[prompt(1, 0..70), prompt(1, 70..75)]);
 }
 
 fn the_last_activation_lies_past_32_bits(on: &On) {
@@ -69,7 +80,8 @@ fn published_shapes_match_the_simd_code(on: &On) {
     }
 }
 
-tests!([| gpu_native] for published_shapes_match_the_simd_code);
+tests!([| gpu_native] for long_prompts_attend_at_published_widths,
+    published_shapes_match_the_simd_code);
 
 /// At Qwen3.5's widths, where the windows of a streamed tile go round several times.
 fn packed_layers_match_at_full_width(on: &On) {

@@ -21,6 +21,7 @@ mod linear;
 mod mapped;
 mod memory;
 mod norm;
+mod overlap;
 mod packed;
 mod prologues;
 mod records;

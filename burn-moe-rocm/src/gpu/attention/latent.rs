@@ -8,11 +8,9 @@ use cubecl::prelude::*;
 
 use super::Past;
 use crate::gpu::early::await_inputs;
-use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid};
+use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::gpu::split::spaced_rows;
-
-type Pair<F> = Vector<F, Const<2>>;
 
 /// Writes the joined key to the KV cache, and returns the joined queries, `[tokens, heads, latent + rotated]`.
 pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], past: &Past) -> CubeTensor {
@@ -21,14 +19,16 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
     let [tokens, heads, latent] = q.shape().dims();
     let width = past.call.cache.width;
     let out = empty(&q, [tokens, heads, width], q.dtype);
+    let vector = vector_width(latent | (2 * past.call.pairs));
     // SAFETY: each thread is checked against the number of tokens, and each place against the cache,
     // whose positions the table covers.
     past.store(&q, |target, buffered| unsafe {
         join_and_store_early::launch_unchecked(
             &client(&q),
-            grid((tokens * (heads + 1) * width / 2).div_ceil(THREADS)),
+            grid((tokens * (heads + 1) * width / vector).div_ceil(THREADS)),
             CubeDim::new_1d(THREADS as u32),
             addresses([&out, target]),
+            vector,
             buffer(&q),
             buffer(&q_rotated),
             buffer(&k),
@@ -40,8 +40,8 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
             tokens,
             pool(past.call.cache),
             heads,
-            [latent / 2, past.call.pairs],
-            [q_pitch / 2, k_pitch / 2],
+            [latent / vector, 2 * past.call.pairs / vector],
+            [q_pitch / vector, k_pitch / vector],
             buffered,
             element(q.dtype),
         );
@@ -49,28 +49,28 @@ pub fn launch([q, q_rotated]: [CubeTensor; 2], [k, k_rotated]: [CubeTensor; 2], 
     out
 }
 
-/// One thread for each pair of each query head and of the key. `pairs` counts those of the two parts, and `pitches`
+/// One thread for each vector of each query head and of the key. `vectors` counts those of the two parts, and `pitches`
 /// those from one row of `q_rotated` and of `k_rotated` to the next.
 #[cube(launch_unchecked, address_type = "dynamic")]
-fn join_and_store_early<F: Float>(
-    q: &[Pair<F>],
-    q_rotated: &[Pair<F>],
-    k: &[Pair<F>],
-    k_rotated: &[Pair<F>],
+fn join_and_store_early<F: Float, N: Size>(
+    q: &[Vector<F, N>],
+    q_rotated: &[Vector<F, N>],
+    k: &[Vector<F, N>],
+    k_rotated: &[Vector<F, N>],
     places: &[i32],
     turns: &[f32],
-    out: &mut [Pair<F>],
-    cache: &mut [Pair<F>],
+    out: &mut [Vector<F, N>],
+    cache: &mut [Vector<F, N>],
     tokens: usize,
     pool: &Pool,
     #[comptime] heads: usize,
-    #[comptime] pairs: [usize; 2],
+    #[comptime] vectors: [usize; 2],
     #[comptime] pitches: [usize; 2],
     #[comptime] buffered: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
-    let width = comptime!(pairs[0] + pairs[1]);
+    let width = comptime!(vectors[0] + vectors[1]);
     let (token, head, column) = (index / width / (heads + 1), index / width % (heads + 1), index % width);
     let length = visible(places, min(token, tokens - 1), pool);
     let position = max(length, 1) - 1;
@@ -79,37 +79,42 @@ fn join_and_store_early<F: Float>(
         if head < heads {
             let row = token * heads + head;
             out[row * width + column] =
-                joined::<F>(q, q_rotated, row, column, turns, position, pairs, comptime!(pitches[0]));
+                joined::<F, N>(q, q_rotated, row, column, turns, position, vectors, comptime!(pitches[0]));
         } else if length > 0 {
             let row =
                 if buffered { token } else { Pages::of(places, token, pool, 1usize).row(places, 0usize, position) };
             cache[row * width + column] =
-                joined::<F>(k, k_rotated, token, column, turns, position, pairs, comptime!(pitches[1]));
+                joined::<F, N>(k, k_rotated, token, column, turns, position, vectors, comptime!(pitches[1]));
         }
     }
 }
 
 #[cube]
-fn joined<F: Float>(
-    latent: &[Pair<F>],
-    rotated: &[Pair<F>],
+fn joined<F: Float, N: Size>(
+    latent: &[Vector<F, N>],
+    rotated: &[Vector<F, N>],
     row: usize,
     column: usize,
     turns: &[f32],
     position: usize,
-    #[comptime] pairs: [usize; 2],
+    #[comptime] vectors: [usize; 2],
     #[comptime] pitch: usize,
-) -> Pair<F> {
-    let (plain, turned) = (comptime!(pairs[0]), comptime!(pairs[1]));
+) -> Vector<F, N> {
+    let plain = comptime!(vectors[0]);
     if column < plain {
         latent[row * plain + column]
     } else {
-        let pair = Pair::<f32>::cast_from(rotated[row * pitch + column - plain]);
-        let (a, b) = (pair.extract(0usize), pair.extract(1usize));
-        let turn = position * 2 * turned + column - plain;
-        let (cos, sin) = (turns[turn], turns[turn + turned]);
-        let mut result = Pair::<f32>::new(a * cos - b * sin);
-        result.insert(1usize, b * cos + a * sin);
-        Pair::<F>::cast_from(result)
+        let size = N::value();
+        let (own, pairs) = (comptime!(size / 2), comptime!(vectors[1] * size / 2));
+        let mut values = Vector::<f32, N>::cast_from(rotated[row * pitch + column - plain]);
+        #[unroll]
+        for pair in 0..own {
+            let (a, b) = (values.extract(comptime!(2 * pair)), values.extract(comptime!(2 * pair + 1)));
+            let turn = position * 2 * pairs + (column - plain) * own + pair;
+            let (cos, sin) = (turns[turn], turns[turn + pairs]);
+            values.insert(comptime!(2 * pair), a * cos - b * sin);
+            values.insert(comptime!(2 * pair + 1), b * cos + a * sin);
+        }
+        Vector::<F, N>::cast_from(values)
     }
 }

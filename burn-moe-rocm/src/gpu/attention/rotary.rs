@@ -8,12 +8,13 @@ use cubecl::prelude::*;
 
 use super::Past;
 use crate::extension::HeadNorms;
-use crate::gpu::early::{await_inputs, prefetch};
+use crate::gpu::early::await_inputs;
+use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::gpu::rounding::widen;
 use crate::gpu::split::spaced_rows;
-use crate::gpu::sums::element_sum;
+use crate::gpu::sums::{element_sum, team_sum};
 
 /// The numbers of query and key heads, and a head's width and RoPE pairs. `width` and `pairs` count vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +25,8 @@ struct Heads {
     /// Vectors from one query head to the next.
     pitch: usize,
     pairs: usize,
+    /// Whether the threads of a head are a team, which can add up its squares.
+    in_teams: bool,
 }
 
 /// Writes keys and values to the KV cache, and returns the queries after RoPE, `[tokens, heads, width]`.
@@ -37,6 +40,7 @@ pub fn launch([q, k, v]: [CubeTensor; 3], norms: HeadNorms<CubeBackend>, past: &
         width: width / vector,
         pitch: pitch / vector,
         pairs: past.call.pairs / vector,
+        in_teams: Hardware::of(&q).plane.is_multiple_of(width / vector),
     };
     let out = empty(&q, q.shape(), q.dtype);
     let (gains, epsilon) = match norms {
@@ -94,75 +98,90 @@ fn rotate_and_store_early<F: Float, N: Size>(
 ) {
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let all = comptime!(heads.queries + heads.keys);
-    let (token, head, column) = (index / heads.width / all, index / heads.width % all, index % heads.width);
-    let length = visible(places, min(token, tokens - 1), pool);
+    let (own_token, head, column) = (index / heads.width / all, index / heads.width % all, index % heads.width);
+    let token = min(own_token, tokens - 1);
+    let length = visible(places, token, pool);
     let position = max(length, 1) - 1;
-    prefetch(turns, position * comptime!(2 * heads.pairs) + column % comptime!(2 * heads.pairs));
-    prefetch_gain::<N>(&q_gain, column);
-    prefetch_gain::<N>(&k_gain, column);
+    let is_query = head < heads.queries;
+    let row =
+        select(is_query, token * heads.queries + head, token * heads.keys + max(head, heads.queries) - heads.queries);
+
+    let (pair, first) = (column % heads.pairs, column < heads.pairs);
+    let other = select(first, pair + heads.pairs, pair);
+    let turn = position * comptime!(2 * heads.pairs) + pair;
+    let (cosine, sine) =
+        (turns[turn], turns[turn + heads.pairs] * Vector::<f32, N>::new(select(first, -1.0f32, 1.0f32)));
+    let mut gains = Array::<Vector<f32, N>>::new(2usize);
+    if is_query {
+        load_gains::<N>(&q_gain, column, other, &mut gains);
+    } else {
+        load_gains::<N>(&k_gain, column, other, &mut gains);
+    }
     await_inputs();
-    if token < tokens {
-        if head < heads.queries {
-            let row = token * heads.queries + head;
-            out[row * heads.width + column] =
-                rotate::<F, N>(q, &q_gain, epsilon, row * heads.pitch, column, turns, position, heads);
+
+    let mut value = read::<F, N>(q, k, is_query, row, column, heads);
+    let mut partner = read::<F, N>(q, k, is_query, row, other, heads);
+    if comptime!(q_gain.is_some()) {
+        let mut squares = 0.0f32;
+        if comptime!(heads.in_teams) {
+            let wide = Vector::<f32, N>::cast_from(value);
+            squares = team_sum(element_sum::<N>(wide * wide), heads.width);
+        } else {
+            for i in 0..heads.width {
+                let wide = Vector::<f32, N>::cast_from(read::<F, N>(q, k, is_query, row, i, heads));
+                squares += element_sum::<N>(wide * wide);
+            }
+        }
+        let factor = Vector::<f32, N>::new(1.0 / (squares / (heads.width * N::value()) as f32 + epsilon).sqrt());
+        value = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(value) * factor * gains[0]);
+        partner = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(partner) * factor * gains[1]);
+    }
+    if column < comptime!(2 * heads.pairs) {
+        value = Vector::<F, N>::cast_from(widen::<F, N>(value) * cosine + widen::<F, N>(partner) * sine);
+    }
+
+    let own = row * heads.width + column;
+    if own_token < tokens {
+        if is_query {
+            out[own] = value;
         } else if length > 0 {
-            let row = (token * heads.keys + head - heads.queries) * heads.width;
-            let key = rotate::<F, N>(k, &k_gain, epsilon, row, column, turns, position, heads);
             if buffered {
-                let at = row + token * comptime!(heads.keys * heads.width) + column;
-                cache[at] = key;
-                cache[at + comptime!(heads.keys * heads.width)] = v[row + column];
+                let at = own + token * comptime!(heads.keys * heads.width);
+                cache[at] = value;
+                cache[at + comptime!(heads.keys * heads.width)] = v[own];
             } else {
                 let pages = Pages::of(places, token, pool, comptime!(2 * heads.keys));
                 let at = pages.row(places, head - heads.queries, position) * heads.width + column;
-                cache[at] = key;
-                cache[at + pages.rows * comptime!(heads.keys * heads.width)] = v[row + column];
+                cache[at] = value;
+                cache[at + pages.rows * comptime!(heads.keys * heads.width)] = v[own];
             }
         }
     }
 }
 
 #[cube]
-fn prefetch_gain<N: Size>(gain: &ComptimeOption<&[Vector<f32, N>]>, column: usize) {
+fn load_gains<N: Size>(
+    gain: &ComptimeOption<&[Vector<f32, N>]>,
+    column: usize,
+    other: usize,
+    gains: &mut Array<Vector<f32, N>>,
+) {
     #[comptime]
     if let ComptimeOption::Some(gain) = gain {
-        prefetch(&gain[column..column + 1], 0usize);
+        gains[0] = gain[column];
+        gains[1] = gain[other];
     }
 }
 
+/// A vector of one of the query heads or of the key heads.
 #[cube]
-fn rotate<F: Float, N: Size>(
-    x: &[Vector<F, N>],
-    gain: &ComptimeOption<&[Vector<f32, N>]>,
-    epsilon: f32,
+fn read<F: Float, N: Size>(
+    q: &[Vector<F, N>],
+    k: &[Vector<F, N>],
+    is_query: bool,
     row: usize,
     column: usize,
-    turns: &[Vector<f32, N>],
-    position: usize,
     #[comptime] heads: Heads,
 ) -> Vector<F, N> {
-    let (pair, first) = (column % heads.pairs, column < heads.pairs);
-    let other = select(first, pair + heads.pairs, pair);
-    let mut value = x[row + column];
-    let mut partner = x[row + other];
-    #[comptime]
-    if let ComptimeOption::Some(gain) = gain {
-        // Each thread reads the whole head, which its neighbours bring into the cache anyway.
-        let mut squares = Vector::<f32, N>::new(0.0);
-        for i in 0..heads.width {
-            let wide = Vector::<f32, N>::cast_from(x[row + i]);
-            squares = fma(wide, wide, squares);
-        }
-        let count = (heads.width * N::value()) as f32;
-        let factor = Vector::<f32, N>::new(1.0 / (element_sum::<N>(squares) / count + epsilon).sqrt());
-        value = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(value) * factor * gain[column]);
-        partner = Vector::<F, N>::cast_from(Vector::<f32, N>::cast_from(partner) * factor * gain[other]);
-    }
-    if column < comptime!(2 * heads.pairs) {
-        let turn = position * comptime!(2 * heads.pairs) + pair;
-        let sine = turns[turn + heads.pairs] * Vector::<f32, N>::new(select(first, -1.0f32, 1.0f32));
-        value = Vector::<F, N>::cast_from(widen::<F, N>(value) * turns[turn] + widen::<F, N>(partner) * sine);
-    }
-    value
+    if is_query { q[row * heads.pitch + column] } else { k[row * heads.width + column] }
 }

@@ -14,27 +14,16 @@ pub struct Addend {
     pub gate: Option<CubeTensor>,
 }
 
-/// Adds the shared expert: `r(sum) + r(addend[at] · sigmoid(gate[token]))`, where `r` rounds to `F`. Without a gate the
-/// addend is not scaled, and without an addend the result is `sum`.
+/// The shared expert's term, `r(addend[at] · sigmoid(gate[token]))`, where `r` rounds to `F`. Without a gate the addend
+/// is not scaled. It is added to the rounded sum of the routes.
 #[cube]
-pub fn with_addend<F: Float>(
-    sum: f32,
-    addend: &ComptimeOption<Box<[F]>>,
-    gate: &ComptimeOption<Box<[F]>>,
-    at: usize,
-    token: usize,
-) -> f32 {
-    let mut result = sum;
+pub fn addend_term<F: Float>(addend: &[F], gate: &ComptimeOption<Box<[F]>>, at: usize, token: usize) -> f32 {
+    let mut value = f32::cast_from(addend[at]);
     #[comptime]
-    if let ComptimeOption::Some(addend) = addend {
-        let mut value = f32::cast_from(addend[at]);
-        #[comptime]
-        if let ComptimeOption::Some(gate) = gate {
-            value = round::<F>(value * (1.0 / (1.0 + (-f32::cast_from(gate[token])).exp())));
-        }
-        result = round::<F>(sum) + value;
+    if let ComptimeOption::Some(gate) = gate {
+        value = round::<F>(value * (1.0 / (1.0 + (-f32::cast_from(gate[token])).exp())));
     }
-    result
+    value
 }
 
 /// Sums each token's routes and any shared expert, from contiguous `[tokens · top_k, width]` to `[tokens, width]`.
@@ -84,9 +73,13 @@ fn combine_early<F: Float, N: Size>(
         for rank in 0..top_k {
             sum += Vector::<f32, N>::cast_from(routes[first + rank * row]);
         }
-        #[unroll]
-        for i in 0..N::value() {
-            sum.insert(i, with_addend::<F>(sum.extract(i), &addend, &gate, index * N::value() + i, index / row));
+        #[comptime]
+        if let ComptimeOption::Some(addend) = &addend {
+            #[unroll]
+            for i in 0..N::value() {
+                let term = addend_term::<F>(addend, &gate, index * N::value() + i, index / row);
+                sum.insert(i, round::<F>(sum.extract(i)) + term);
+            }
         }
         out[index] = Vector::<F, N>::cast_from(sum);
     }

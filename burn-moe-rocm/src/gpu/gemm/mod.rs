@@ -190,6 +190,10 @@ fn launch(
         None => product.in_tiles(),
     });
     let results = results.collect();
+    if choice.is_some() && crate::gpu::early::knob("NOREV") == 0 {
+        // Dense products can load their weights before the ids are known, so their workgroups start first.
+        jobs.reverse();
+    }
     direct::launch(&jobs, prologue, choice);
     results
 }

@@ -13,8 +13,11 @@ use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{buffer, client, empty, grid, planes};
 use crate::gpu::sums::team_scan;
 
-/// Ids that a thread loads at once. One workgroup does the whole sort, so it waits on every load.
+/// Ids that a thread loads at once. Few workgroups do the whole sort, so they wait on every load.
 const BATCH: usize = 8;
+/// Every workgroup counts all routes, and then places its own share of at least this many.
+const SHARE: usize = 2048;
+const MOST_WORKGROUPS: usize = 32;
 
 type Pair = Vector<u32, Const<2>>;
 
@@ -34,18 +37,20 @@ pub fn launch(ids: &CubeTensor, experts: usize, distinct: usize, tile: usize, ha
     let routes = ids.shape().num_elements();
     let tiles = routes.min(distinct + routes.div_ceil(tile));
     let sorted = Sorted { order: empty(ids, [routes], DType::U32), tiles: empty(ids, [tiles, 4], DType::U32) };
-    let threads = hardware.max_threads.min(if routes > 2048 { 1024 } else { 256 });
+    let threads = hardware.max_threads.min(if routes > SHARE { 1024 } else { 256 });
+    let share = SHARE.max(routes.div_ceil(MOST_WORKGROUPS));
     // SAFETY: ids are clamped to a bucket; the counts add up to `routes`; and at most one tile of each
     // of the `distinct + 1` buckets with routes is not full, so `tiles` is enough.
     unsafe {
         sort_early::launch_unchecked(
             &client(ids),
-            grid(1),
+            grid(routes.div_ceil(share)),
             planes(hardware.plane, threads / hardware.plane),
             buffer(ids),
             buffer(&sorted.order),
             buffer(&sorted.tiles),
             routes,
+            share,
             tiles,
             experts,
             tile as u32,
@@ -62,6 +67,7 @@ fn sort_early(
     order: &mut [u32],
     tiles: &mut [Vector<u32, Const<4>>],
     routes: usize,
+    share: usize,
     tile_count: usize,
     #[comptime] experts: usize,
     #[comptime] tile: u32,
@@ -80,7 +86,18 @@ fn sort_early(
         cursors[bucket].store(0u32);
     }
     sync_cube();
-    take_places(ids, &cursors, order, routes, false, experts, threads);
+    let own = CUBE_POS * share;
+    take_places(ids, &cursors, order, 0usize, own, false, experts, threads);
+    sync_cube();
+    // The routes of this thread's buckets that other workgroups put before this one's.
+    let rounds = comptime!(buckets.div_ceil(threads));
+    let mut earlier = Array::<u32>::new(rounds);
+    #[unroll]
+    for round in 0..rounds {
+        earlier[round] = cursors[min(thread + comptime!(round * threads), buckets - 1)].load();
+    }
+    sync_cube();
+    take_places(ids, &cursors, order, own, routes, false, experts, threads);
     sync_cube();
 
     for bucket in range_stepped(thread, buckets, threads) {
@@ -91,52 +108,57 @@ fn sort_early(
     }
     sync_cube();
 
-    for bucket in range_stepped(thread, buckets, threads) {
-        let count = cursors[bucket].load();
-        let (before, _) = needs(count, tile, plane);
-        let mut first = before;
-        for earlier in 0..bucket / plane {
-            first += totals[earlier];
-        }
-        cursors[bucket].store(first.extract(0usize));
-        for index in 0..count.div_ceil(tile) {
-            let done = index * tile;
-            let entry = tile_entry(bucket as u32, first.extract(0usize) + done, min(count - done, tile));
-            tiles[(first.extract(1usize) + index) as usize] = entry;
+    #[unroll]
+    for round in 0..rounds {
+        let bucket = thread + comptime!(round * threads);
+        if bucket < buckets {
+            let count = cursors[bucket].load();
+            let (before, _) = needs(count, tile, plane);
+            let mut first = before;
+            for run in 0..bucket / plane {
+                first += totals[run];
+            }
+            cursors[bucket].store(first.extract(0usize) + earlier[round]);
+            for index in range_stepped(CUBE_POS as u32, count.div_ceil(tile), CUBE_COUNT as u32) {
+                let done = index * tile;
+                let entry = tile_entry(bucket as u32, first.extract(0usize) + done, min(count - done, tile));
+                tiles[(first.extract(1usize) + index) as usize] = entry;
+            }
         }
     }
     let mut used = 0u32;
     for run in 0..comptime!(buckets / plane) {
         used += totals[run].extract(1usize);
     }
-    for spare in range_stepped(used as usize + thread, tile_count, threads) {
+    for spare in range_stepped(used as usize + CUBE_POS * threads + thread, tile_count, CUBE_COUNT * threads) {
         tiles[spare] = tile_entry(0u32, 0u32, 0u32);
     }
     sync_cube();
-    take_places(ids, &cursors, order, routes, true, experts, threads);
+    take_places(ids, &cursors, order, own, min(own + share, routes), true, experts, threads);
 }
 
-/// Advances each route's bucket by one, and if `record`, writes the route to the place it took.
+/// Advances the bucket of each route from `start` to `end` by one, and if `record`, writes the route to the place it took.
 #[cube]
 fn take_places(
     ids: &[i32],
     cursors: &Shared<[Atomic<u32>]>,
     order: &mut [u32],
-    routes: usize,
+    start: usize,
+    end: usize,
     #[comptime] record: bool,
     #[comptime] experts: usize,
     #[comptime] threads: usize,
 ) {
-    for first in range_stepped(UNIT_POS as usize, routes, comptime!(BATCH * threads)) {
+    for first in range_stepped(start + UNIT_POS as usize, end, comptime!(BATCH * threads)) {
         let mut buckets = Array::<usize>::new(BATCH);
         #[unroll]
         for i in 0..BATCH {
-            buckets[i] = min(u32::reinterpret(ids[min(first + i * threads, routes - 1)]) as usize, experts);
+            buckets[i] = min(u32::reinterpret(ids[min(first + i * threads, end - 1)]) as usize, experts);
         }
         #[unroll]
         for i in 0..BATCH {
             let route = first + i * threads;
-            if route < routes {
+            if route < end {
                 let place = cursors[buckets[i]].fetch_add(1u32);
                 if record {
                     order[place as usize] = route as u32;

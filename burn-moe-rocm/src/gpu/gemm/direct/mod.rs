@@ -8,6 +8,7 @@ mod inputs;
 mod plan;
 mod product;
 mod sweep;
+mod weights;
 
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;

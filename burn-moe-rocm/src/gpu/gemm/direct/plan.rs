@@ -38,6 +38,8 @@ pub struct Plan {
     pub normed: bool,
     /// The routing that each workgroup does for itself, if the expert ids are not known yet.
     pub routing: Option<Rule>,
+    /// Whether tails reach shared memory by asynchronous copies.
+    pub copies: bool,
 }
 
 impl Plan {
@@ -48,8 +50,9 @@ impl Plan {
         let span = problem.weight.wide_span().max(problem.up.wide_span());
         let relaxed =
             views.iter().all(|view| view.reader().is_some_and(|it| it.relaxed && it.packing.has_integer_products()));
+        let copies = hardware.copies && crate::gpu::early::knob("NOCP") == 0;
         let mut plan =
-            Self { problem, span, team: 1, rows: 1, splits: 1, int16: relaxed, tokens, normed, routing: None };
+            Self { problem, span, team: 1, rows: 1, splits: 1, int16: relaxed, tokens, normed, routing: None, copies };
         if normed && !plan.can_norm() {
             return None;
         }
@@ -70,6 +73,12 @@ impl Plan {
             // Reading the activations of several tokens would take longer than reading the weights.
             plan.rows = plan.rows.max(if relaxed { 4 } else { 2 } / problem.operands());
         }
+        if crate::gpu::early::knob("RD") == 1 && problem.epilogue == Epilogue::Combine && !transposed {
+            plan.rows = (plan.rows / 2).max(1);
+        }
+        if crate::gpu::early::knob("RG") == 1 && problem.gated() && problem.experts > 1 && !transposed {
+            plan.rows *= 2;
+        }
         plan.team = plan.team.max(plan.rows);
         if plan.parts() > THREADS / plan.team {
             return None;
@@ -77,10 +86,19 @@ impl Plan {
 
         // Every workgroup repeats a prologue, and the staging of several tokens.
         let enough = if normed || tokens > 1 { hardware.multiprocessors / 2 } else { 2 * hardware.multiprocessors };
+        let k = crate::gpu::early::knob(if normed {
+            "EN"
+        } else if problem.gated() {
+            "EG"
+        } else {
+            "EP"
+        });
+        let enough = if k > 0 { k } else { enough };
         let fill = |mut plan: Self, room: usize| {
             while let Some(finer) = plan.split() {
                 let sparse = items * plan.workgroups() < enough;
-                let pays = !plan.int16 || finer.outputs() * problem.operands() >= SHARING_ROWS;
+                let pays = !plan.int16
+                    || finer.outputs() * problem.operands() >= SHARING_ROWS >> crate::gpu::early::knob("SH");
                 // AMD's compiler may keep all of a lane's plain pieces in registers at once.
                 let long = plan.steps() > if plan.span > 1 { 4 } else { 2 * IN_FLIGHT } && plan.ranks() == 1;
                 if plan.shared_bytes() <= room && !((sparse || long) && pays) {
@@ -201,9 +219,20 @@ impl Plan {
         self.tails(self.problem.operands())
     }
 
-    /// Floats of shared memory for the teams' sums, `[token, part, operand, output]`, and then each rank's route weight.
+    /// Where among the [`terms`](Self::terms) each rank's route weight is. The teams' sums come before, as
+    /// `[token, part, operand, output]`.
+    pub fn scales(&self) -> usize {
+        self.tokens * self.parts() * self.problem.operands() * self.outputs()
+    }
+
+    /// Where among them the shared expert's outputs are, when combining.
+    pub fn addends(&self) -> usize {
+        self.scales() + self.ranks()
+    }
+
+    /// Floats of shared memory for all that the outputs are made of.
     pub fn terms(&self) -> usize {
-        self.tokens * self.parts() * self.problem.operands() * self.outputs() + self.ranks()
+        self.addends() + if self.problem.epilogue == Epilogue::Combine { self.outputs() } else { 0 }
     }
 
     /// Floats of shared memory for a prologue's sums of squares.

@@ -8,15 +8,15 @@ use cubecl::prelude::*;
 
 use super::inputs::{Norm, prefetch_gain, stage_int16, stage_normed};
 use super::sweep::{Place, Sweep};
+use super::weights::{await_tails, start_weights};
 use super::{Buffers, Plan};
-use crate::gpu::decode::row_start;
-use crate::gpu::early::{await_inputs, knob, peek, prefetch, start_next, wait};
-use crate::gpu::gemm::combine::with_addend;
+use crate::gpu::early::{await_inputs, is_early, knob, peek, start_next, wait};
+use crate::gpu::gemm::combine::addend_term;
 use crate::gpu::gemm::{Epilogue, route_weight, swiglu};
-use crate::gpu::launch::Words;
+use crate::gpu::launch::{THREADS, Words};
+use crate::gpu::places::entry;
 use crate::gpu::rounding::round;
 use crate::gpu::router;
-use crate::gpu::stored::View;
 use crate::gpu::sums::team_sum;
 
 #[cube]
@@ -32,7 +32,6 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
 ) {
     let (problem, operands) = (comptime!(plan.problem), comptime!(plan.problem.operands()));
     let (ranks, parts, outputs) = (comptime!(plan.ranks()), comptime!(plan.parts()), comptime!(plan.outputs()));
-    let scales = comptime!(plan.terms() - ranks);
 
     // Items vary fastest, so routes that share an expert read the same rows at the same time.
     let batches = job.items.div_ceil(plan.tokens);
@@ -40,66 +39,60 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     let (team, lane) = (UNIT_POS as usize / plan.team, UNIT_POS as usize % plan.team);
     let (group, part) = (team / parts, team % parts);
     let route = item * ranks + part / plan.splits;
-    let (row, busy) = (first_row + group * plan.rows, group < comptime!(plan.groups()));
-    // Which weights a route reads is one of the inputs.
-    let is_routed = comptime!(job.ids.is_some() || plan.routing.is_some());
-    #[comptime]
-    if let ComptimeOption::Some(ids) = &job.ids {
-        let likely = peek(ids, route) as usize;
-        if comptime!(knob("NOPEEK") == 0) && busy && likely < problem.experts {
-            let piece = part % plan.splits * plan.team + lane;
-            prefetch_rows::<W, NW>(&job.weight, likely, row, piece, problem.weight, plan);
-            if comptime!(problem.gated()) {
-                prefetch_rows::<U, NU>(&job.up, likely, row, piece, problem.up, plan);
-            }
-        }
-        await_inputs();
-    }
-    let mut expert = expert_of(&job.ids, route);
-    if comptime!(plan.routing.is_some()) {
-        wait();
-        #[comptime]
-        if let ComptimeOption::Some(choice) = choice {
-            let (token, rank) = (route / problem.top_k, route % problem.top_k);
-            let stores = first_row == 0 && rank == 0 && (UNIT_POS as usize) < problem.plane;
-            expert = router::choose::<F>(choice, token, rank, stores, comptime!(plan.routing.unwrap()));
-        }
-    }
-    let place = Place {
+    let mut place = Place {
         x_start: route / problem.routes_per_row * problem.x.row_stride,
         later_tokens: job.items - 1 - item,
-        expert,
-        row,
+        expert: 0usize.runtime(),
+        first_row,
+        row: first_row + group * plan.rows,
         piece: part % plan.splits * plan.team + lane,
         rank: part / plan.splits,
         staged_row: team / plan.splits * plan.rows,
     };
-    let has_expert = place.expert < problem.experts;
-    let live = busy && has_expert && place.row < problem.weight.rows;
-
-    // The first loads are in flight while the workgroup stages.
+    let (output, busy) = (UNIT_POS as usize, group < comptime!(plan.groups()));
+    let has_rows = busy && place.row < problem.weight.rows;
     let mut sweep = Sweep::<F, W, U>::new(plan);
-    if live {
-        sweep.load_weights::<NX, NW, NU>(&*job, &place, 0usize);
-        if is_routed {
-            sweep.load_inputs::<NX, NW, NU>(&*job, &place, 0usize);
+
+    // Weights are asked for as soon as it is known which, or can be guessed, and arrive while the workgroup stages.
+    let early = is_early();
+    let guesses = comptime!(early && job.ids.is_some() && knob("NOPEEK") == 0);
+    #[comptime]
+    if let ComptimeOption::Some(ids) = &job.ids {
+        if comptime!(knob("NOPEEK") == 1) {
+            await_inputs();
         }
-        stage_tails::<W, NW>(&job.weight, &place, staged, comptime!(plan.tails(0)), problem.weight, plan);
-        if comptime!(problem.gated()) {
-            stage_tails::<U, NU>(&job.up, &place, staged, comptime!(plan.tails(1)), problem.up, plan);
-        }
+        place.expert = if guesses { peek(ids, route) } else { entry(ids, route) };
     }
-    if comptime!(!is_routed) {
+    if comptime!(plan.routing.is_none()) {
+        if has_rows && place.expert < problem.experts {
+            start_weights::<F, W, U, NX, NW, NU>(&mut sweep, &*job, &place, staged, plan);
+        }
         #[comptime]
         if let ComptimeOption::Some(norm) = norm {
             prefetch_gain::<F>(&*norm, plan);
         }
         await_inputs();
-        if live {
-            sweep.load_inputs::<NX, NW, NU>(&*job, &place, 0usize);
+    } else {
+        wait();
+    }
+
+    let guessed = place.expert;
+    #[comptime]
+    if let ComptimeOption::Some(ids) = &job.ids {
+        if guesses {
+            place.expert = entry(ids, route);
         }
     }
-    let scale = route_weight(&job.route_weights, route, has_expert);
+    if has_rows {
+        sweep.load_inputs::<NX, NW, NU>(&*job, &place, 0usize);
+    }
+    let scale = route_weight(&job.route_weights, route, place.expert < problem.experts);
+    let mut addend = 0.0f32;
+    #[comptime]
+    if let ComptimeOption::Some(values) = &job.addend {
+        let at = item * problem.weight.rows + min(first_row + output % outputs, problem.weight.rows - 1);
+        addend = addend_term::<F>(values, &job.addend_gate, at, item);
+    }
     #[comptime]
     if let ComptimeOption::Some(norm) = norm {
         stage_normed::<F, NX>(&job.x, norm, job.items, CUBE_POS == 0, staged, squares, plan);
@@ -107,11 +100,50 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     if comptime!(plan.int16 && !plan.normed) {
         stage_int16::<F, NX>(&job.x, item, job.items, staged, plan);
     }
+
+    if comptime!(plan.routing.is_some()) {
+        #[comptime]
+        if let ComptimeOption::Some(choice) = choice {
+            // The last plane has the least to stage.
+            let (rule, chooses) = (comptime!(plan.routing.unwrap()), output >= comptime!(THREADS - problem.plane));
+            let (token, rank) = (route / problem.top_k, route % problem.top_k);
+            let stores = first_row == 0 && rank == 0;
+            let mut chosen = Shared::<[usize]>::new_slice(1usize);
+            if chooses {
+                chosen[0] = router::choose::<F>(choice, token, rank, false, rule);
+            }
+            sync_cube();
+            place.expert = chosen[0];
+            if has_rows {
+                start_weights::<F, W, U, NX, NW, NU>(&mut sweep, &*job, &place, staged, plan);
+            }
+            // The next kernel guesses from the stored ids, so it starts after them.
+            if stores && chooses {
+                router::choose::<F>(choice, token, rank, true, rule);
+            }
+            if chooses || !stores {
+                start_next();
+            }
+        }
+    }
+    let live = has_rows && place.expert < problem.experts;
+    if guesses {
+        if live && place.expert != guessed {
+            await_tails(plan);
+            start_weights::<F, W, U, NX, NW, NU>(&mut sweep, &*job, &place, staged, plan);
+        }
+    }
+    if group == 0 && place.piece == 0 {
+        terms[comptime!(plan.scales()) + place.rank] = scale;
+    }
+    if comptime!(job.addend.is_some()) && output < outputs {
+        terms[comptime!(plan.addends()) + output] = addend;
+    }
     if comptime!(plan.staged() > 0) {
+        await_tails(plan);
         sync_cube();
     }
     if comptime!(plan.routing.is_some()) {
-        // By now the ids are stored, for the next kernel to peek at.
         start_next();
     }
     if live {
@@ -127,12 +159,8 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
             terms[((comptime!(token * parts) + part) * operands + operand) * outputs + group * plan.rows + row] = sum;
         }
     }
-    if group == 0 && place.piece == 0 {
-        terms[scales + place.rank] = scale;
-    }
     sync_cube();
 
-    let output = UNIT_POS as usize;
     #[unroll]
     for token in 0..plan.tokens {
         if output < outputs && first_row + output < problem.weight.rows && item + token < job.items {
@@ -143,7 +171,9 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
                 for rank in 0..ranks {
                     value += round::<F>(total(&*terms, token, rank, 0usize, plan));
                 }
-                value = with_addend::<F>(value, &job.addend, &job.addend_gate, at, item);
+                if comptime!(job.addend.is_some()) {
+                    value = round::<F>(value) + terms[comptime!(plan.addends()) + output];
+                }
             } else {
                 value = total(&*terms, token, 0usize, 0usize, plan);
                 if comptime!(problem.gated()) {
@@ -151,26 +181,6 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
                 }
             }
             job.out[at] = F::cast_from(value);
-        }
-    }
-}
-
-/// Prefetches the rows from `row` on of a team, or of those that split their depth. `piece` is this lane's first.
-#[cube]
-fn prefetch_rows<W: Float, N: Size>(
-    values: &[Vector<W, N>],
-    expert: usize,
-    row: usize,
-    piece: usize,
-    #[comptime] view: View,
-    #[comptime] plan: Plan,
-) {
-    if comptime!(view.row_vectors().is_some()) {
-        let (vectors, width) = comptime!(view.row_vectors().unwrap());
-        let (first, count) = (row_start(expert, row, view) / width, min(view.rows - min(row, view.rows), plan.rows));
-        // A cache line holds eight vectors.
-        for vector in range_stepped(8 * piece, count * vectors, comptime!(8 * plan.stride())) {
-            prefetch(values, first + vector);
         }
     }
 }
@@ -190,39 +200,5 @@ fn total(
     for part in first..comptime!(first + plan.splits) {
         sum += terms[comptime!((part * plan.problem.operands() + operand) * plan.outputs()) + UNIT_POS as usize];
     }
-    sum * terms[comptime!(plan.terms() - plan.ranks() + rank)]
-}
-
-/// The expert of `route`, or 0 in a dense layer. A negative id comes out past the end of every stack.
-#[cube]
-fn expert_of(ids: &ComptimeOption<Box<[i32]>>, route: usize) -> usize {
-    #[comptime]
-    match ids {
-        ComptimeOption::Some(ids) => u32::reinterpret(ids[route]) as usize,
-        ComptimeOption::None => 0usize.runtime(),
-    }
-}
-
-/// The lanes that share some packed rows copy their tails to `staged[first..]`. Each lane needs a few scattered
-/// bytes of them, but this way they too are loaded once, and 128 bits at a time.
-#[cube]
-fn stage_tails<W: Float, N: Size>(
-    values: &[Vector<W, N>],
-    place: &Place,
-    staged: &mut Shared<[Words]>,
-    #[comptime] first: usize,
-    #[comptime] view: View,
-    #[comptime] plan: Plan,
-) {
-    let (vectors, stride) = (comptime!(view.tail_vectors()), comptime!(plan.stride()));
-    let count = comptime!(plan.rows * vectors);
-    #[unroll]
-    for round in 0..comptime!(count.div_ceil(stride)) {
-        let index = place.piece + comptime!(round * stride);
-        if comptime!((round + 1) * stride <= count) || index < count {
-            let end = row_start(place.expert, place.row + index / vectors, view) + view.row_stride;
-            staged[first + place.staged_row * vectors + index] =
-                Words::reinterpret(values[end / 4 - vectors + index % vectors]);
-        }
-    }
+    sum * terms[comptime!(plan.scales() + rank)]
 }

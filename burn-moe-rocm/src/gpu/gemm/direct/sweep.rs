@@ -18,6 +18,8 @@ pub struct Place {
     /// The tokens of the pass after its first. Any others that the workgroup takes repeat the last.
     pub later_tokens: usize,
     pub expert: usize,
+    /// The first row of its workgroup, and of its team.
+    pub first_row: usize,
     pub row: usize,
     pub piece: usize,
     /// The top-k rank of its route when combining, otherwise 0.

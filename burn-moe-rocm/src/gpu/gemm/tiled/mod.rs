@@ -4,6 +4,7 @@
 mod async_dequant;
 mod async_plain;
 pub mod cooperative;
+mod epilogue;
 mod register_dequant;
 mod shared_dequant;
 mod split;
@@ -18,14 +19,13 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::sort::Sorted;
-use super::{Epilogue, Problem, Product, route_weight, swiglu};
-use crate::gpu::cores::{SIDE, fragment, position};
+use super::{Epilogue, Problem, Product, route_weight};
 use crate::gpu::decode::{store_row, store_width};
 use crate::gpu::early::await_inputs;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, empty, grid, planes};
 use crate::gpu::warpgroups::PERIOD;
 use tile::{Tile, Way};
-use work::{Work, assigned, block_origin, route_at, x_starts};
+use work::{assigned, block_origin, route_at, x_starts};
 
 /// With more routes, the F32 sums of a split depth would cost more than the idle multiprocessors do.
 const SPLIT_ROUTES: usize = 128;
@@ -137,8 +137,10 @@ fn tiled_early<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: S
 
     // A lane's sums are scattered over the tile. Where they can, they pass through shared memory, to leave as chunks.
     let (first_token, _) = block_origin(tile);
-    if first_token < work.count {
-        finish::<F, NO>(&sums, &scales, &members, &work, &mut shared, out, &mut parts, routes, problem, tile);
+    if comptime!(tile.way.uses_warpgroups() && tile.splits == 1) {
+        epilogue::finish_fragments::<F>(&sums, &scales, &work, &mut shared, problem, tile);
+    } else if first_token < work.count {
+        epilogue::finish::<F, NO>(&sums, &scales, &members, &work, &mut shared, out, &mut parts, routes, problem, tile);
     }
     if comptime!(!tile.scatters && tile.splits == 1) {
         sync_cube();
@@ -149,65 +151,6 @@ fn tiled_early<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: S
                 let values = shared[token * comptime!(tile.output_pitch(&problem)) + chunk];
                 let start = members[token] as usize * problem.weight.rows;
                 store_row::<F, NO>(out, start, work.column / CHUNK + chunk, values, problem.weight.rows);
-            }
-        }
-    }
-}
-
-/// The epilogue: applies route weights and any SwiGLU to this plane's sums, and rounds them into `shared`, or straight
-/// into `out` if the tile scatters. A split tile leaves them in `parts` as they are.
-#[cube]
-fn finish<F: Float, N: Size>(
-    sums: &Array<f32>,
-    scales: &Shared<[f32]>,
-    members: &Shared<[u32]>,
-    work: &Work,
-    shared: &mut Shared<[Chunk<F>]>,
-    out: &mut [Vector<F, N>],
-    parts: &mut ComptimeOption<Box<[f32]>>,
-    routes: usize,
-    #[comptime] problem: Problem,
-    #[comptime] tile: Tile,
-) {
-    let block = comptime!(tile.block());
-    let operands = comptime!(problem.operands());
-    let pitch = comptime!(tile.output_pitch(&problem) * CHUNK);
-    let (first_token, first_row) = block_origin(tile);
-    #[unroll]
-    for i in 0..block.tokens {
-        #[unroll]
-        for nth in 0..comptime!(block.per_lane() * tile.present / tile.tokens) {
-            let (down, across) = if comptime!(tile.way.dequantises_in_registers()) {
-                let (row, token) = fragment::position::<F>(nth, block.cores);
-                (token, row)
-            } else {
-                position::<F>(nth, block)
-            };
-            let token = first_token + comptime!(i * SIDE) + down;
-            let scale = scales[token];
-            #[unroll]
-            for j in 0..comptime!(block.rows / operands) {
-                let mut value = sums[comptime!(block.index(i, j * operands, nth))] * scale;
-                if comptime!(problem.gated()) {
-                    value = swiglu::<F>(value, sums[comptime!(block.index(i, j * operands + 1, nth))] * scale);
-                }
-                let column = first_row / operands + comptime!(j * SIDE) + across;
-                if comptime!(tile.splits > 1) {
-                    #[comptime]
-                    if let ComptimeOption::Some(parts) = parts {
-                        if token < work.count && work.column + column < problem.weight.rows {
-                            parts[(work.split * routes + work.first + token) * problem.weight.rows
-                                + work.column
-                                + column] = value;
-                        }
-                    }
-                } else if comptime!(!tile.scatters) {
-                    let finished = shared.as_mut_slice().with_vector_size_mut::<Const<1>>();
-                    finished[token * pitch + column] = Vector::cast_from(value);
-                } else if token < work.count && work.column + column < problem.weight.rows {
-                    out[members[token] as usize * problem.weight.rows + work.column + column] =
-                        Vector::cast_from(value);
-                }
             }
         }
     }

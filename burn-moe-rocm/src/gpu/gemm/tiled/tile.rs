@@ -105,31 +105,28 @@ impl Tile {
         let scatters = !hardware.dialect.recasts();
         let shuffled = problem.weight.is_shuffled() || problem.up.is_shuffled();
         let tokens = present.max(SIDE);
+        let (rows, planes, way) = (128, [1, 4], Way::SharedDequant);
+        let base = Self {
+            tokens,
+            present,
+            rows,
+            chunks: 8,
+            planes,
+            stages: 1,
+            splits: 1,
+            way,
+            copies: false,
+            scatters,
+            cores,
+            plane,
+        };
         if let Some(way) = packed_way(problem, hardware) {
-            let chunks = cores.parts() * SUB_BLOCK_CHUNKS;
             let copies = way == Way::AsyncDequant;
             // The inputs of a larger tile leave no room for a third stage.
             let stages = if copies { 2 + usize::from(tokens <= 32) } else { 1 };
-            let (rows, planes) = (128, [1, 4]);
-            let way = if tokens >= 64 && dequantises_for_warpgroups(problem, hardware) {
-                Way::WarpgroupsDequant
-            } else {
-                way
-            };
-            return Self {
-                tokens,
-                present,
-                rows,
-                chunks,
-                planes,
-                stages,
-                splits: 1,
-                way,
-                copies,
-                scatters,
-                cores,
-                plane,
-            };
+            let by_warpgroups = tokens >= 64 && dequantises_for_warpgroups(problem, hardware);
+            let way = if by_warpgroups { Way::WarpgroupsDequant } else { way };
+            return Self { chunks: cores.parts() * SUB_BLOCK_CHUNKS, stages, way, copies, ..base };
         }
         // The deep tile has few threads: too few to decode, and each takes 16 rows where `[in, out]` aligns only 8.
         let aligned = [problem.x, problem.weight, problem.up].iter().all(|view| view.access == Access::AlongDepth);
@@ -154,37 +151,12 @@ impl Tile {
             && problem.weight.depth.is_multiple_of(depth);
         // A warpgroup for each 64 routes. Two fill a multiprocessor, so they need enough rows to fill the grid.
         if copies && hardware.warpgroups && tokens >= 64 && problem.operands() * problem.weight.rows >= 512 {
-            let (rows, planes) = (2 * tokens, [tokens / SIDE, 1]);
-            return Self {
-                tokens,
-                present,
-                rows,
-                chunks: 8,
-                planes,
-                stages: 4,
-                splits: 1,
-                way: Way::Warpgroups,
-                copies,
-                scatters,
-                cores,
-                plane,
-            };
+            let small = problem.weight.depth <= crate::gpu::early::knob("SMALL");
+            let (rows, stages) = if small { (128, if tokens == 64 { 4 } else { 3 }) } else { (2 * tokens, 4) };
+            return Self { rows, planes: [tokens / SIDE, 1], stages, way: Way::Warpgroups, copies, ..base };
         }
         let (stages, way) = if copies { (3, Way::AsyncPlain) } else { (1, Way::SharedDequant) };
-        Self {
-            tokens,
-            present,
-            rows,
-            chunks: depth / CHUNK,
-            planes,
-            stages,
-            splits: 1,
-            way,
-            copies,
-            scatters,
-            cores,
-            plane,
-        }
+        Self { rows, chunks: depth / CHUNK, planes, stages, way, copies, ..base }
     }
 
     /// The tile of the kernel for cooperative matrices. That has its own way to divide the product, so the planes

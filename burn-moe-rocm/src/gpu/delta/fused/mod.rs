@@ -3,9 +3,8 @@
 //!
 //! A workgroup takes one run and one key head, with the value heads that read it. No other workgroup touches those
 //! channels or that state, so all three steps fit one launch. A team of lanes holds rows of the state in registers.
-//!
-//! A multiprocessor takes several microseconds to move that state. So where few runs would leave most of a GPU idle
-//! and launches are cheap, the kernel runs in two [`Phase`]s.
+
+mod convolution;
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::kernel::into_contiguous;
@@ -13,34 +12,21 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{Heads, gates_of, key_scale, query_scale};
-use crate::Schedule;
 use crate::extension::DeltaLayer;
 use crate::gpu::early::{await_inputs, prefetch};
 use crate::gpu::hardware::Hardware;
-use crate::gpu::intrinsics::Dialect;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, empty, grid};
 use crate::gpu::places::{kept, place};
 use crate::gpu::rounding::round;
 use crate::gpu::sums::{dot, team_sum};
+use convolution::Convolution;
 
-/// The rows of a workgroup in [`Phase::Rule`].
-const PART: usize = 64;
 /// A lane's chunk is two *quads* of a row, so that each access of a team covers whole cache lines.
 const QUAD: usize = 4;
 type Quad = Vector<f32, Const<QUAD>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Phase {
-    Whole,
-    /// Several workgroups share a key head's rows, and leave their results without the norm.
-    Rule,
-    /// What those could not do without waiting for each other: the norm, and the window of the query and the key.
-    Finish,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Sizes {
-    phase: Phase,
     heads: Heads,
     /// The convolution's taps, less one.
     window: usize,
@@ -62,12 +48,7 @@ impl Sizes {
 
     /// A workgroup's rows of the state, which are also its value channels.
     fn rows(&self) -> usize {
-        if self.phase == Phase::Rule { PART } else { self.share() * self.heads.width }
-    }
-
-    /// Workgroups for each key head.
-    fn parts(&self) -> usize {
-        self.share() * self.heads.width / self.rows()
+        self.share() * self.heads.width
     }
 
     /// Rows that a team holds at a time.
@@ -107,53 +88,39 @@ pub fn launch(
     let ([qkv, z, a, b], [taps, rate, bias, gain]) = (inputs.map(into_contiguous), weights.map(into_contiguous));
     let (hardware, pass) = (Hardware::of(&qkv), call.rule.pass);
     let tokens = pass.longest.next_power_of_two();
-    let whole = Sizes {
-        phase: Phase::Whole,
-        heads: Heads::of(call.rule),
-        window: call.window,
-        tokens,
-        threads: 0,
-        plane: hardware.plane,
-    };
-    let is_sparse = 2 * pass.runs * whole.heads.key_heads <= hardware.multiprocessors;
-    // Tests reach the phases on any device by asking for this schedule.
-    let pays = is_sparse && hardware.dialect == Dialect::Ptx || call.rule.schedule == Some(Schedule::Direct);
-    let can_split = whole.rows() > PART && whole.rows().is_multiple_of(PART);
+    let mut sizes =
+        Sizes { heads: Heads::of(call.rule), window: call.window, tokens, threads: 0, plane: hardware.plane };
     // Two larger workgroups would not fit one of AMD's compute units.
     let most = (if hardware.is_roomy() { 512 } else { 256 }).min(hardware.max_threads);
-    let out = empty(&z, z.shape(), z.dtype);
-    for &phase in if pays && can_split { &[Phase::Rule, Phase::Finish][..] } else { &[Phase::Whole] } {
-        let mut sizes = Sizes { phase, ..whole };
-        sizes.threads = (sizes.rows() * sizes.team()).next_power_of_two().clamp(64, most);
-        let workgroups = pass.runs * sizes.heads.key_heads * sizes.parts();
-        // SAFETY: each workgroup is checked against their number and each slot against the state, a run's tokens are all in
-        // the pass, and threads clamp or check their channels and rows.
-        unsafe {
-            delta_net_early::launch_unchecked(
-                &client(&qkv),
-                grid(workgroups),
-                CubeDim::new_1d(sizes.threads as u32),
-                addresses([&qkv, memory]),
-                buffer(&qkv),
-                buffer(&z),
-                buffer(&a),
-                buffer(&b),
-                buffer(&taps),
-                buffer(&rate),
-                buffer(&bias),
-                buffer(&gain),
-                buffer(places),
-                buffer(window),
-                buffer(memory),
-                buffer(&out),
-                pass.first_run(),
-                workgroups,
-                call.rule.state[0],
-                call.epsilon,
-                sizes,
-                element(qkv.dtype),
-            );
-        }
+    sizes.threads = (sizes.rows() * sizes.team()).next_power_of_two().clamp(64, most);
+    let (workgroups, out) = (pass.runs * sizes.heads.key_heads, empty(&z, z.shape(), z.dtype));
+    // SAFETY: each workgroup is checked against their number and each slot against the state, a run's tokens are all in
+    // the pass, and threads clamp or check their channels and rows.
+    unsafe {
+        delta_net_early::launch_unchecked(
+            &client(&qkv),
+            grid(workgroups),
+            CubeDim::new_1d(sizes.threads as u32),
+            addresses([&qkv, memory]),
+            buffer(&qkv),
+            buffer(&z),
+            buffer(&a),
+            buffer(&b),
+            buffer(&taps),
+            buffer(&rate),
+            buffer(&bias),
+            buffer(&gain),
+            buffer(places),
+            buffer(window),
+            buffer(memory),
+            buffer(&out),
+            pass.first_run(),
+            workgroups,
+            call.rule.state[0],
+            call.epsilon,
+            sizes,
+            element(qkv.dtype),
+        );
     }
     out
 }
@@ -162,8 +129,6 @@ pub fn launch(
 #[derive(CubeType)]
 struct Run {
     key_head: usize,
-    /// Its first row among those of its key head.
-    first_row: usize,
     slot: usize,
     first: usize,
     /// The tokens to compute.
@@ -187,7 +152,7 @@ fn head_of(row: usize, key_head: usize, #[comptime] sizes: Sizes) -> usize {
 /// The number among all heads' rows of one of the workgroup's.
 #[cube]
 fn row_at(row: usize, run: &Run, #[comptime] sizes: Sizes) -> usize {
-    head_of(run.first_row + row, run.key_head, sizes) * sizes.heads.width + (run.first_row + row) % sizes.heads.width
+    head_of(row, run.key_head, sizes) * sizes.heads.width + row % sizes.heads.width
 }
 
 #[cube(launch_unchecked, address_type = "dynamic")]
@@ -214,14 +179,12 @@ fn delta_net_early<F: Float>(
     if CUBE_POS >= workgroups {
         terminate!();
     }
-    let (thread, parts) = (UNIT_POS as usize, comptime!(sizes.parts()));
-    let index = CUBE_POS / parts / sizes.heads.key_heads;
+    let (thread, index) = (UNIT_POS as usize, CUBE_POS / sizes.heads.key_heads);
     let first = if comptime!(sizes.tokens == 1) { index } else { places[first_run + index] as usize };
     let (start, kept) = (place(places, first), kept(places, first));
     let placed = start.slot < slots;
     let run = Run {
-        key_head: CUBE_POS / parts % sizes.heads.key_heads,
-        first_row: CUBE_POS % parts * comptime!(sizes.rows()),
+        key_head: CUBE_POS % sizes.heads.key_heads,
         slot: start.slot,
         first,
         count: select(kept == 0, start.length, kept),
@@ -233,35 +196,34 @@ fn delta_net_early<F: Float>(
 
     // Everything that comes from memory is asked for before anything is waited for.
     let mut state = Array::<Chunk<f32>>::new(comptime!(sizes.batch() * sizes.held()));
-    if comptime!(sizes.phase != Phase::Finish) {
-        load_rows(&*memory, &run, 0usize, &mut state, sizes);
-    }
-    prefetch_weights::<F>(taps, rate, bias, gain, &*window, &run, sizes);
-    await_inputs();
-    let mut results = Shared::<[f32]>::new_slice(comptime!(sizes.tokens * rows));
+    load_rows(&*memory, &run, 0usize, &mut state, sizes);
+    let mut convolution = Convolution::load::<F>(taps, &*window, &run, sizes);
     let rounds = comptime!(rows.div_ceil(sizes.threads));
     let mut gains = Array::<f32>::new(rounds);
-    let mut gates = Array::<f32>::new(comptime!(rounds * sizes.tokens));
+    #[unroll]
+    for round in 0..rounds {
+        gains[round] = gain[min(thread + comptime!(round * sizes.threads), rows - 1) % width];
+    }
+    prefetch(rate, thread % sizes.heads.heads);
+    prefetch(bias, thread % sizes.heads.heads);
+    await_inputs();
+
+    convolution.load_inputs::<F>(qkv, &run);
+    let mut gates = Array::<F>::new(comptime!(rounds * sizes.tokens));
     #[unroll]
     for round in 0..rounds {
         let row = min(thread + comptime!(round * sizes.threads), rows - 1);
-        gains[round] = gain[row % width];
         #[unroll]
         for t in 0..sizes.tokens {
             let at = (first + min(run.count - 1, t)) * all_rows + row_at(row, &run, sizes);
-            gates[comptime!(round * sizes.tokens + t)] = f32::cast_from(z[at]);
-            if comptime!(sizes.phase == Phase::Finish) {
-                if thread + comptime!(round * sizes.threads) < rows {
-                    results[comptime!(t * rows) + row] = f32::cast_from(out[at]);
-                }
-            }
+            gates[comptime!(round * sizes.tokens + t)] = z[at];
         }
     }
     // Each token's decay and β for each value head.
     let mut steps = Shared::<[Vector<f32, Const<2>>]>::new_slice(comptime!(sizes.tokens * sizes.share()));
-    let count = run.count * comptime!(if sizes.phase == Phase::Finish { 0 } else { sizes.share() });
     // The last threads have the least to convolve.
-    for at in range_stepped(comptime!(sizes.threads - 1) - thread, count, sizes.threads) {
+    for at in range_stepped(comptime!(sizes.threads - 1) - thread, run.count * comptime!(sizes.share()), sizes.threads)
+    {
         let head = head_of(at % comptime!(sizes.share()) * width, run.key_head, sizes);
         let (log_decay, beta) =
             gates_of::<F>(a, b, rate, bias, first + at / comptime!(sizes.share()), head, sizes.heads);
@@ -270,18 +232,17 @@ fn delta_net_early<F: Float>(
         steps[at] = step;
     }
     let mut mixed = Shared::<[f32]>::new_aligned_slice(comptime!(sizes.tokens * sizes.channels()), 32usize);
-    convolve::<F>(qkv, taps, window, &run, &mut mixed, sizes);
+    convolution.run::<F>(window, &run, &mut mixed);
     sync_cube();
 
+    let mut results = Shared::<[f32]>::new_slice(comptime!(sizes.tokens * rows));
     #[unroll]
-    for batch in
-        0..comptime!(if sizes.phase == Phase::Finish { 0 } else { rows.div_ceil(sizes.batch() * sizes.teams()) })
-    {
+    for batch in 0..comptime!(rows.div_ceil(sizes.batch() * sizes.teams())) {
         if comptime!(batch > 0) {
             load_rows(&*memory, &run, batch, &mut state, sizes);
         }
         for t in 0..run.count {
-            advance::<F>(&mut state, &mixed, &steps, &mut results, run.first_row, t, batch, sizes);
+            advance::<F>(&mut state, &mixed, &steps, &mut results, t, batch, sizes);
         }
         #[unroll]
         for nth in 0..comptime!(sizes.batch()) {
@@ -314,19 +275,16 @@ fn delta_net_early<F: Float>(
         for t in 0..sizes.tokens {
             if start.length > t && own - own % sizes.plane < rows {
                 let start = min(run.count - 1, t) * rows;
-                let mut value = results[start + row];
-                if comptime!(sizes.phase != Phase::Rule) {
-                    let mut squares = 0.0f32;
-                    #[unroll]
-                    for i in 0..comptime!(width / team) {
-                        let other = results[start + row / width * width + thread % team + comptime!(i * team)];
-                        squares = fma(other, other, squares);
-                    }
-                    let factor = 1.0 / (team_sum(squares, team) / comptime!(width as f32) + epsilon).sqrt();
-                    let (normed, gate) =
-                        (round::<F>(value * factor * gains[nth]), gates[comptime!(nth * sizes.tokens + t)]);
-                    value = select(placed && run.count > t, normed * gate / (1.0 + (-gate).exp()), 0.0f32);
+                let mut squares = 0.0f32;
+                #[unroll]
+                for i in 0..comptime!(width / team) {
+                    let other = results[start + row / width * width + thread % team + comptime!(i * team)];
+                    squares = fma(other, other, squares);
                 }
+                let factor = 1.0 / (team_sum(squares, team) / comptime!(width as f32) + epsilon).sqrt();
+                let normed = round::<F>(results[start + row] * factor * gains[nth]);
+                let gate = f32::cast_from(gates[comptime!(nth * sizes.tokens + t)]);
+                let value = select(placed && run.count > t, normed * gate / (1.0 + (-gate).exp()), 0.0f32);
                 if own < rows {
                     out[(first + t) * all_rows + row_at(row, &run, sizes)] = F::cast_from(value);
                 }
@@ -383,91 +341,6 @@ fn load_rows(
     }
 }
 
-/// The number among all channels of one of the workgroup's.
-#[cube]
-fn channel_at(own: usize, run: &Run, #[comptime] sizes: Sizes) -> usize {
-    let (key, keys) = (comptime!(sizes.key()), comptime!(sizes.heads.key_heads * sizes.key()));
-    let of_value = 2 * keys + row_at(max(own, 2 * key) - 2 * key, run, sizes);
-    select(own < 2 * key, own / key * keys + run.key_head * key + own % key, of_value)
-}
-
-/// Prefetches the small weights and the window, which a whole step has passed through the cache since.
-#[cube]
-fn prefetch_weights<F: Float>(
-    taps: &[f32],
-    rate: &[f32],
-    bias: &[f32],
-    gain: &[f32],
-    window: &[F],
-    run: &Run,
-    #[comptime] sizes: Sizes,
-) {
-    let (thread, all) = (UNIT_POS as usize, comptime!(sizes.heads.row() * CHUNK));
-    let channel = channel_at(thread % comptime!(sizes.channels()), run, sizes);
-    #[unroll]
-    for j in 0..comptime!(sizes.window + 1) {
-        prefetch(taps, j * all + channel);
-        if comptime!(j < sizes.window) {
-            prefetch(window, (select(run.resumes, run.slot, 0usize) * sizes.window + j) * all + channel);
-        }
-    }
-    prefetch(rate, thread % sizes.heads.heads);
-    prefetch(bias, thread % sizes.heads.heads);
-    prefetch(gain, thread % sizes.heads.width);
-}
-
-/// The convolution and SiLU of the workgroup's channels, rounded, into `mixed` as `[token, channel]`.
-#[cube]
-fn convolve<F: Float>(
-    qkv: &[F],
-    taps: &[f32],
-    window: &mut [F],
-    run: &Run,
-    mixed: &mut Shared<[f32]>,
-    #[comptime] sizes: Sizes,
-) {
-    let (key, all, kept) = (comptime!(sizes.key()), comptime!(sizes.heads.row() * CHUNK), comptime!(sizes.window));
-    let channels = comptime!(if sizes.phase == Phase::Finish { 2 * key } else { sizes.channels() });
-    for own in range_stepped(UNIT_POS as usize, channels, sizes.threads) {
-        let channel = channel_at(own, run, sizes);
-        let mut weights = Array::<f32>::new(comptime!(kept + 1));
-        let mut inputs = Array::<f32>::new(sizes.tokens);
-        // The inputs before the next token, oldest first.
-        let mut last = Array::<f32>::new(kept);
-        #[unroll]
-        for j in 0..comptime!(kept + 1) {
-            weights[j] = taps[j * all + channel];
-        }
-        #[unroll]
-        for t in 0..sizes.tokens {
-            inputs[t] = f32::cast_from(qkv[(run.first + min(run.count - 1, t)) * all + channel]);
-        }
-        #[unroll]
-        for j in 0..kept {
-            let before = window[(select(run.resumes, run.slot, 0usize) * kept + j) * all + channel];
-            last[j] = select(run.resumes, f32::cast_from(before), 0.0f32);
-        }
-        #[unroll]
-        for t in 0..sizes.tokens {
-            if run.count > t {
-                let mut sum = inputs[t] * weights[kept];
-                #[unroll]
-                for j in 0..kept {
-                    sum += last[j] * weights[j];
-                    last[j] = if comptime!(j + 1 < kept) { last[comptime!((j + 1).min(kept - 1))] } else { inputs[t] };
-                }
-                mixed[comptime!(t * sizes.channels()) + own] = round::<F>(sum / (1.0 + (-sum).exp()));
-            }
-        }
-        if run.writes && own >= comptime!(if sizes.phase == Phase::Rule { 2 * key } else { 0 }) {
-            #[unroll]
-            for j in 0..kept {
-                window[(run.slot * kept + j) * all + channel] = F::cast_from(last[j]);
-            }
-        }
-    }
-}
-
 /// This lane's `nth` chunk of the key at `start`.
 #[cube]
 fn chunk_of(mixed: &Shared<[f32]>, start: usize, #[comptime] nth: usize, #[comptime] sizes: Sizes) -> Chunk<f32> {
@@ -486,7 +359,6 @@ fn advance<F: Float>(
     mixed: &Shared<[f32]>,
     steps: &Shared<[Vector<f32, Const<2>>]>,
     results: &mut Shared<[f32]>,
-    first_row: usize,
     t: usize,
     #[comptime] batch: usize,
     #[comptime] sizes: Sizes,
@@ -527,7 +399,7 @@ fn advance<F: Float>(
     for nth in 0..comptime!(sizes.batch()) {
         let own = own_row(batch, nth, sizes);
         let row = min(own, rows - 1);
-        let step = steps[t * comptime!(sizes.share()) + (first_row + row) / sizes.heads.width];
+        let step = steps[t * comptime!(sizes.share()) + row / sizes.heads.width];
         let (sq, sk) = (
             team_sum(sums[nth], comptime!(sizes.team())),
             team_sum(sums[comptime!(sizes.batch() + nth)], comptime!(sizes.team())),
