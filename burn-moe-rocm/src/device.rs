@@ -85,6 +85,14 @@ impl DeviceInfo {
     }
 }
 
+/// `count`, rounded up to 1, 2, 3, 4, 6, 8, 12, 16 and so on. Numbers of tokens in one class take the same kernels.
+#[doc(hidden)]
+pub fn size_class(count: usize) -> usize {
+    let power = count.checked_next_power_of_two().unwrap_or(count);
+    let between = power / 4 * 3;
+    if count <= between { between } else { power }
+}
+
 /// Compiles the kernels of this crate that `work` would launch on `devices`, several at a time, and launches none.
 ///
 /// The results of this crate's ops in `work` mean nothing, and caches stay as they are. That goes for all ops on the

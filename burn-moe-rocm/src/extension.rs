@@ -164,6 +164,8 @@ fn routes(tokens: usize, router: &Router) -> [TensorSpec; 2] {
 
 /// Tokens that the delta rule and attention take together in prefill.
 pub const DELTA_CHUNK: usize = 16;
+/// The mean tokens in a run from which a GPU's chunked delta rule is worth its extra kernel.
+pub const CHUNKED_FROM: usize = 8;
 
 /// The settings of grouped-query or latent attention.
 #[derive(Clone, Copy, Debug)]

@@ -62,7 +62,7 @@ mod sampling;
 mod store;
 mod weight;
 
-pub use device::{DeviceInfo, compile_ahead, device_name, gpu_memory, gpu_of, overlap_kernels};
+pub use device::{DeviceInfo, compile_ahead, device_name, gpu_memory, gpu_of, overlap_kernels, size_class};
 pub use error::{Error, Result};
 #[cfg(feature = "cuda")]
 pub use gpu::devices::open_cuda;

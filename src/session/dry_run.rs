@@ -11,22 +11,14 @@ use burn_moe_rocm::compile_ahead;
 use crate::Result;
 use crate::model::ModelRef;
 
-/// The sizes of pass that have had a dry run. Passes of about one size share nearly all their kernels, and any
-/// other is compiled when it is launched.
+/// The classes of pass that have had a dry run. Passes of one class share their kernels.
 #[derive(Clone, Debug, Default)]
-pub struct DryRunSizes(Arc<Mutex<BTreeSet<[u32; 2]>>>);
+pub struct DryRunSizes(Arc<Mutex<BTreeSet<([usize; 4], bool)>>>);
 
-/// Makes a dry run of a pass with this many tokens and rows of logits, and of `sample` on those, if it is the first of
-/// its size.
-pub fn prepare(
-    model: ModelRef,
-    size: [usize; 2],
-    pass: &Pass,
-    state: &mut State,
-    sample: impl FnOnce(Tensor<2>) -> Result<()>,
-) {
-    let size = size.map(|count| usize::BITS - count.leading_zeros());
-    let is_new = model.runtime.dry_run_sizes.0.lock().unwrap_or_else(PoisonError::into_inner).insert(size);
+/// Makes a dry run of a pass, and of any `sample` on its logits, if it is the first of its class.
+pub fn prepare(model: ModelRef, pass: &Pass, state: &mut State, sample: Option<&dyn Fn(Tensor<2>) -> Result<()>>) {
+    let class = (pass.size_classes(), sample.is_some());
+    let is_new = model.runtime.dry_run_sizes.0.lock().unwrap_or_else(PoisonError::into_inner).insert(class);
     // Composable ops would write the caches in earnest.
     if !is_new || !model.can_be_captured() {
         return;
@@ -39,6 +31,6 @@ pub fn prepare(
     compile_ahead(&stage::devices(model.network), || {
         let logits = stage::walk(|from| stage::run(model.network, from.map(zeros), pass, state));
         // The real pass meets the same error.
-        drop(logits.map(sample));
+        drop(logits.map(|logits| sample.map(|sample| sample(logits))));
     });
 }

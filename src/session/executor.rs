@@ -241,7 +241,7 @@ impl<'m> Executor<'m> {
         let scratch_pass = || scratch_pass(model, [size, 1], work.pages);
         // Compiling takes seconds, in which other devices can go on.
         model.with_weights(Turn::Devices, || {
-            self.dry_run(&scratch_pass()?, [size, 0], work);
+            self.dry_run(&scratch_pass()?, work);
             Ok(())
         })?;
         let capture = || DecodeGraph::capture(model, &self.state, scratch_pass()?, self.feeds_head);
@@ -256,22 +256,20 @@ impl<'m> Executor<'m> {
             return Ok(());
         }
         model.with_weights(Turn::Devices, || {
-            // No other pass has more rows of logits than tokens.
-            let (pass, tokens) = (scratch_pass(model, [count, drafts + 1], work.pages)?, count * (drafts + 1));
-            dry_run::prepare(model, [tokens, 2 * tokens], &pass, &mut self.state.borrow_mut(), |_| Ok(()));
+            let pass = scratch_pass(model, [count, drafts + 1], work.pages)?;
+            dry_run::prepare(model, &pass, &mut self.state.borrow_mut(), None);
             Ok(())
         })?;
         model.with_weights(Turn::Capture, || self.rounds.prepare(size, work.pages, self.graphs.is_some()))
     }
 
-    fn dry_run(&self, pass: &Pass, size: [usize; 2], work: &Work) {
-        dry_run::prepare(self.model, size, pass, &mut self.state.borrow_mut(), |logits| {
-            if self.model.runtime.plan.share().is_some() {
-                return Ok(());
-            }
+    fn dry_run(&self, pass: &Pass, work: &Work) {
+        let sample = |logits: Tensor<2>| {
             let mut draws = self.upload_draws(work, logits.dims()[0], &[]);
             self.sample(logits, &mut draws).map(drop)
-        });
+        };
+        let gives_logits = self.model.runtime.plan.share().is_none();
+        dry_run::prepare(self.model, pass, &mut self.state.borrow_mut(), gives_logits.then_some(&sample));
     }
 
     /// `graph` is the padded size of a captured step that suits the work.
@@ -282,14 +280,14 @@ impl<'m> Executor<'m> {
         let is_launched = graph.is_none() && matches!(work.kind, Kind::Pass);
         let pieces = if is_launched { Pieces::of(self.model, &work, outputs)? } else { None };
         let mut pass = None;
-        if let Some((first, size)) = pieces.as_ref().map(Pieces::first) {
-            self.dry_run(first, size, &work);
+        if let Some(pieces) = &pieces {
+            self.dry_run(pieces.first(), &work);
         } else if is_launched {
             let mut whole = self.model.pass(&placed(work.tokens, 0, 0), work.pages, None)?;
             handed.take().into_iter().try_for_each(|stream| whole.set_stream(stream))?;
             let selects = outputs.len() < work.tokens.len();
             let pass = pass.insert(if selects { whole.with_outputs(outputs)? } else { whole });
-            self.dry_run(pass, [work.tokens.len(), if selects { rows } else { 0 }], &work);
+            self.dry_run(pass, &work);
         }
 
         let start = Instant::now();

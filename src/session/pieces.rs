@@ -14,39 +14,37 @@ pub struct Pieces {
     passes: Vec<Pass>,
     /// Whether each one's logits are wanted. A pass computes at least one row.
     are_wanted: Vec<bool>,
-    /// The tokens of the first, and the rows of logits that it selects.
-    first_size: [usize; 2],
 }
 
 impl Pieces {
     /// `None` unless pieces would be faster. `outputs` are the tokens whose logits are wanted.
     pub fn of(model: ModelRef, work: &Work, outputs: &[usize]) -> Result<Option<Self>> {
+        if work.tokens.len() < 2 * FEWEST_TOKENS {
+            return Ok(None);
+        }
         let (plan, devices) = (&model.runtime.plan, stage::devices(model.network).len());
         let count = (work.tokens.len() / FEWEST_TOKENS).min(2 * devices);
         // Each piece would bring the absent experts over again.
         let is_resident = plan.cpu_expert_layers() == 0 && !model.has_expert_cache();
         let is_plain = work.trace.is_none() && work.more_steps == 0 && plan.share().is_none() && outputs.is_sorted();
-        if devices == 1 || count < 2 || !is_resident || !is_plain {
+        if devices == 1 || !is_resident || !is_plain {
             return Ok(None);
         }
         let length = work.tokens.len().div_ceil(count);
-        let mut pieces = Self { passes: Vec::new(), are_wanted: Vec::new(), first_size: [length, 0] };
+        let mut pieces = Self { passes: Vec::new(), are_wanted: Vec::new() };
         for (nth, tokens) in work.tokens.chunks(length).enumerate() {
             let own = outputs.iter().filter(|&token| token / length == nth).map(|token| token % length);
             let own: Vec<usize> = own.collect();
             let selected = if own.is_empty() { &[0][..] } else { &own };
-            if nth == 0 {
-                pieces.first_size[1] = selected.len();
-            }
             pieces.passes.push(model.pass(&placed(tokens, 0, 0), work.pages, None)?.with_outputs(selected)?);
             pieces.are_wanted.push(!own.is_empty());
         }
         Ok(Some(pieces))
     }
 
-    /// The first piece and its size, for a dry run.
-    pub fn first(&self) -> (&Pass, [usize; 2]) {
-        (&self.passes[0], self.first_size)
+    /// The first piece, for a dry run.
+    pub fn first(&self) -> &Pass {
+        &self.passes[0]
     }
 
     /// [`ModelRef::forward`], for the pass that was cut.

@@ -6,6 +6,7 @@ use burn::tensor::Device;
 
 use crate::cache_layout::{PLACE_COLUMNS, Paging, PassShape};
 use crate::error::require;
+use crate::extension::CHUNKED_FROM;
 use crate::extension::DELTA_CHUNK;
 use crate::{Ids, Op, Result};
 
@@ -171,6 +172,14 @@ impl Places {
     /// Whether the pass is [tentative](PlaceTable::keeping).
     pub fn is_tentative(&self) -> bool {
         self.shape.tentative
+    }
+
+    /// What the choice of kernels depends on, in classes: the tokens, the longest run and the mean run.
+    #[doc(hidden)]
+    pub fn size_classes(&self) -> [usize; 3] {
+        let PassShape { tokens, runs, longest, .. } = self.shape;
+        let longest = longest.min(Self::LONGEST_TENTATIVE + 1).next_power_of_two();
+        [crate::size_class(tokens), longest, usize::from(tokens >= CHUNKED_FROM * runs)]
     }
 
     /// Uploads one place for each token, for caches without pages: see [`PlaceTable::new`].

@@ -1,7 +1,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use burn_moe_rocm::{GraphInput, Ids, PageTable, Place, PlaceTable, Places};
+use burn_moe_rocm::{GraphInput, Ids, PageTable, Place, PlaceTable, Places, size_class};
 
 use crate::{Error, Result};
 
@@ -44,6 +44,13 @@ impl Pass {
         let places = table(&places, pages, kept)?;
         let uploaded = Mutex::new(vec![(device.clone(), places.upload(device))]);
         Ok(Self { ids: Ids::new(&ids, device), places, uploaded, outputs: None, stream: None })
+    }
+
+    /// What the choice of kernels depends on: the classes of its places, and of the rows of logits if those are fewer.
+    #[doc(hidden)]
+    pub fn size_classes(&self) -> [usize; 4] {
+        let [tokens, longest, mean] = self.uploaded.lock().unwrap_or_else(PoisonError::into_inner)[0].1.size_classes();
+        [tokens, longest, mean, self.outputs.as_ref().map_or(0, |rows| size_class(rows.tensor().dims()[0]))]
     }
 
     /// Gives logits only for the tokens at these indices of the pass.

@@ -13,7 +13,7 @@ use cubecl::prelude::*;
 use super::hardware::Hardware;
 use super::launch::{CHUNK, empty};
 use crate::Schedule;
-use crate::extension::Delta;
+use crate::extension::{CHUNKED_FROM, Delta};
 
 /// The head counts and widths that a delta-rule kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,9 +49,6 @@ struct Operands<'a> {
     places: &'a CubeTensor,
     out: CubeTensor,
 }
-
-/// The mean tokens in a run from which the chunked schedule is worth its extra kernel.
-const CHUNKED_FROM: usize = 8;
 
 /// Updates `state` in place, and returns `[tokens, heads · width]` in the dtype of `qkv`.
 pub fn launch(

@@ -21,7 +21,7 @@ use super::launch::element;
 use super::rounding::round;
 use super::router::Choice;
 use super::stored::{Stored, View};
-use crate::{Ops, Schedule};
+use crate::{Ops, Schedule, size_class};
 pub use combine::Addend;
 pub use direct::Prologue;
 use direct::{Job, Plan};
@@ -244,12 +244,12 @@ impl Product<'_> {
     /// The plan for the direct schedule (GEMV), or `None` if this product takes the tiled one (GEMM). With
     /// `normed`, also if it cannot have a prologue.
     fn direct_plan(&self, normed: bool) -> Option<Plan> {
-        let Routing { hardware, schedule, routes, top_k, ids, .. } = self.routing;
+        let Routing { hardware, schedule, top_k, ids, .. } = self.routing;
         let problem = self.problem(Stored::in_words);
-        let tokens = self.routing.tokens();
+        let tokens = size_class(self.routing.tokens());
         let bytes = self.weights.iter().map(Stored::bytes).sum::<usize>();
         // The direct schedule beats sorting while few experts are chosen twice.
-        let few = *routes <= self.routing.experts.max(FEW_TOKENS);
+        let few = tokens * top_k <= self.routing.experts.max(FEW_TOKENS);
         let small = ids.is_none()
             && (problem.weight.rows <= FEW_ROWS || tokens * bytes <= hardware.multiprocessors * DIRECT_BYTES);
         // Plans know only whether there is one token, a few or many, so that few kernels serve every number.
@@ -271,9 +271,10 @@ impl Product<'_> {
 
     /// Launches this product on the tiled schedule, with the sort before it and the combine after it if it needs them.
     fn in_tiles(&self) -> CubeTensor {
-        let Routing { hardware, routes, top_k, ids, experts, sorted, .. } = self.routing;
+        let Routing { hardware, top_k, ids, experts, sorted, .. } = self.routing;
         let problem = self.problem(|it| it.view);
-        let tokens = tiled::tile::tokens(hardware, routes.div_ceil(*experts), &problem);
+        let mean_routes = (size_class(self.routing.tokens()) * top_k).div_ceil(*experts);
+        let tokens = tiled::tile::tokens(hardware, mean_routes, &problem);
         let mut known = sorted.borrow_mut();
         let sorted = ids.as_ref().map(|ids| {
             &*known.entry(tokens).or_insert_with(|| sort::launch(ids, problem.experts, *experts, tokens, hardware))

@@ -135,9 +135,7 @@ pub fn run<M: LanguageModel + ?Sized>(
 
 /// The size of the graph that decodes `count` of at most `most` sequences: 1, 2, 3, 4, 6, 8, 12, 16 and so on, or `most`.
 pub fn padded_batch(count: usize, most: usize) -> usize {
-    let power = count.checked_next_power_of_two().unwrap_or(count);
-    let between = power / 4 * 3;
-    if count <= between { between } else { power }.min(most)
+    burn_moe_rocm::size_class(count).min(most)
 }
 
 /// The devices that a model's layers and its vocabulary are on, the vocabulary's first.
