@@ -376,11 +376,13 @@ pub trait MoeOps: Backend {
         epsilon: f32,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
 
-    #[fusion(meta = |x, widths| {
+    /// If `flat`, the first part is `[tokens·heads, width]`.
+    #[fusion(meta = |x, widths, flat| {
         let [tokens, heads] = [x.shape[0], x.shape[1] / (widths[0] + widths[1])];
-        <(_, _)>::from(widths.map(|width| TensorSpec::new(Shape::new([tokens, heads, width]), x.dtype)))
+        let first = if *flat { Shape::new([tokens * heads, widths[0]]) } else { Shape::new([tokens, heads, widths[0]]) };
+        (TensorSpec::new(first, x.dtype), TensorSpec::new(Shape::new([tokens, heads, widths[1]]), x.dtype))
     })]
-    fn split_heads(x: FloatTensor<Self>, widths: [usize; 2]) -> (FloatTensor<Self>, FloatTensor<Self>);
+    fn split_heads(x: FloatTensor<Self>, widths: [usize; 2], flat: bool) -> (FloatTensor<Self>, FloatTensor<Self>);
 
     // The next four return their result and their cache, which is flat and is written in its own buffer.
 

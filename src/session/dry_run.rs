@@ -13,7 +13,10 @@ use crate::model::ModelRef;
 
 /// The classes of pass that have had a dry run. Passes of one class share their kernels.
 #[derive(Clone, Debug, Default)]
-pub struct DryRunSizes(Arc<Mutex<BTreeSet<([usize; 4], bool)>>>);
+pub struct DryRunSizes(Arc<Mutex<BTreeSet<Class>>>);
+
+/// A pass's [classes](Pass::size_classes), and whether its logits are sampled.
+type Class = ([usize; 4], bool);
 
 /// Makes a dry run of a pass, and of any `sample` on its logits, if it is the first of its class.
 pub fn prepare(model: ModelRef, pass: &Pass, state: &mut State, sample: Option<&dyn Fn(Tensor<2>) -> Result<()>>) {

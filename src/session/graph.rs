@@ -34,9 +34,7 @@ impl<'m, T: Clone> Repeatable<'m, T> {
             let output = launch()?;
             // SAFETY: weights and places are written only between replays, and a layer's projections come between two
             // updates of its recurrent state.
-            if std::env::var("NOPDL").is_err() {
-                unsafe { overlap_kernels(&own) }?;
-            }
+            unsafe { overlap_kernels(&own) }?;
             Ok(output)
         };
         let kept = move || overlapped().map_err(|error| Rc::new(RefCell::new(Some(error))));

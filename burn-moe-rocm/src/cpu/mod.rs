@@ -242,14 +242,15 @@ impl MoeOps for Flex {
         (sum.clone(), Self::rms_norm(sum, gain, epsilon))
     }
 
-    fn split_heads(x: FlexTensor, widths: [usize; 2]) -> (FlexTensor, FlexTensor) {
+    fn split_heads(x: FlexTensor, [first, second]: [usize; 2], flat: bool) -> (FlexTensor, FlexTensor) {
         let [tokens, width] = x.shape().dims();
-        let values = floats(&x);
-        let part = |start: usize, length: usize| {
-            let heads: Vec<_> = values.chunks(widths[0] + widths[1]).map(|head| &head[start..start + length]).collect();
-            store(heads.concat(), [tokens, width / (widths[0] + widths[1]), length], x.dtype())
+        let (values, heads) = (floats(&x), width / (first + second));
+        let part = |start: usize, length: usize, shape: burn::tensor::Shape| {
+            let heads: Vec<_> = values.chunks(first + second).map(|head| &head[start..start + length]).collect();
+            store(heads.concat(), shape, x.dtype())
         };
-        (part(0, widths[0]), part(widths[0], widths[1]))
+        let shape = if flat { [tokens * heads, first].into() } else { [tokens, heads, first].into() };
+        (part(0, first, shape), part(first, second, [tokens, heads, second].into()))
     }
 
     fn attention(

@@ -72,12 +72,12 @@ pub fn prefetch<E: CubePrimitive>(values: &[E], index: usize) {
     }
 }
 
-/// Brings `count` vectors of 128 bits into L2, from `values[first]` on.
+/// Brings `count` bytes, a multiple of 16, into L2, from `values[first]` on.
 #[cube]
 pub fn prefetch_range<E: CubePrimitive>(values: &[E], first: usize, count: usize) {
     if is_early() {
         if count > 0 {
-            let (address, bytes) = (values[first..first + 1].as_ptr(), 16 * count as u32);
+            let (address, bytes) = (values[first..first + 1].as_ptr(), (count & comptime!(!15usize)) as u32);
             gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) address, in(_) bytes);
         }
     }

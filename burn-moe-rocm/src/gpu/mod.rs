@@ -205,8 +205,8 @@ impl MoeOps for CubeBackend {
         norm::launch(x, Some((branch, branch_scale)), None, gain, epsilon)
     }
 
-    fn split_heads(x: CubeTensor, widths: [usize; 2]) -> (CubeTensor, CubeTensor) {
-        split::split_heads(x, widths)
+    fn split_heads(x: CubeTensor, widths: [usize; 2], flat: bool) -> (CubeTensor, CubeTensor) {
+        split::split_heads(x, widths, flat)
     }
 
     fn attention(

@@ -3,13 +3,14 @@
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::kernel::{into_contiguous, slice};
+use burn_cubecl::ops::reshape;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::zspace::metadata::Metadata;
 
 use super::hardware::is_vulkan;
 use super::launch::CHUNK;
 
-pub fn split_heads(x: CubeTensor, [first, second]: [usize; 2]) -> (CubeTensor, CubeTensor) {
+pub fn split_heads(x: CubeTensor, [first, second]: [usize; 2], flat: bool) -> (CubeTensor, CubeTensor) {
     let x = into_contiguous(x);
     let [tokens, width] = x.shape().dims();
     let (head, heads) = (first + second, width / (first + second));
@@ -21,9 +22,14 @@ pub fn split_heads(x: CubeTensor, [first, second]: [usize; 2]) -> (CubeTensor, C
     };
     // Vulkan binds a buffer only at coarser offsets.
     if (first | second).is_multiple_of(CHUNK) && !is_vulkan(&x) {
-        return (view(0, first), view(first, second));
+        let mut left = view(0, first);
+        if flat {
+            *left.meta = Metadata::new([tokens * heads, first], [head, 1]);
+        }
+        return (left, view(first, second));
     }
-    [0..first, first..head].map(|part| slice(view(0, head), &[0..tokens, 0..heads, part])).into()
+    let [left, right] = [0..first, first..head].map(|part| slice(view(0, head), &[0..tokens, 0..heads, part]));
+    (if flat { reshape(left, [tokens * heads, first].into()) } else { left }, right)
 }
 
 /// A tensor whose rows along the last axis are evenly spaced, and the elements from one to the next. Views that

@@ -14,23 +14,26 @@ pub fn copy<E: Float, N: Size>(
     #[comptime] asynchronous: bool,
 ) {
     if asynchronous {
-        copy_async::<E, N, E, N>(source, from, shared, to);
+        copy_async::<E, N, E, N>(source, from, 0usize, shared, to);
     } else {
         shared[to] = source[from];
     }
 }
 
-/// Starts an asynchronous copy of 16 bytes, whatever types the two sides give them.
+/// Starts an asynchronous copy of 16 bytes, whatever types the two sides give them, from `source[from + further]`. Copies
+/// that differ only in `further` share their address arithmetic.
 #[cube]
 pub fn copy_async<S: Float, M: Size, E: Float, N: Size>(
     source: &[Vector<S, M>],
     from: usize,
+    #[comptime] further: usize,
     shared: &mut Shared<[Vector<E, N>]>,
     to: usize,
 ) {
     // Loops take a row 128 bytes at a time, and the memory is faster when it is asked for 256.
     let (target, first) = (address::<E, N>(&*shared, to), source[from..from + 1].as_ptr());
-    gpu_asm!("cp.async.cg.shared.global.L2::256B [{}], [{}], 16;", in(_) target, in(_) first);
+    let bytes = comptime!(16 * further);
+    gpu_asm!("cp.async.cg.shared.global.L2::256B [{}], [{} + {bytes}], 16;", in(_) target, in(_) first);
 }
 
 /// An asynchronous [`copy`] that asks the memory for no more, where the neighbours would be evicted before their turn.
@@ -57,13 +60,13 @@ pub fn wait(#[comptime] pending: usize) {
     gpu_asm!("cp.async.wait_group {pending};");
 }
 
-/// The address of `shared[index]` within NVIDIA's shared memory.
+/// The address of `shared[index]`, a vector of 16 bytes, within NVIDIA's shared memory.
 #[cube]
 #[allow(unused_assignments, reason = "the assembly writes it")]
-pub fn address<E: Float, N: Size>(shared: &Shared<[Vector<E, N>]>, index: usize) -> u64 {
-    let generic = shared[index..index + 1].as_ptr();
+pub fn address<E: Float, N: Size>(shared: &Shared<[Vector<E, N>]>, index: usize) -> u32 {
+    let generic = shared[0usize..1usize].as_ptr();
     let mut address = 0u64;
     gpu_asm!("cvta.to.shared.u64 {}, {};", out(_) address, in(_) generic, options(pure, nomem));
-    // The address's 32 bits, as a value: a mutable variable would reach other assembly as its own address.
-    address % 0x1_0000_0000u64
+    // The sum is left outside the assembly, so that the compiler can fold its constant part into an instruction.
+    address as u32 + 16 * index as u32
 }

@@ -92,17 +92,6 @@ impl View {
         self.packing().is_some_and(|packing| packing.is_shuffled())
     }
 
-    /// If rows are read as words and have no gaps between them: the vectors of 128 bits in one, and the units of the
-    /// strides in a vector.
-    pub fn row_vectors(&self) -> Option<(usize, usize)> {
-        let width = match self.access {
-            Access::Packed(_) => 4,
-            Access::InWords(dtype) if self.row_stride == self.depth => 16 / dtype.size(),
-            _ => return None,
-        };
-        Some((self.row_stride / width, width))
-    }
-
     /// The vectors of 128 bits in a row's tail, if it is packed.
     pub fn tail_vectors(&self) -> usize {
         self.packing().map_or(0, |packing| (packing.row_words - packing.tail()) / 4)

@@ -13,25 +13,32 @@ use super::staging::address;
 
 /// The bytes after which the swizzle repeats. Stages start at multiples of it.
 pub const PERIOD: usize = 1024;
-/// What a descriptor says beside its address: [`PERIOD`] from eight rows to the next, and the swizzle.
-const LAYOUT: u64 = 1 << 16 | (PERIOD as u64 / 16) << 32 | 1 << 62;
+/// The high word of every descriptor: [`PERIOD`] from eight rows to the next, and the swizzle.
+const LAYOUT: u32 = (PERIOD as u32 / 16) | (1 << 30);
 
-/// The descriptor of swizzled rows at the start of `shared`. Adding a number of chunks moves it.
+/// The low word of the descriptor of swizzled rows at the start of `shared`. Adding a number of chunks moves it.
 #[cube]
-pub fn descriptor<F: Float>(shared: &Shared<[Chunk<F>]>) -> u64 {
-    address::<F, Const<8>>(shared, 0usize) / 16 % 16_384 + LAYOUT
+pub fn descriptor<F: Float>(shared: &Shared<[Chunk<F>]>) -> u32 {
+    address::<F, Const<8>>(shared, 0usize) / 16 % 16_384 + 65_536
 }
 
 /// What to add to the descriptor of a transposed operand, which has a staged row for each term, and whose next 64
 /// columns are `stride` chunks further on.
-pub const fn transposed(stride: usize) -> u64 {
-    (stride as u64 - 1) << 16
+pub const fn transposed(stride: usize) -> u32 {
+    (stride as u32 - 1) << 16
 }
 
-/// Makes the sums, as zeros.
+/// The number of this thread's warpgroup. The compiler knows it to be the same in all lanes, and so keeps descriptors in
+/// the scalar registers that `wgmma` reads them from.
+#[cube]
+pub fn warpgroup() -> usize {
+    plane_shuffle(UNIT_POS_Y / 4, 0u32) as usize
+}
+
+/// Makes the sums, as zeros, and room for two descriptors.
 #[cube]
 pub fn declare_sums(#[comptime] count: usize) {
-    gpu_asm!(".reg .f32 sum<{count}>;");
+    gpu_asm!(".reg .f32 sum<{count}>; .reg .b64 left, right;");
     #[unroll]
     for i in 0..count {
         let i = comptime!(i);
@@ -73,7 +80,7 @@ pub fn store_fragment<F: Float>(
     let lane = UNIT_POS_X as usize;
     let own =
         if transposed { (lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 } else { lane % 16 * pitch + lane / 16 };
-    let row = address::<F, Const<8>>(&*shared, 0usize) as u32 + 16 * (start + own) as u32;
+    let row = address::<F, Const<8>>(&*shared, start + own);
     let words = fragment::of_sums::<F>(sums, 0usize, Cores::Mma);
     let (a, b, c, d) = (words[0], words[2], words[1], words[3]);
     let form = comptime!(if transposed { "x4.trans" } else { "x4" });
@@ -114,35 +121,51 @@ fn instruction(sums: &[usize], is_bf16: bool) -> String {
 /// Starts one group of products, of 64 terms into `count` sums of each thread, given the descriptors of the two
 /// operands.
 #[cube]
-pub fn multiply<F: Float>(left: u64, right: u64, #[comptime] count: usize, #[comptime] transposed: [bool; 2]) {
-    let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
-    let instruction = comptime!(instruction(&(0..count).collect::<Vec<_>>(), own == bf16_type));
-    let flags = comptime!(format!("1, 1, 1, {}, {}", u8::from(transposed[0]), u8::from(transposed[1])));
+pub fn multiply<F: Float>(left: u32, right: u32, #[comptime] count: usize, #[comptime] transposed: [bool; 2]) {
     // The chunks from one instruction's 16 terms to the next's.
-    let steps = comptime!(transposed.map(|it| if it { 128u64 } else { 2 }));
+    let steps = comptime!(transposed.map(|it| if it { 128u32 } else { 2 }));
     fence();
     #[unroll]
-    for nth in 0..4usize {
-        let (a, b) = (left + comptime!(steps[0] * nth as u64), right + comptime!(steps[1] * nth as u64));
-        gpu_asm!("{instruction}, {}, {}, {flags};", in(_) a, in(_) b);
+    for nth in 0..4u32 {
+        let (a, b) = (left + comptime!(steps[0] * nth), right + comptime!(steps[1] * nth));
+        multiply_shared::<F>(a, b, comptime!((0..count).collect::<Vec<_>>()), true, transposed);
     }
     commit();
 }
 
-/// Starts the product of the planes' fragments at `left[at..]` and 16 terms of `right`. It `adds` to `sums`, or else
-/// replaces them.
+/// Starts the product of 16 terms of two operands in shared memory. It `adds` to `sums`, or else replaces them.
+#[cube]
+pub fn multiply_shared<F: Float>(
+    left: u32,
+    right: u32,
+    #[comptime] sums: Vec<usize>,
+    #[comptime] adds: bool,
+    #[comptime] transposed: [bool; 2],
+) {
+    let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    let instruction = comptime!(instruction(&sums, own == bf16_type));
+    let flags =
+        comptime!(format!("{}, 1, 1, {}, {}", u8::from(adds), u8::from(transposed[0]), u8::from(transposed[1])));
+    let layout = comptime!(LAYOUT);
+    gpu_asm!("mov.b64 left, {{{}, {layout}}}; mov.b64 right, {{{}, {layout}}}; {instruction}, left, right, {flags};", in(_) left, in(_) right);
+}
+
+/// Starts the product of the planes' fragments at `left[at..]` and 16 terms of `right`. It adds to `sums`.
+///
+/// `left` must be written anew before each use. NVIDIA's assembler (13.0) reuses its registers once the product has ended,
+/// even if a loop comes back to them.
 #[cube]
 pub fn multiply_registers<F: Float>(
     left: &Array<u32>,
     #[comptime] at: usize,
-    right: u64,
+    right: u32,
     #[comptime] sums: Vec<usize>,
-    #[comptime] adds: bool,
     #[comptime] transposed: bool,
 ) {
     let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
     let instruction = comptime!(instruction(&sums, own == bf16_type));
-    let flags = comptime!(format!("{}, 1, 1, {}", u8::from(adds), u8::from(transposed)));
+    let flags = comptime!(format!("1, 1, 1, {}", u8::from(transposed)));
+    let layout = comptime!(LAYOUT);
     let (a0, a1, a2, a3) = (left[at], left[at + 2], left[at + 1], left[at + 3]);
-    gpu_asm!("{instruction}, {{{}, {}, {}, {}}}, {}, {flags};", in(_) a0, in(_) a1, in(_) a2, in(_) a3, in(_) right);
+    gpu_asm!("mov.b64 right, {{{}, {layout}}}; {instruction}, {{{}, {}, {}, {}}}, right, {flags};", in(_) right, in(_) a0, in(_) a1, in(_) a2, in(_) a3);
 }

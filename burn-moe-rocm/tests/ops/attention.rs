@@ -233,6 +233,9 @@ fn heads_are_split_one_by_one(on: &On) {
         assert_eq!([left.dims(), right.dims()], [[2, 3, first], [2, 3, second]]);
         let (lefts, rights): (Vec<_>, Vec<_>) = x.chunks(first + second).map(|head| head.split_at(first)).unzip();
         assert_eq!([values(left), values(right)], [lefts.concat(), rights.concat()]);
+        let (flat, right) = on.ops.split_heads_flat(on.tensor(&x, [2, 3 * (first + second)], BF16), widths).unwrap();
+        assert_eq!((flat.dims(), right.dims()), ([6, first], [2, 3, second]));
+        assert_eq!([values(flat), values(right)], [lefts.concat(), rights.concat()]);
     }
 }
 

@@ -54,21 +54,21 @@ impl LatentAttention {
         if let Some((_, norm)) = &self.q_compression {
             q = self.q_proj.forward(norm.forward(q)?)?;
         }
-        let [q, q_rotated] = self.ops.split_heads(q, [qk_nope_head_dim, qk_rope_head_dim])?;
+        let (q, q_rotated) = self.ops.split_heads_flat(q, [qk_nope_head_dim, qk_rope_head_dim])?;
         let [latent, k_rotated] = self.ops.split_heads(key, [kv_lora_rank, qk_rope_head_dim])?;
 
         let q = [self.each_head(q, &self.k_b_proj, &self.taps[0])?, q_rotated];
         let key = [self.kv_a_layernorm.forward_heads(latent)?, k_rotated];
         let ([cache], rotary) = state.layer(self.layer)?;
         let mixed = self.ops.latent_attention(q, key, cache, places, rotary, self.scale)?;
-        self.o_proj.forward(self.each_head(mixed, &self.v_b_proj, &self.taps[1])?.flatten(1, 2))
+        self.o_proj.forward(self.each_head(mixed.flatten(0, 1), &self.v_b_proj, &self.taps[1])?.flatten(1, 2))
     }
 
-    /// Multiplies each head of `[tokens, heads, in]` by its own matrix.
-    fn each_head(&self, x: Tensor<3>, weight: &Weight, tap: &Tap) -> Result<Tensor<3>> {
-        let ([tokens, heads, _], [_, out, _]) = (x.dims(), weight.dims());
+    /// Multiplies each head of `[tokens·heads, in]` by its own matrix.
+    fn each_head(&self, x: Tensor<2>, weight: &Weight, tap: &Tap) -> Result<Tensor<3>> {
+        let [heads, out, _] = weight.dims();
+        let tokens = x.dims()[0] / heads;
         let ids = self.heads.clone().unsqueeze::<2>().expand([tokens, heads]).reshape([tokens * heads, 1]);
-        let x = x.flatten(0, 1);
         tap.routed(&x, &ids, heads)?;
         Ok(self.ops.grouped_gemm(x, weight, ids)?.reshape([tokens, heads, out]))
     }

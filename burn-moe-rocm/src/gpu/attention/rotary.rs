@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::Past;
 use crate::extension::HeadNorms;
-use crate::gpu::early::await_inputs;
+use crate::gpu::early::{await_inputs, knob, start_next};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::places::{Pages, Pool, pool, visible};
@@ -116,6 +116,9 @@ fn rotate_and_store_early<F: Float, N: Size>(
         load_gains::<N>(&q_gain, column, other, &mut gains);
     } else {
         load_gains::<N>(&k_gain, column, other, &mut gains);
+    }
+    if comptime!(knob("TF") == 1) {
+        start_next();
     }
     await_inputs();
 

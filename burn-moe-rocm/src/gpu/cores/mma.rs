@@ -59,8 +59,7 @@ pub fn multiply<F: Float>(
 #[cube]
 #[allow(unused_assignments, reason = "the assembly writes it")]
 pub fn load<F: Float>(shared: &Shared<[Chunk<F>]>, at: usize, #[comptime] transposed: bool) -> Array<u32> {
-    // The sum is left outside the assembly, so that the compiler can fold its constant part into the instruction.
-    let row = address::<F, Const<8>>(shared, 0usize) as u32 + 16 * at as u32;
+    let row = address::<F, Const<8>>(shared, at);
     let form = comptime!(if transposed { "x4.trans" } else { "x4" });
     let mut loaded = Vector::<u32, Const<4>>::empty();
     gpu_asm!("ldmatrix.sync.aligned.m8n8.{form}.shared.b16 {}, [{}];", out(_) loaded, in(_) row);

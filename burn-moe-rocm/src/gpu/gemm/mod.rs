@@ -274,7 +274,9 @@ impl Product<'_> {
         let Routing { hardware, top_k, ids, experts, sorted, .. } = self.routing;
         let problem = self.problem(|it| it.view);
         let mean_routes = (size_class(self.routing.tokens()) * top_k).div_ceil(*experts);
-        let tokens = tiled::tile::tokens(hardware, mean_routes, &problem);
+        // A quarter more for routed experts, so that most need one tile and are read once.
+        let room = if ids.is_some() || crate::gpu::early::knob("DT") == 1 { mean_routes / 4 } else { 0 };
+        let tokens = tiled::tile::tokens(hardware, mean_routes + room, &problem);
         let mut known = sorted.borrow_mut();
         let sorted = ids.as_ref().map(|ids| {
             &*known.entry(tokens).or_insert_with(|| sort::launch(ids, problem.experts, *experts, tokens, hardware))

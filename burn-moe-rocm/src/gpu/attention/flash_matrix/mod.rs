@@ -5,6 +5,7 @@
 //! through shared memory. The exponentials are rounded to the activations' dtype before they weigh the values.
 
 mod plan;
+mod queries;
 mod softmax;
 mod warpgroups;
 
@@ -16,13 +17,14 @@ use super::attend::{Parts, normalizer};
 use super::rows::load;
 use crate::extension::DELTA_CHUNK;
 use crate::gpu::cores::{SIDE, fragment};
-use crate::gpu::early::await_inputs;
+use crate::gpu::early::{await_inputs, is_early, knob};
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, grid, planes};
 use crate::gpu::places::{Pages, Pool, entry, place, pool, visible};
 use crate::gpu::staging::{commit, copy_async, wait};
-use crate::gpu::warpgroups::{PERIOD, descriptor, publish_copies, read_sums};
+use crate::gpu::warpgroups::{PERIOD, publish_copies, read_sums};
 use plan::LINE;
 pub use plan::Plan;
+use queries::{Queries, load_queries};
 use softmax::Softmax;
 
 /// Launches flash attention on matrix cores. `parts` allocates the outputs, given the workgroups in one split.
@@ -97,34 +99,38 @@ fn flash_attention_matrix_early<F: Float, O: Float, C: Float, N: Size>(
     );
     let mut exchange = Shared::<[f32]>::new_slice(comptime!(plan.exchanged()));
     let (begin, stride) = (split * comptime!(plan.positions()), splits * comptime!(plan.positions()));
-    await_inputs();
-    if comptime!(plan.copies) {
-        stage::<F, C, N>(cache, places, &past, begin, &mut shared, 0usize, plan);
-    }
-
+    let owned = Queries { first_token, count, key_head, heads };
     let mut softmax = Softmax::new(plan);
-    let mut rows = Array::<usize>::new(comptime!(cores.rows()));
-    let mut queries = Array::<u32>::new(comptime!(plan.key_fragments() * cores.words()));
     #[unroll]
     for row in 0..comptime!(cores.rows()) {
-        let query = min(first_query + fragment::row(row, cores), count * sharing - 1);
-        let token = first_token + query / sharing;
-        softmax.seen[row] = visible(places, token, pool);
-        rows[row] = token * heads.queries + key_head * sharing + query % sharing;
-        // The planes that share a query take its fragments in turn.
-        let own = rows[row] * comptime!(heads.key_chunks * CHUNK) + share * SIDE;
-        #[unroll]
-        for i in 0..comptime!(plan.key_fragments() * cores.run()) {
-            let (nth_fragment, word) = (comptime!(i / cores.run()), comptime!(i % cores.run()));
-            queries[comptime!(nth_fragment * cores.words() + row * cores.run() + word)] = u32::reinterpret(
-                q[(own + fragment::column(word, cores)) / 2 + comptime!(nth_fragment * plan.shares * SIDE / 2)],
-            );
+        softmax.seen[row] = visible(places, owned.token(first_query + fragment::row(row, cores)), pool);
+    }
+
+    // Positions from before this pass are in the cache already. A stage that has others is filled again, by then from L2.
+    let early = is_early();
+    let stages_early = comptime!(early && plan.copies && !plan.warpgroups && knob("NOSTAGE") == 0);
+    if stages_early {
+        stage::<F, C, N>(cache, places, &past, begin, &mut shared, 0usize, plan);
+    }
+    await_inputs();
+    let mut queries = Array::<u32>::new(comptime!(plan.key_fragments() * cores.words()));
+    let mut warpgroup = 0usize;
+    if comptime!(plan.warpgroups) {
+        warpgroup = crate::gpu::warpgroups::warpgroup();
+        warpgroups::declare(plan);
+        warpgroups::stage_queries::<F>(q, &owned, block * comptime!(plan.groups * SIDE), &mut shared, plan);
+    } else {
+        load_queries::<F>(q, &owned, first_query, share, &mut queries, plan);
+    }
+    if comptime!(plan.copies) {
+        if comptime!(!stages_early) || begin + comptime!(plan.positions()) + start.offset > start.position {
+            if stages_early {
+                wait(0usize);
+            }
+            stage::<F, C, N>(cache, places, &past, begin, &mut shared, 0usize, plan);
         }
     }
     let mut mixed = zeros(comptime!(plan.results()));
-    if comptime!(plan.warpgroups) {
-        warpgroups::declare(plan);
-    }
 
     let mut current = 0usize;
     for first in range_stepped(begin, past.length, stride) {
@@ -135,7 +141,7 @@ fn flash_attention_matrix_early<F: Float, O: Float, C: Float, N: Size>(
             }
             sync_cube();
             if comptime!(plan.warpgroups) {
-                warpgroups::start_scores::<F>(&queries, descriptor::<F>(&shared) + current as u64, share, plan);
+                warpgroups::start_scores::<F>(&shared, current, warpgroup, plan);
             }
             let next = comptime!(plan.stage()) - current;
             stage::<F, C, N>(cache, places, &past, first + stride, &mut shared, next, plan);
@@ -154,7 +160,7 @@ fn flash_attention_matrix_early<F: Float, O: Float, C: Float, N: Size>(
         }
         let fades = softmax.absorb::<F>(&mut scores, first, scale);
         if comptime!(plan.warpgroups) {
-            warpgroups::mix::<F>(&scores, &fades, descriptor::<F>(&shared) + current as u64, share, plan);
+            warpgroups::mix::<F>(&scores, &fades, &shared, current, warpgroup, plan);
         } else {
             let values = current + comptime!(plan.values()) + share * comptime!(2 * plan.value_fragments());
             mix::<F>(&scores, &fades, &shared, values, &mut mixed, plan);
@@ -169,7 +175,7 @@ fn flash_attention_matrix_early<F: Float, O: Float, C: Float, N: Size>(
 
     #[unroll]
     for row in 0..comptime!(cores.rows()) {
-        let (total, part) = (softmax.total(row), rows[row] * splits + split);
+        let (total, part) = (softmax.total(row), owned.row(first_query + fragment::row(row, cores)) * splits + split);
         let factor = normalizer(total);
         if first_query + fragment::row(row, cores) < count * sharing {
             let own = part * comptime!(heads.value_chunks * CHUNK) + share * comptime!(plan.value_fragments() * SIDE);
@@ -234,10 +240,18 @@ fn stage<F: Float, C: Float, N: Size>(
             for line in 0..comptime!(chunks.div_ceil(LINE)) {
                 let (chunk, at) = (own + comptime!(LINE * line), to + start + comptime!(line * plan.line_stride()));
                 if comptime!(LINE * (line + 1) <= chunks) || chunk < chunks {
-                    stage_chunk::<F, C, N>(cache, key, chunk, shared, at, plan);
+                    stage_chunk::<F, C, N>(cache, key, own, comptime!(LINE * line), shared, at, plan);
                     if comptime!(plan.values() > 0) {
                         let value = key + plan.heads.keys * keys.pages.rows;
-                        stage_chunk::<F, C, N>(cache, value, chunk, shared, at + comptime!(plan.values()), plan);
+                        stage_chunk::<F, C, N>(
+                            cache,
+                            value,
+                            own,
+                            comptime!(LINE * line),
+                            shared,
+                            at + comptime!(plan.values()),
+                            plan,
+                        );
                     }
                 }
             }
@@ -248,20 +262,21 @@ fn stage<F: Float, C: Float, N: Size>(
     }
 }
 
-/// Copies a chunk of a row of the cache to `shared[to]`.
+/// Copies the chunk `own + further` of a row of the cache to `shared[to]`.
 #[cube]
 fn stage_chunk<F: Float, C: Float, N: Size>(
     cache: &[Vector<C, N>],
     row: usize,
-    chunk: usize,
+    own: usize,
+    #[comptime] further: usize,
     shared: &mut Shared<[Chunk<F>]>,
     to: usize,
     #[comptime] plan: Plan,
 ) {
     if comptime!(plan.copies) {
-        copy_async::<C, N, F, Const<CHUNK>>(cache, row * plan.heads.key_chunks + chunk, shared, to);
+        copy_async::<C, N, F, Const<CHUNK>>(cache, row * plan.heads.key_chunks + own, further, shared, to);
     } else {
-        shared[to] = load::<F, C, N>(cache, row, chunk, plan.heads.key_chunks, plan.heads.held);
+        shared[to] = load::<F, C, N>(cache, row, own + further, plan.heads.key_chunks, plan.heads.held);
     }
 }
 

@@ -49,20 +49,15 @@ impl Plan {
         let blocks = fragments.div_ceil(THREADS / plane / shares);
         let groups = fragments.div_ceil(blocks);
         let whole_lines = heads.key_chunks.is_multiple_of(LINE) && heads.value_chunks.is_multiple_of(LINE * shares);
-        let warpgroups = roomy
-            && hardware.warpgroups
-            && !decoding
-            && groups.is_multiple_of(4)
-            && whole_lines
-            && crate::gpu::early::knob("NOWG") == 0;
+        let warpgroups = roomy && hardware.warpgroups && !decoding && groups.is_multiple_of(4) && whole_lines;
         let plan =
             |span| Self { heads, blocks, groups, shares, span, copies: roomy, warpgroups, cores, dialect, plane };
-        let spans: &[usize] = match roomy && registers <= 100 * shares {
-            true if warpgroups && crate::gpu::early::knob("SPAN4") == 0 => &[8, 4, 2, 1],
-            true => &[4, 2, 1],
-            false => &[2, 1],
+        let (spans, room): (&[usize], _) = match roomy {
+            true if warpgroups => (&[8, 4, 3, 2], hardware.shared_bytes),
+            true if registers <= 100 * shares => (&[4, 2, 1], 144 << 10),
+            true => (&[2, 1], 144 << 10),
+            false => (&[2, 1], hardware.shared_bytes / 2),
         };
-        let room = if roomy { 144 << 10 } else { hardware.shared_bytes / 2 };
         spans.iter().map(|&span| plan(span)).find(|plan| 16 * plan.staged() + 4 * plan.exchanged() <= room)
     }
 
@@ -104,9 +99,19 @@ impl Plan {
         self.values() + self.positions() * self.pitch()
     }
 
-    /// Chunks in all stages.
-    pub fn staged(&self) -> usize {
+    /// Where the queries start, after all stages, if warpgroups multiply them.
+    pub fn queries(&self) -> usize {
         self.stage() * if self.copies { 2 } else { 1 }
+    }
+
+    /// Chunks from one line of a staged query to its next.
+    pub fn query_line_stride(&self) -> usize {
+        self.groups * SIDE * LINE
+    }
+
+    /// Chunks of shared memory for stages and queries.
+    pub fn staged(&self) -> usize {
+        self.queries() + if self.warpgroups { self.groups * SIDE * self.heads.key_chunks } else { 0 }
     }
 
     /// A lane's scores for a stage.

@@ -43,7 +43,7 @@ impl Softmax {
             scores[nth] *= scale;
         }
         // Only the last stages have anything to mask.
-        if first + comptime!(plan.positions()) > min(self.seen[0], self.seen[comptime!(cores.rows() - 1)]) {
+        if plane_any(first + comptime!(plan.positions()) > min(self.seen[0], self.seen[comptime!(cores.rows() - 1)])) {
             #[unroll]
             for nth in 0..comptime!(plan.scores()) {
                 let (_, position) = fragment::position::<F>(comptime!(nth % sums), cores);

@@ -15,7 +15,7 @@ use crate::gpu::warpgroups::{self, declare_sums, descriptor, multiply, publish_c
 /// Chunks in a panel's row, and in all of it.
 const ROW: usize = 8;
 const PANEL: usize = 64 * ROW;
-const TRANSPOSED: u64 = transposed(PANEL);
+const TRANSPOSED: u32 = transposed(PANEL);
 
 /// Sets `sums` to this thread's part of the tile. Both operands' rows must be whole panels wide.
 #[cube]
@@ -47,15 +47,16 @@ pub fn accumulate<F: Float, W: Float, NL: Size, NR: Size>(
         start_slice::<F>(left, right, order, work, &starts, step, shared, problem, tile);
     }
     let first = descriptor::<F>(&*shared);
-    let own = (UNIT_POS_Y as usize / 4 * PANEL) as u64 + comptime!(if by_columns { TRANSPOSED } else { 0 });
-    let has_rows = work.has_row(UNIT_POS_Y as usize / 4 * 64, problem);
+    let warpgroup = warpgroups::warpgroup();
+    let own = (warpgroup * PANEL) as u32 + comptime!(if by_columns { TRANSPOSED } else { 0 });
+    let has_rows = work.has_row(warpgroup * 64, problem);
     for step in 0..work.terms.div_ceil(tile.slice) {
         wait(1usize);
         publish_copies();
         sync_cube();
-        let stage = first + (step % tile.stages * comptime!(tile.stage(&problem))) as u64;
+        let stage = first + (step % tile.stages * comptime!(tile.stage(&problem))) as u32;
         if has_rows {
-            let rows = stage + comptime!(tile.right_start(&problem) as u64 + TRANSPOSED);
+            let rows = stage + comptime!(tile.right_start(&problem) as u32 + TRANSPOSED);
             multiply::<F>(stage + own, rows, comptime!(tile.sums()), comptime!([by_columns, true]));
         }
         start_slice::<F>(left, right, order, work, &starts, step + ahead, shared, problem, tile);

@@ -10,7 +10,7 @@ use super::inputs::{Norm, prefetch_gain, stage_int16, stage_normed};
 use super::sweep::{Place, Sweep};
 use super::weights::{await_tails, start_weights};
 use super::{Buffers, Plan};
-use crate::gpu::early::{await_inputs, is_early, knob, peek, start_next, wait};
+use crate::gpu::early::{await_inputs, is_early, peek, start_next, wait};
 use crate::gpu::gemm::combine::addend_term;
 use crate::gpu::gemm::{Epilogue, route_weight, swiglu};
 use crate::gpu::launch::{THREADS, Words};
@@ -55,10 +55,10 @@ pub fn run<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
 
     // Weights are asked for as soon as it is known which, or can be guessed, and arrive while the workgroup stages.
     let early = is_early();
-    let guesses = comptime!(early && job.ids.is_some() && knob("NOPEEK") == 0);
+    let guesses = comptime!(early && job.ids.is_some() && !problem.gated());
     #[comptime]
     if let ComptimeOption::Some(ids) = &job.ids {
-        if comptime!(knob("NOPEEK") == 1) {
+        if comptime!(!guesses) {
             await_inputs();
         }
         place.expert = if guesses { peek(ids, route) } else { entry(ids, route) };

@@ -4,8 +4,8 @@ use cubecl::prelude::*;
 
 use super::sweep::{Place, Sweep};
 use super::{Buffers, Plan};
-use crate::gpu::decode::row_start;
-use crate::gpu::early::{knob, prefetch_range};
+use crate::gpu::decode::{prefetch_rows, row_start};
+use crate::gpu::early::knob;
 use crate::gpu::launch::Words;
 use crate::gpu::staging::{commit, copy_alone, wait};
 use crate::gpu::stored::View;
@@ -30,9 +30,9 @@ pub fn start_weights<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>
         && place.row == place.first_row
         && CUBE_POS < 528
     {
-        prefetch_rows::<W, NW>(&job.weight, place.expert, place.first_row, problem.weight, plan);
+        prefetch_rows::<W, NW>(&job.weight, place.expert, place.first_row, comptime!(plan.outputs()), problem.weight);
         if comptime!(problem.gated()) {
-            prefetch_rows::<U, NU>(&job.up, place.expert, place.first_row, problem.up, plan);
+            prefetch_rows::<U, NU>(&job.up, place.expert, place.first_row, comptime!(plan.outputs()), problem.up);
         }
     }
 }
@@ -43,22 +43,6 @@ pub fn await_tails(#[comptime] plan: Plan) {
     if comptime!(plan.copies) {
         commit();
         wait(0usize);
-    }
-}
-
-/// Prefetches a workgroup's rows of one expert.
-#[cube]
-fn prefetch_rows<W: Float, N: Size>(
-    values: &[Vector<W, N>],
-    expert: usize,
-    first_row: usize,
-    #[comptime] view: View,
-    #[comptime] plan: Plan,
-) {
-    if comptime!(view.row_vectors().is_some()) {
-        let (vectors, width) = comptime!(view.row_vectors().unwrap());
-        let rows = min(view.rows - first_row, comptime!(plan.outputs()));
-        prefetch_range(values, row_start(expert, first_row, view) / width, rows * vectors);
     }
 }
 

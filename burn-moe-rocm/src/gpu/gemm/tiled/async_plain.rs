@@ -12,7 +12,8 @@ use crate::gpu::cores::SIDE;
 use crate::gpu::decode::row_start;
 use crate::gpu::gemm::Problem;
 use crate::gpu::launch::{CHUNK, Chunk};
-use crate::gpu::staging::{commit, copy, wait};
+use crate::gpu::staging::{commit, copy, copy_async, wait};
+use crate::gpu::stored::View;
 
 /// Adds this plane's block of the product to `sums`. The depth must be a whole number of slices.
 #[cube]
@@ -60,21 +61,9 @@ pub fn start_slice<F: Float>(
         let (chunk, stage) =
             ((work.first_step + step) * tile.chunks + own, step % tile.stages * comptime!(tile.stage()) + staged);
         let pitch = comptime!(tile.block().pitch);
-        #[unroll]
-        for i in 0..comptime!(tile.rows_per_loader(&problem)) {
-            let row = loader + comptime!(i * tile.loaders());
-            let to = stage + staged_row(row, problem, tile);
-            copy::<F, Const<CHUNK>>(
-                weight,
-                row_start(work.expert, work.column + row, problem.weight) / CHUNK + chunk,
-                shared,
-                to,
-                true,
-            );
-            if comptime!(problem.gated()) {
-                let from = row_start(work.expert, work.column + row, problem.up) / CHUNK + chunk;
-                copy::<F, Const<CHUNK>>(up, from, shared, to + comptime!(SIDE * pitch), true);
-            }
+        copy_rows::<F>(weight, work, chunk, shared, stage, problem.weight, problem, tile);
+        if comptime!(problem.gated()) {
+            copy_rows::<F>(up, work, chunk, shared, stage + comptime!(SIDE * pitch), problem.up, problem, tile);
         }
         // A row with no route keeps whatever it held, and its results are not stored.
         #[unroll]
@@ -86,4 +75,33 @@ pub fn start_slice<F: Float>(
         }
     }
     commit();
+}
+
+/// Starts the copies of this thread's `chunk` of one weight's rows.
+#[cube]
+fn copy_rows<F: Float>(
+    values: &[Chunk<F>],
+    work: &Work,
+    chunk: usize,
+    shared: &mut Shared<[Chunk<F>]>,
+    stage: usize,
+    #[comptime] view: View,
+    #[comptime] problem: Problem,
+    #[comptime] tile: Tile,
+) {
+    let (loader, _) = loader(tile);
+    // Beside `wgmma`, other instructions are slow. Evenly spaced rows need none for their addresses.
+    let is_even = comptime!(view.rows.is_multiple_of(tile.outputs(&problem)) && tile.loaders().is_multiple_of(SIDE));
+    #[unroll]
+    for i in 0..comptime!(tile.rows_per_loader(&problem)) {
+        let (skipped, row) = if comptime!(is_even) {
+            (comptime!(i * tile.loaders() * problem.operands() * tile.block().pitch).runtime(), loader)
+        } else {
+            (0usize.runtime(), loader + comptime!(i * tile.loaders()))
+        };
+        let further = comptime!(if is_even { i * tile.loaders() * view.row_stride / CHUNK } else { 0 });
+        let from = row_start(work.expert, work.column + row, view) / CHUNK + chunk;
+        let to = stage + staged_row(row, problem, tile) + skipped;
+        copy_async::<F, Const<CHUNK>, F, Const<CHUNK>>(values, from, further, shared, to);
+    }
 }

@@ -67,16 +67,14 @@ pub struct Tile {
     pub plane: usize,
 }
 
-/// Routes in a tile, given the mean for an expert. A quarter more, so that most experts need one tile
-/// and are read once.
-pub fn tokens(hardware: &Hardware, mean_routes: usize, problem: &Problem) -> usize {
+/// Routes in a tile, given those that an expert is expected to have.
+pub fn tokens(hardware: &Hardware, routes: usize, problem: &Problem) -> usize {
     // Dequantising leaves `mma` no registers for more than 64 routes.
     let tall =
         hardware.is_roomy() && problem.weight.packing().is_none() || dequantises_for_warpgroups(problem, hardware);
     let most = if tall { 128 } else { 64 };
-    let least =
-        if packed_way(problem, hardware) == Some(Way::AsyncDequant) && mean_routes < 4 { SIDE / 2 } else { SIDE };
-    (mean_routes + mean_routes / 4).next_power_of_two().clamp(least, most)
+    let least = if packed_way(problem, hardware) == Some(Way::AsyncDequant) && routes < 4 { SIDE / 2 } else { SIDE };
+    routes.next_power_of_two().clamp(least, most)
 }
 
 /// The way that dequantises in registers, if the weights, the activations and the matrix cores allow one.
@@ -151,9 +149,8 @@ impl Tile {
             && problem.weight.depth.is_multiple_of(depth);
         // A warpgroup for each 64 routes. Two fill a multiprocessor, so they need enough rows to fill the grid.
         if copies && hardware.warpgroups && tokens >= 64 && problem.operands() * problem.weight.rows >= 512 {
-            let small = problem.weight.depth <= crate::gpu::early::knob("SMALL");
-            let (rows, stages) = if small { (128, if tokens == 64 { 4 } else { 3 }) } else { (2 * tokens, 4) };
-            return Self { rows, planes: [tokens / SIDE, 1], stages, way: Way::Warpgroups, copies, ..base };
+            let (rows, planes) = (2 * tokens, [tokens / SIDE, 1]);
+            return Self { rows, planes, stages: 4, way: Way::Warpgroups, copies, ..base };
         }
         let (stages, way) = if copies { (3, Way::AsyncPlain) } else { (1, Way::SharedDequant) };
         Self { rows, chunks: depth / CHUNK, planes, stages, way, copies, ..base }

@@ -31,28 +31,27 @@ pub fn accumulate<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>(
     let count = comptime!(tile.block().sums());
     declare_sums(count);
 
-    // With four stages, the one before may still be multiplied while the next is filled.
-    let (ahead, pending) = (2usize, comptime!(tile.stages - 3));
+    // One stage is being multiplied, and the one before may still be.
+    let ahead = comptime!(tile.stages - 2);
     for step in 0..ahead {
         start_slice::<F>(x, weight, up, work, x_starts, step, shared, problem, tile);
     }
     let first = descriptor::<F>(&*shared);
-    let own = UNIT_POS_Y as usize / 4 * comptime!(ROUTES * tile.chunks);
+    let warpgroup = warpgroups::warpgroup();
+    let own = warpgroup * comptime!(ROUTES * tile.chunks);
     // An expert's last tile may leave a warpgroup no routes. It then only copies.
-    let has_routes = UNIT_POS_Y as usize / 4 * ROUTES < work.count;
+    let has_routes = warpgroup * ROUTES < work.count;
     for step in 0..comptime!(tile.steps(&problem)) {
-        wait(1usize);
-        if comptime!(crate::gpu::early::knob("NOFENCE") == 0) {
-            publish_copies();
-        }
+        wait(comptime!(ahead - 1));
+        publish_copies();
         sync_cube();
-        let stage = first + (step % tile.stages * comptime!(tile.stage())) as u64;
+        let stage = first + (step % tile.stages * comptime!(tile.stage())) as u32;
         if has_routes {
-            let rows = stage + comptime!((tile.tokens * tile.chunks) as u64);
-            multiply::<F>(stage + own as u64, rows, count, comptime!([false; 2]));
+            let rows = stage + comptime!((tile.tokens * tile.chunks) as u32);
+            multiply::<F>(stage + own as u32, rows, count, comptime!([false; 2]));
         }
         start_slice::<F>(x, weight, up, work, x_starts, step + ahead, shared, problem, tile);
-        warpgroups::wait(pending);
+        warpgroups::wait(1usize);
     }
     warpgroups::wait(0usize);
     read_sums(sums, count);

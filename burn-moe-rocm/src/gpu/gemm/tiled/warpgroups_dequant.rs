@@ -110,7 +110,7 @@ pub fn multiply<F: Float>(
     work: &Work,
     #[comptime] tile: Tile,
 ) {
-    let stage = descriptor::<F>(shared) + start as u64;
+    let stage = descriptor::<F>(shared) + start as u32;
     #[unroll]
     for steps in 1..comptime!(tile.tokens / ROUTES + 1) {
         if work.count.div_ceil(ROUTES) == steps {
@@ -121,13 +121,12 @@ pub fn multiply<F: Float>(
                 let sums = comptime!(
                     (0..steps * ROUTES / 2).map(|at| tile.block().index(at / 8, j, at % 8)).collect::<Vec<_>>()
                 );
-                let routes = stage + comptime!((fragment / 4 * 8 * tile.tokens + fragment % 4 * 2) as u64);
+                let routes = stage + comptime!((fragment / 4 * 8 * tile.tokens + fragment % 4 * 2) as u32);
                 multiply_registers::<F>(
                     decoded,
                     comptime!(2 * j * SUB_BLOCK_WORDS + 4 * fragment),
                     routes,
                     sums,
-                    true,
                     false,
                 );
             }
