@@ -111,7 +111,8 @@ pub fn compile_ahead(devices: &[Device], work: impl FnOnce()) {
 ///
 /// # Safety
 ///
-/// No op in the graph may take as a weight, as places or as recurrent state what the op just before it has written.
+/// If an op of the graph writes a tensor that a later one takes as a weight, as places or as a cache, a matrix product
+/// must come between them.
 #[doc(hidden)]
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
 pub unsafe fn overlap_kernels(device: &Device) -> crate::Result<usize> {

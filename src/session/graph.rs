@@ -33,7 +33,7 @@ impl<'m, T: Clone> Repeatable<'m, T> {
         let mut overlapped = move || {
             let output = launch()?;
             // SAFETY: weights and places are written only between replays, and a layer's projections come between two
-            // updates of its recurrent state.
+            // uses of its caches.
             unsafe { overlap_kernels(&own) }?;
             Ok(output)
         };

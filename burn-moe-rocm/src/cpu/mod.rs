@@ -23,7 +23,7 @@ mod threads;
 mod unpack;
 
 use burn::backend::TensorMetadata;
-use burn::tensor::{DType, TensorData};
+use burn::tensor::{DType, Shape, TensorData};
 use burn_flex::{Flex, FlexTensor};
 use rayon::prelude::*;
 
@@ -245,7 +245,7 @@ impl MoeOps for Flex {
     fn split_heads(x: FlexTensor, [first, second]: [usize; 2], flat: bool) -> (FlexTensor, FlexTensor) {
         let [tokens, width] = x.shape().dims();
         let (values, heads) = (floats(&x), width / (first + second));
-        let part = |start: usize, length: usize, shape: burn::tensor::Shape| {
+        let part = |start: usize, length: usize, shape: Shape| {
             let heads: Vec<_> = values.chunks(first + second).map(|head| &head[start..start + length]).collect();
             store(heads.concat(), shape, x.dtype())
         };

@@ -10,7 +10,6 @@ use burn::tensor::DType;
 use cubecl::prelude::*;
 use half::{bf16, f16};
 
-use super::early::prefetch_range;
 use super::intrinsics::Dialect;
 use super::launch::{CHUNK, Chunk, Words, chunks};
 use super::stored::{Access, View};
@@ -244,29 +243,6 @@ pub fn join<E: Float, N: Size>(words: &Array<u32>, #[comptime] at: usize) -> Chu
 #[cube]
 pub fn row_start(expert: usize, row: usize, #[comptime] view: View) -> usize {
     expert * view.expert_stride + view.start + min(row, view.rows - 1) * view.row_stride
-}
-
-/// Prefetches `count` rows of an expert from `first` on, if they lie side by side.
-#[cube]
-pub fn prefetch_rows<W: Float, N: Size>(
-    values: &[Vector<W, N>],
-    expert: usize,
-    first: usize,
-    #[comptime] count: usize,
-    #[comptime] view: View,
-) {
-    let (dtype, size) = (elem_type_of::<W>(), N::value());
-    let bytes = comptime!(match view.access {
-        Access::Packed(_) => Some(4),
-        Access::InWords(stored) if view.row_stride == view.depth => Some(stored.size()),
-        Access::AlongDepth if view.row_stride == view.depth => Some(dtype.size()),
-        _ => None,
-    });
-    if comptime!(bytes.is_some()) {
-        let start = row_start(expert, first, view) / comptime!(size * dtype.size() / bytes.unwrap());
-        let rows = min(view.rows - min(first, view.rows), count);
-        prefetch_range(values, start, rows * comptime!(view.row_stride * bytes.unwrap()));
-    }
 }
 
 #[cube]

@@ -1,16 +1,21 @@
 //! Kernels that may start before the one ahead of them has ended: NVIDIA's programmatic dependent launch.
 //!
 //! Most kernels of a decode step take about as long as starting one does. An *early* kernel is started while the one
-//! ahead still runs, loads its weights, and then waits for its inputs. Only a captured graph whose
-//! [edges have been relaxed](super::devices::cuda_graph) does that; anywhere else there is nothing to wait for.
+//! ahead still runs, loads its weights, and then waits for its inputs. That happens only in a graph that
+//! [`overlap_kernels`](crate::overlap_kernels) has changed; anywhere else there is nothing to wait for.
 //!
 //! A kernel says that it is early by a name that ends in `_early`, and then keeps these rules:
 //!
-//! - Before [`await_inputs`] it writes no global memory, and reads only weights, places and recurrent state.
-//! - Its first workgroup reaches that call, so that its end implies the end of all kernels before it.
+//! - Before it [waits](wait), it writes no global memory, and relies only on weights, places and caches.
+//! - Its first workgroup waits, so that its end implies the end of all kernels before it.
+//! - It [starts the next](start_next) only after waiting. Norms and RoPE do so first, since they are too short to give the
+//!   next one time for its loads.
 
 use cubecl::ir::DeviceProperties;
 use cubecl::prelude::*;
+
+/// Workgroups past these would only queue for cache lines that others have prefetched.
+const FIRST_WORKGROUPS: usize = 128;
 
 /// Whether a device can start kernels early. That takes NVRTC, which alone offers asynchronous copies, and sm_90.
 pub fn starts_early(properties: &DeviceProperties) -> bool {
@@ -18,10 +23,7 @@ pub fn starts_early(properties: &DeviceProperties) -> bool {
     properties.features.copy_async && capability.is_some_and(|capability: u32| capability >= 90)
 }
 
-pub fn knob(name: &str) -> usize {
-    std::env::var(name).map_or(0, |it| it.parse().unwrap())
-}
-
+/// [`starts_early`], for the device that a kernel is being compiled for.
 #[cube]
 pub fn is_early() -> comptime_type!(bool) {
     let properties = comptime::device_properties();
@@ -35,14 +37,14 @@ pub fn await_inputs() {
     start_next();
 }
 
-/// The first half of [`await_inputs`].
+/// Waits until the kernel ahead has ended.
 #[cube]
 #[allow(unused_assignments, reason = "the assembly writes it")]
 pub fn wait() {
     if is_early() {
         let mut time = 0u64;
         gpu_asm!("griddepcontrol.wait; mov.u64 {}, %%clock64;", out(_) time);
-        // Compilers take a kernel's inputs to be constant, and would move loads of them above the wait. They cannot
+        // Compilers take a kernel's inputs to be constant, and could move loads of them above the wait. They cannot
         // move them above this branch, which is never taken.
         if time == u64::MAX {
             terminate!();
@@ -50,7 +52,7 @@ pub fn wait() {
     }
 }
 
-/// The second half of [`await_inputs`].
+/// Lets the next kernel start, once every workgroup has come here or ended.
 #[cube]
 pub fn start_next() {
     if is_early() {
@@ -58,10 +60,7 @@ pub fn start_next() {
     }
 }
 
-/// Workgroups past these start after the kernel ahead has ended, and would only queue for lines that others have fetched.
-const FIRST_WORKGROUPS: usize = 128;
-
-/// Brings the cache line of `values[index]` into L2, for a load that has to come after [`await_inputs`].
+/// Brings the cache line of `values[index]` into L2, for a load that all workgroups make after they [`wait`].
 #[cube]
 pub fn prefetch<E: CubePrimitive>(values: &[E], index: usize) {
     if is_early() {
@@ -72,14 +71,12 @@ pub fn prefetch<E: CubePrimitive>(values: &[E], index: usize) {
     }
 }
 
-/// Brings `count` bytes, a multiple of 16, into L2, from `values[first]` on.
+/// Brings `count` bytes into L2, from `values[first]` on. Both ends must be multiples of 16.
 #[cube]
-pub fn prefetch_range<E: CubePrimitive>(values: &[E], first: usize, count: usize) {
+pub fn prefetch_bytes<E: CubePrimitive>(values: &[E], first: usize, count: usize) {
     if is_early() {
-        if count > 0 {
-            let (address, bytes) = (values[first..first + 1].as_ptr(), (count & comptime!(!15usize)) as u32);
-            gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) address, in(_) bytes);
-        }
+        let (address, bytes) = (values[first..first + 1].as_ptr(), count as u32);
+        gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) address, in(_) bytes);
     }
 }
 

@@ -5,7 +5,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::early::{await_inputs, prefetch};
+use super::early::{prefetch, start_next, wait};
 use super::hardware::Hardware;
 use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, planes, vector_width};
 use super::rounding::widen;
@@ -89,7 +89,8 @@ fn rms_norm_early<F: Float, N: Size>(
     let steps = comptime!(plan.vectors.div_ceil(stride));
 
     prefetch(gain, min(first, plan.vectors - 1));
-    await_inputs();
+    start_next();
+    wait();
 
     let mut values = Array::<Vector<F, N>>::new(steps);
     let mut gains = Array::<Vector<f32, N>>::new(steps);

@@ -7,7 +7,6 @@
 use cubecl::prelude::*;
 use half::bf16;
 
-use super::cores::{Cores, fragment};
 use super::launch::Chunk;
 use super::staging::address;
 
@@ -67,10 +66,10 @@ pub fn read_sums(sums: &mut Array<f32>, #[comptime] count: usize) {
     }
 }
 
-/// `stmatrix`: rounds a fragment of sums, and stores it or its transpose at `shared[start]`, in rows `pitch` chunks apart.
+/// `stmatrix`: stores a fragment in the order of its sums, or its transpose, at `shared[start]`, in rows `pitch` chunks apart.
 #[cube]
 pub fn store_fragment<F: Float>(
-    sums: &Array<f32>,
+    values: Chunk<F>,
     shared: &mut Shared<[Chunk<F>]>,
     start: usize,
     #[comptime] pitch: usize,
@@ -81,8 +80,8 @@ pub fn store_fragment<F: Float>(
     let own =
         if transposed { (lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 } else { lane % 16 * pitch + lane / 16 };
     let row = address::<F, Const<8>>(&*shared, start + own);
-    let words = fragment::of_sums::<F>(sums, 0usize, Cores::Mma);
-    let (a, b, c, d) = (words[0], words[2], words[1], words[3]);
+    let words = Vector::<u32, Const<4>>::reinterpret(values);
+    let (a, b, c, d) = (words.extract(0usize), words.extract(1usize), words.extract(2usize), words.extract(3usize));
     let form = comptime!(if transposed { "x4.trans" } else { "x4" });
     gpu_asm!("stmatrix.sync.aligned.m8n8.{form}.shared.b16 [{}], {{{}, {}, {}, {}}};", in(_) row, in(_) a, in(_) b, in(_) c, in(_) d);
 }

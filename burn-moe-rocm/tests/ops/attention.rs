@@ -108,9 +108,10 @@ pub fn check_stored(on: &On, case: Case, storage: Storage, passes: &[Vec<(usize,
             let ((slot, position), shared) = (pass[row / heads], row % heads / (heads / kv_heads));
             let seen = if slot < 2 && position < context { position + 1 } else { 0 };
             let (q, past) = (rotate(q, position), (0..seen).map(|earlier| &written[&(slot, shared, earlier)]));
-            let shares = softmax(&past.clone().map(|(k, _)| dot(&q, k) * 0.25).collect::<Vec<_>>());
+            let past: Vec<_> = past.collect();
+            let shares = softmax(&past.iter().map(|(k, _)| dot(&q, k) * 0.25).collect::<Vec<_>>());
             expected
-                .extend((0..width).map(|i| past.clone().zip(&shares).map(|((_, v), share)| v[i] * share).sum::<f64>()));
+                .extend((0..width).map(|i| past.iter().zip(&shares).map(|((_, v), share)| v[i] * share).sum::<f64>()));
         }
 
         let qkv = inputs.map(|x| on.tensor(&x, [pass.len(), x.len() / pass.len() / width, width], dtype));

@@ -28,10 +28,14 @@ fn the_last_expert_lies_past_32_bits(on: &On) {
 fn long_prompts_attend_at_published_widths(on: &On) {
     let passes = [[prompt(1, 0..140), prompt(0, 0..5)].concat(), prompt(1, 140..161), vec![(0, 5), (1, 161)]];
     let storage = Storage { page_size: Some(32), held_as: None };
-    for (heads, kv_heads, width, dtype) in [(16, 2, 128, BF16), (8, 1, 256, BF16), (8, 2, 64, DType::F16)] {
+    for (heads, kv_heads, width, dtype) in [(8, 1, 128, BF16), (4, 1, 256, BF16), (8, 2, 64, DType::F16)] {
         attention::check_stored(on, Case { heads, kv_heads, width, pairs: 32, context: 192, dtype }, storage, &passes);
     }
-    attention::check_latent(on, (8, 512, 64, 128, BF16, storage), &[prompt(1, 0..70), prompt(1, 70..75)]);
+}
+
+fn long_prompts_attend_in_the_latent_space(on: &On) {
+    let storage = Storage { page_size: Some(32), held_as: None };
+    attention::check_latent(on, (4, 512, 64, 256, BF16, storage), &[prompt(1, 0..70), prompt(1, 70..75)]);
 }
 
 fn the_last_activation_lies_past_32_bits(on: &On) {
@@ -80,7 +84,7 @@ fn published_shapes_match_the_simd_code(on: &On) {
     }
 }
 
-tests!([| gpu_native] for long_prompts_attend_at_published_widths,
+tests!([| gpu_native] for long_prompts_attend_at_published_widths, long_prompts_attend_in_the_latent_space,
     published_shapes_match_the_simd_code);
 
 /// At Qwen3.5's widths, where the windows of a streamed tile go round several times.

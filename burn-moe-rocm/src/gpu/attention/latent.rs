@@ -7,7 +7,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::Past;
-use crate::gpu::early::{await_inputs, knob, start_next};
+use crate::gpu::early::{start_next, wait};
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::places::{Pages, Pool, pool, visible};
 use crate::gpu::split::spaced_rows;
@@ -69,15 +69,13 @@ fn join_and_store_early<F: Float, N: Size>(
     #[comptime] buffered: bool,
     #[define(F)] _dtype: ElemType,
 ) {
+    start_next();
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let width = comptime!(vectors[0] + vectors[1]);
     let (token, head, column) = (index / width / (heads + 1), index / width % (heads + 1), index % width);
     let length = visible(places, min(token, tokens - 1), pool);
     let position = max(length, 1) - 1;
-    if comptime!(knob("TF") == 1) {
-        start_next();
-    }
-    await_inputs();
+    wait();
     if token < tokens {
         if head < heads {
             let row = token * heads + head;

@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::Past;
 use crate::extension::HeadNorms;
-use crate::gpu::early::{await_inputs, knob, start_next};
+use crate::gpu::early::{start_next, wait};
 use crate::gpu::hardware::Hardware;
 use crate::gpu::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use crate::gpu::places::{Pages, Pool, pool, visible};
@@ -96,6 +96,7 @@ fn rotate_and_store_early<F: Float, N: Size>(
     #[comptime] buffered: bool,
     #[define(F)] _dtype: ElemType,
 ) {
+    start_next();
     let index = CUBE_POS * THREADS + UNIT_POS as usize;
     let all = comptime!(heads.queries + heads.keys);
     let (own_token, head, column) = (index / heads.width / all, index / heads.width % all, index % heads.width);
@@ -117,10 +118,7 @@ fn rotate_and_store_early<F: Float, N: Size>(
     } else {
         load_gains::<N>(&k_gain, column, other, &mut gains);
     }
-    if comptime!(knob("TF") == 1) {
-        start_next();
-    }
-    await_inputs();
+    wait();
 
     let mut value = read::<F, N>(q, k, is_query, row, column, heads);
     let mut partner = read::<F, N>(q, k, is_query, row, other, heads);

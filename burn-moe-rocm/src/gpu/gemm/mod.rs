@@ -9,6 +9,7 @@ mod tiled;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::slice::from_ref;
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::kernel::into_contiguous;
@@ -171,11 +172,13 @@ pub fn multiply_normed(products: &[Product], prologue: &Prologue) -> Option<Vec<
 /// [`multiply`], where the ids of the first product are still to be chosen. For few tokens its workgroups do that.
 pub fn multiply_choosing(products: &[Product], choice: &Choice) -> Vec<CubeTensor> {
     let mut plans: Vec<_> = products.iter().map(|product| product.direct_plan(false)).collect();
-    match plans[0].as_mut().filter(|_| products[0].routing.tokens() <= FEW_TOKENS) {
-        Some(plan) => plan.routing = Some(choice.rule),
-        None => choice.launch(),
+    if let Some(plan) = plans[0].as_mut().filter(|_| products[0].routing.tokens() <= FEW_TOKENS) {
+        plan.routing = Some(choice.rule);
+        return launch(products, plans, None, Some(choice));
     }
-    launch(products, plans, None, Some(choice))
+    choice.launch();
+    // In one kernel, the dense products' registers would leave room for fewer of the routed one's workgroups.
+    products.iter().zip(plans).flat_map(|(product, plan)| launch(from_ref(product), vec![plan], None, None)).collect()
 }
 
 fn launch(
@@ -190,10 +193,6 @@ fn launch(
         None => product.in_tiles(),
     });
     let results = results.collect();
-    if choice.is_some() && crate::gpu::early::knob("NOREV") == 0 {
-        // Dense products can load their weights before the ids are known, so their workgroups start first.
-        jobs.reverse();
-    }
     direct::launch(&jobs, prologue, choice);
     results
 }
@@ -274,9 +273,7 @@ impl Product<'_> {
         let Routing { hardware, top_k, ids, experts, sorted, .. } = self.routing;
         let problem = self.problem(|it| it.view);
         let mean_routes = (size_class(self.routing.tokens()) * top_k).div_ceil(*experts);
-        // A quarter more for routed experts, so that most need one tile and are read once.
-        let room = if ids.is_some() || crate::gpu::early::knob("DT") == 1 { mean_routes / 4 } else { 0 };
-        let tokens = tiled::tile::tokens(hardware, mean_routes + room, &problem);
+        let tokens = tiled::tile::tokens(hardware, mean_routes, &problem);
         let mut known = sorted.borrow_mut();
         let sorted = ids.as_ref().map(|ids| {
             &*known.entry(tokens).or_insert_with(|| sort::launch(ids, problem.experts, *experts, tokens, hardware))

@@ -49,6 +49,11 @@ impl Reader {
         self.relaxed && self.dialect == Dialect::Ptx && !self.fills_bytes() && self.packing.has_integer_products()
     }
 
+    /// Whether BF16 values are made by [`truncate`].
+    fn truncates(&self) -> bool {
+        self.relaxed && self.dialect == Dialect::Amd && self.packing.has_integer_products()
+    }
+
     fn table(&self) -> [u32; 4] {
         bytemuck::cast(self.packing.table().unwrap_or_default())
     }
@@ -82,6 +87,23 @@ fn narrow<F: Float>(values: Chunk<f32>, #[comptime] dialect: Dialect) -> Chunk<F
     } else {
         Chunk::<F>::cast_from(values)
     }
+}
+
+/// What makes cutting a value down to BF16 nearly as good as rounding it: half a step, on average over the mantissas.
+/// The error is then under three quarters of a step, and values that BF16 holds stay as they are.
+const HALF_A_STEP: f32 = 1.0 + 1.0 / 512.0 / std::f32::consts::LN_2;
+
+/// The high halves of F32 values, as BF16. It takes AMD a fifth of the instructions of [`narrow`].
+#[cube]
+fn truncate<F: Float>(values: Chunk<f32>) -> Chunk<F> {
+    let bits = Chunk::<u32>::reinterpret(values);
+    let mut pairs = Vector::<u32, Const<4>>::empty();
+    #[unroll]
+    for i in 0..4usize {
+        let (low, high) = (bits.extract(comptime!(2 * i)), bits.extract(comptime!(2 * i + 1)));
+        pairs.insert(i, permute(low, high, 0x0706_0302u32.runtime(), Dialect::Amd));
+    }
+    Chunk::<F>::reinterpret(pairs)
 }
 
 /// `x`, with the smallest payload if it is NaN. A comparison would cost AMD a scalar register for each value.
@@ -252,6 +274,11 @@ fn decode_codes<F: Float, W: Float, N: Size, T: Float, M: Size>(
         for chunk in comptime!(2 * half)..comptime!(2 * half + 2) {
             if comptime!(reader.decodes_in_pairs() && to == bf16_type) {
                 out[chunk] = pairs::decode::<F>(words, &shared, at, sub_blocks, chunk, reader);
+            } else if comptime!(reader.truncates() && to == bf16_type) {
+                let scale = shared.scale * HALF_A_STEP;
+                let base = fma(-(shared.zero + offset), scale, shared.minimum * HALF_A_STEP);
+                let codes = codes(words, at, sub_blocks, chunk, reader);
+                out[chunk] = truncate::<F>(fma(codes, Chunk::<f32>::new(scale), Chunk::<f32>::new(base)));
             } else if comptime!(packing.codes == Codes::Fp8) {
                 out[chunk] = narrow::<F>(small_floats(words, at, chunk) * Chunk::<f32>::new(scale * 256.0), dialect);
             } else {

@@ -17,7 +17,7 @@ use super::attend::{Parts, normalizer};
 use super::rows::load;
 use crate::extension::DELTA_CHUNK;
 use crate::gpu::cores::{SIDE, fragment};
-use crate::gpu::early::{await_inputs, is_early, knob};
+use crate::gpu::early::{await_inputs, is_early};
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, element, grid, planes};
 use crate::gpu::places::{Pages, Pool, entry, place, pool, visible};
 use crate::gpu::staging::{commit, copy_async, wait};
@@ -108,7 +108,7 @@ fn flash_attention_matrix_early<F: Float, O: Float, C: Float, N: Size>(
 
     // Positions from before this pass are in the cache already. A stage that has others is filled again, by then from L2.
     let early = is_early();
-    let stages_early = comptime!(early && plan.copies && !plan.warpgroups && knob("NOSTAGE") == 0);
+    let stages_early = comptime!(early && plan.copies && !plan.warpgroups);
     if stages_early {
         stage::<F, C, N>(cache, places, &past, begin, &mut shared, 0usize, plan);
     }

@@ -50,9 +50,18 @@ impl Plan {
         let span = problem.weight.wide_span().max(problem.up.wide_span());
         let relaxed =
             views.iter().all(|view| view.reader().is_some_and(|it| it.relaxed && it.packing.has_integer_products()));
-        let copies = hardware.copies && crate::gpu::early::knob("NOCP") == 0;
-        let mut plan =
-            Self { problem, span, team: 1, rows: 1, splits: 1, int16: relaxed, tokens, normed, routing: None, copies };
+        let mut plan = Self {
+            problem,
+            span,
+            team: 1,
+            rows: 1,
+            splits: 1,
+            int16: relaxed,
+            tokens,
+            normed,
+            routing: None,
+            copies: hardware.copies,
+        };
         if normed && !plan.can_norm() {
             return None;
         }
@@ -73,12 +82,6 @@ impl Plan {
             // Reading the activations of several tokens would take longer than reading the weights.
             plan.rows = plan.rows.max(if relaxed { 4 } else { 2 } / problem.operands());
         }
-        if crate::gpu::early::knob("RD") == 1 && problem.epilogue == Epilogue::Combine && !transposed {
-            plan.rows = (plan.rows / 2).max(1);
-        }
-        if crate::gpu::early::knob("RG") == 1 && problem.gated() && problem.experts > 1 && !transposed {
-            plan.rows *= 2;
-        }
         plan.team = plan.team.max(plan.rows);
         if plan.parts() > THREADS / plan.team {
             return None;
@@ -86,19 +89,14 @@ impl Plan {
 
         // Every workgroup repeats a prologue, and the staging of several tokens.
         let enough = if normed || tokens > 1 { hardware.multiprocessors / 2 } else { 2 * hardware.multiprocessors };
-        let k = crate::gpu::early::knob(if normed {
-            "EN"
-        } else if problem.gated() {
-            "EG"
-        } else {
-            "EP"
-        });
-        let enough = if k > 0 { k } else { enough };
+        // Combining leaves no teams for split-K, so one token's workgroups take fewer rows instead.
+        if problem.epilogue == Epilogue::Combine && !transposed && items * plan.workgroups() < enough {
+            plan.rows = plan.rows.div_ceil(2);
+        }
         let fill = |mut plan: Self, room: usize| {
             while let Some(finer) = plan.split() {
                 let sparse = items * plan.workgroups() < enough;
-                let pays = !plan.int16
-                    || finer.outputs() * problem.operands() >= SHARING_ROWS >> crate::gpu::early::knob("SH");
+                let pays = !plan.int16 || finer.outputs() * problem.operands() >= SHARING_ROWS;
                 // AMD's compiler may keep all of a lane's plain pieces in registers at once.
                 let long = plan.steps() > if plan.span > 1 { 4 } else { 2 * IN_FLIGHT } && plan.ranks() == 1;
                 if plan.shared_bytes() <= room && !((sparse || long) && pays) {

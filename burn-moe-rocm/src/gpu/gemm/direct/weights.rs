@@ -4,11 +4,14 @@ use cubecl::prelude::*;
 
 use super::sweep::{Place, Sweep};
 use super::{Buffers, Plan};
-use crate::gpu::decode::{prefetch_rows, row_start};
-use crate::gpu::early::knob;
+use crate::gpu::decode::row_start;
+use crate::gpu::early::prefetch_bytes;
 use crate::gpu::launch::Words;
 use crate::gpu::staging::{commit, copy_alone, wait};
-use crate::gpu::stored::View;
+use crate::gpu::stored::{Access, View};
+
+/// Later workgroups start as others end, whose loads keep the memory busy meanwhile.
+const PREFETCHING_WORKGROUPS: usize = 512;
 
 /// Starts the loads of this lane's first batch and of its tails, and prefetches the later batches.
 #[cube]
@@ -25,11 +28,8 @@ pub fn start_weights<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size>
     if comptime!(problem.gated()) {
         stage_tails::<U, NU>(&job.up, place, staged, comptime!(plan.tails(1)), problem.up, plan);
     }
-    if comptime!(plan.steps() > plan.batch() && knob("NOALL") == 0)
-        && place.piece == 0
-        && place.row == place.first_row
-        && CUBE_POS < 528
-    {
+    let is_first = place.piece == 0 && place.row == place.first_row;
+    if comptime!(plan.steps() > plan.batch()) && is_first && CUBE_POS < PREFETCHING_WORKGROUPS {
         prefetch_rows::<W, NW>(&job.weight, place.expert, place.first_row, comptime!(plan.outputs()), problem.weight);
         if comptime!(problem.gated()) {
             prefetch_rows::<U, NU>(&job.up, place.expert, place.first_row, comptime!(plan.outputs()), problem.up);
@@ -43,6 +43,27 @@ pub fn await_tails(#[comptime] plan: Plan) {
     if comptime!(plan.copies) {
         commit();
         wait(0usize);
+    }
+}
+
+/// Prefetches `count` rows of an expert from `first` on, if they lie side by side.
+#[cube]
+fn prefetch_rows<W: Float, N: Size>(
+    values: &[Vector<W, N>],
+    expert: usize,
+    first: usize,
+    #[comptime] count: usize,
+    #[comptime] view: View,
+) {
+    // The bytes in a unit of the strides.
+    let unit = comptime!(match view.access {
+        Access::Packed(_) => 4,
+        Access::InWords(stored) if view.row_stride == view.depth => stored.size(),
+        _ => 0,
+    });
+    if comptime!(unit > 0) {
+        let bytes = min(view.rows - first, count) * comptime!(view.row_stride * unit);
+        prefetch_bytes(values, row_start(expert, first, view) / comptime!(16 / unit), bytes);
     }
 }
 

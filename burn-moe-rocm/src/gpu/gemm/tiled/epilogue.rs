@@ -8,7 +8,7 @@ use crate::gpu::cores::{SIDE, fragment, position};
 use crate::gpu::gemm::{Problem, swiglu};
 use crate::gpu::intrinsics::quick_silu;
 use crate::gpu::launch::{CHUNK, Chunk};
-use crate::gpu::rounding::round;
+use crate::gpu::rounding::widen;
 use crate::gpu::warpgroups::store_fragment;
 
 /// Applies route weights and any SwiGLU to this plane's sums, and rounds them into `shared`, or straight
@@ -70,8 +70,8 @@ pub fn finish<F: Float, N: Size>(
     }
 }
 
-/// [`finish`] into `shared` on Hopper, a fragment at a time. Its products are so fast that this would else take a fifth of
-/// a tile's instructions.
+/// [`finish`] into `shared` on Hopper, whose products are so fast that this would else take much of a tile's time. A
+/// lane's share of a fragment is one chunk.
 #[cube]
 pub fn finish_fragments<F: Float>(
     sums: &Array<f32>,
@@ -96,18 +96,36 @@ pub fn finish_fragments<F: Float>(
             }
             #[unroll]
             for j in 0..comptime!(block.rows / operands) {
-                let mut values = Array::<f32>::new(comptime!(block.per_lane()));
+                let mut values = Chunk::<f32>::empty();
+                let mut ups = Chunk::<f32>::empty();
                 #[unroll]
-                for nth in 0..comptime!(block.per_lane()) {
-                    values[nth] = sums[comptime!(block.index(i, j * operands, nth))] * own_scales[nth];
-                    if comptime!(problem.gated()) {
-                        let up = sums[comptime!(block.index(i, j * operands + 1, nth))] * own_scales[nth];
-                        values[nth] = round::<F>(quick_silu(round::<F>(values[nth]))) * round::<F>(up);
+                for nth in 0..CHUNK {
+                    values.insert(nth, sums[comptime!(block.index(i, j * operands, nth))] * own_scales[nth]);
+                    ups.insert(nth, sums[comptime!(block.index(i, (j + 1) * operands - 1, nth))] * own_scales[nth]);
+                }
+                if comptime!(problem.gated()) {
+                    values = rounded::<F>(values);
+                    #[unroll]
+                    for nth in 0..CHUNK {
+                        values.insert(nth, quick_silu(values.extract(nth)));
                     }
+                    values = rounded::<F>(values) * rounded::<F>(ups);
                 }
                 let column = first_row / operands + comptime!(j * SIDE);
-                store_fragment::<F>(&values, shared, first * pitch + column / CHUNK, pitch, transposed);
+                store_fragment::<F>(
+                    Chunk::<F>::cast_from(values),
+                    shared,
+                    first * pitch + column / CHUNK,
+                    pitch,
+                    transposed,
+                );
             }
         }
     }
+}
+
+/// Rounding goes in pairs, which NVIDIA does several times as fast as single values.
+#[cube]
+fn rounded<F: Float>(values: Chunk<f32>) -> Chunk<f32> {
+    widen::<F, Const<CHUNK>>(Chunk::<F>::cast_from(values))
 }

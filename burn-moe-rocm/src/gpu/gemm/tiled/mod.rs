@@ -25,7 +25,7 @@ use crate::gpu::early::await_inputs;
 use crate::gpu::launch::{CHUNK, Chunk, addresses, buffer, client, empty, grid, planes};
 use crate::gpu::warpgroups::PERIOD;
 use tile::{Tile, Way};
-use work::{assigned, block_origin, prefetch_share, route_at, x_starts};
+use work::{assigned, block_origin, route_at, x_starts};
 
 /// With more routes, the F32 sums of a split depth would cost more than the idle multiprocessors do.
 const SPLIT_ROUTES: usize = 128;
@@ -92,20 +92,8 @@ fn tiled_early<F: Float, W: Float, U: Float, NX: Size, NW: Size, NU: Size, NO: S
     #[comptime] tile: Tile,
     #[define(F, W, U)] _dtypes: [ElemType; 3],
 ) {
-    if comptime!(tiles.is_some()) {
-        await_inputs();
-    }
+    await_inputs();
     let work = assigned(&tiles, routes, tile_count, problem, tile);
-    if comptime!(tiles.is_none()) {
-        // With one tile of routes, the main loop would wait for the memory at every slice.
-        if comptime!(crate::gpu::early::knob("NOPF") == 0) && tile_count == 1 && UNIT_POS == 0 && CUBE_POS < 528 {
-            prefetch_share::<W, NW>(weight, &work, problem.weight, problem, tile);
-            if comptime!(problem.gated()) {
-                prefetch_share::<U, NU>(up, &work, problem.up, problem, tile);
-            }
-        }
-        await_inputs();
-    }
     let outputs = comptime!(tile.outputs(&problem));
     let block = comptime!(tile.block());
     let alignment = comptime!(if tile.way.uses_warpgroups() { PERIOD } else { 32 });

@@ -67,14 +67,16 @@ pub struct Tile {
     pub plane: usize,
 }
 
-/// Routes in a tile, given those that an expert is expected to have.
-pub fn tokens(hardware: &Hardware, routes: usize, problem: &Problem) -> usize {
+/// Routes in a tile, given the mean for an expert. A quarter more, so that most experts need one tile
+/// and are read once.
+pub fn tokens(hardware: &Hardware, mean_routes: usize, problem: &Problem) -> usize {
     // Dequantising leaves `mma` no registers for more than 64 routes.
     let tall =
         hardware.is_roomy() && problem.weight.packing().is_none() || dequantises_for_warpgroups(problem, hardware);
     let most = if tall { 128 } else { 64 };
-    let least = if packed_way(problem, hardware) == Some(Way::AsyncDequant) && routes < 4 { SIDE / 2 } else { SIDE };
-    routes.next_power_of_two().clamp(least, most)
+    let least =
+        if packed_way(problem, hardware) == Some(Way::AsyncDequant) && mean_routes < 4 { SIDE / 2 } else { SIDE };
+    (mean_routes + mean_routes / 4).next_power_of_two().clamp(least, most)
 }
 
 /// The way that dequantises in registers, if the weights, the activations and the matrix cores allow one.

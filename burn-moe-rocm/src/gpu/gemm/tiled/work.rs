@@ -4,11 +4,9 @@ use cubecl::prelude::*;
 
 use super::tile::Tile;
 use crate::gpu::cores::{SIDE, multiply};
-use crate::gpu::decode::prefetch_rows;
 use crate::gpu::gemm::Problem;
 use crate::gpu::gemm::sort::tile_entry;
 use crate::gpu::launch::Chunk;
-use crate::gpu::stored::View;
 
 /// A workgroup's routes and weight rows.
 #[derive(CubeType)]
@@ -60,19 +58,6 @@ pub fn assigned(
         terminate!();
     }
     work
-}
-
-/// Prefetches this workgroup's share of its tile's rows of a dense weight.
-#[cube]
-pub fn prefetch_share<W: Float, N: Size>(
-    values: &[Vector<W, N>],
-    work: &Work,
-    #[comptime] view: View,
-    #[comptime] problem: Problem,
-    #[comptime] tile: Tile,
-) {
-    let rows = comptime!(tile.outputs(&problem) / tile.splits);
-    prefetch_rows::<W, N>(values, 0usize, work.column + work.split * rows, rows, view);
 }
 
 /// The route in a row of the tile. Rows past the last repeat it, and are not stored.
