@@ -22,6 +22,9 @@ impl Dialect {
     }
 }
 
+/// The selectors with which [`permute`] joins the high halves of its two words.
+pub const HIGH_HALVES: u32 = 0x0706_0302;
+
 /// Byte permute. Each byte of `selectors`, from 0 to 7, is replaced by that one of the eight bytes of `low` and then
 /// `high`.
 #[cube]

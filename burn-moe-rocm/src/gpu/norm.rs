@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 
 use super::early::{prefetch, start_next, wait};
 use super::hardware::Hardware;
-use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, planes, vector_width};
+use super::launch::{THREADS, addresses, buffer, client, element, empty, grid, vector_width};
 use super::rounding::widen;
 use super::split::spaced_rows;
 use super::sums::{element_sum, team_sum};
@@ -19,8 +19,9 @@ struct Plan {
     vectors: usize,
     /// Vectors from one row of `x` to the next.
     pitch: usize,
-    plane: usize,
-    /// Planes that share a row.
+    /// Lanes that add up their squares together: a plane, or fewer if a row is shorter.
+    team: usize,
+    /// Teams that share a row.
     parts: usize,
     /// Rows in a workgroup.
     rows: usize,
@@ -37,18 +38,18 @@ pub fn launch(
 ) -> (CubeTensor, CubeTensor) {
     let ((x, pitch), gain) = (spaced_rows(x), into_contiguous(gain));
     let [rows, width] = x.shape().dims();
-    let plane = Hardware::of(&x).plane;
     let (branch, branch_scale) = branch.map(|(branch, scale)| (into_contiguous(branch), scale)).unzip();
     let (sum, out) = (branch.as_ref().map(|_| empty(&x, x.shape(), x.dtype)), empty(&x, x.shape(), x.dtype));
     let vectors = width / vector_width(width);
-    let parts = vectors.div_ceil(plane).next_power_of_two().min(THREADS / plane);
-    let plan = Plan { width, vectors, pitch: pitch / vector_width(width), plane, parts, rows: THREADS / plane / parts };
+    let team = Hardware::of(&x).plane.min(vectors.next_power_of_two());
+    let parts = vectors.div_ceil(team).next_power_of_two().min(THREADS / team);
+    let plan = Plan { width, vectors, pitch: pitch / vector_width(width), team, parts, rows: THREADS / team / parts };
     // SAFETY: reads clamp their row and vector, and writes check both.
     unsafe {
         rms_norm_early::launch_unchecked(
             &client(&x),
             grid(rows.div_ceil(plan.rows)),
-            planes(plane, THREADS / plane),
+            CubeDim::new_1d(THREADS as u32),
             addresses([&x]),
             vector_width(width),
             buffer(&x),
@@ -81,10 +82,11 @@ fn rms_norm_early<F: Float, N: Size>(
     #[comptime] plan: Plan,
     #[define(F)] _dtype: ElemType,
 ) {
-    let own_row = UNIT_POS_Y as usize / plan.parts;
+    let own_team = UNIT_POS as usize / plan.team;
+    let own_row = own_team / plan.parts;
     let row = CUBE_POS * plan.rows + own_row;
     let start = min(row, rows - 1) * plan.vectors;
-    let stride = comptime!(plan.parts * plan.plane);
+    let stride = comptime!(plan.parts * plan.team);
     let first = UNIT_POS as usize % stride;
     let steps = comptime!(plan.vectors.div_ceil(stride));
 
@@ -114,11 +116,11 @@ fn rms_norm_early<F: Float, N: Size>(
         squares += select(first + step * stride < plan.vectors, element_sum::<N>(wide * wide), 0.0f32);
     }
 
-    squares = team_sum(squares, plan.plane);
+    squares = team_sum(squares, plan.team);
     if comptime!(plan.parts > 1) {
         let mut parts = Shared::<[f32]>::new_slice(comptime!(plan.rows * plan.parts));
-        if UNIT_POS_X == 0 {
-            parts[UNIT_POS_Y as usize] = squares;
+        if UNIT_POS as usize % plan.team == 0 {
+            parts[own_team] = squares;
         }
         sync_cube();
         squares = 0.0;

@@ -319,6 +319,39 @@ fn one_token_loads_packed_rows_once_and_128_bits_at_a_time() {
     }
 }
 
+/// What `docs/rocm.md` estimates for a prompt rests on these two, at Qwen3.5's widths.
+#[test]
+#[ignore = "needs the interpreter and its report"]
+fn a_prompt_takes_few_vector_instructions() {
+    let on = On { ops: On::gpu_native().ops.relaxed(), ..On::gpu_native() };
+    let operations = |launches: &[Launch], kernel: &str| {
+        let own = launches.iter().filter(|launch| launch.kernel.starts_with(kernel));
+        own.map(|launch| launch.instructions["vector_alu"] * launch.wave_size).sum::<usize>() as f64
+    };
+    // Each expert has 16 routes, as in a prompt of 512 tokens.
+    let layer @ [experts, _, width, hidden] = [2, 1, 512, 2048];
+    let launches = launches_of(&on, || packed_layer(&on, layer, 32, [Encoding::Q4K; 3]));
+    let per_weight = operations(&launches, "tiled") / (3 * experts * width * hidden) as f64;
+
+    let (tokens, heads) = (256, 2);
+    let launches = launches_of(&on, || {
+        let (gates, rates) =
+            ([(); 2].map(|()| unwritten(&on, [tokens, heads], BF16)), [(); 2].map(|()| unwritten(&on, [heads], F32)));
+        let (qkv, mut memory) = (unwritten(&on, [tokens, 512], BF16), Cache::new([1, heads, 128, 128], F32, &on.device));
+        on.ops.delta_rule(qkv, gates, rates, KeySharing::Cycled, &mut memory, &on.places(&prompt(0, 0..tokens)))
+    });
+    let per_head = operations(&launches, "delta") / (tokens * heads) as f64;
+
+    let target = launches[0].target.as_str();
+    println!("{target}: {per_weight:.2} vector operations a weight, and {per_head:.0} a token and head");
+    let limits = match target {
+        // Its products are vector operations too.
+        "gfx1030" => return,
+        _ => [100.0, 1e9],
+    };
+    assert!(per_weight <= limits[0] && per_head <= limits[1], "{per_weight} and {per_head} are over {limits:?}");
+}
+
 /// The names of the functions that `#[cube(launch…)]` makes kernels of.
 fn kernels_in(path: &Path) -> Vec<String> {
     if path.is_dir() {

@@ -9,10 +9,12 @@
 //! turn, without leaving the lane.
 
 use cubecl::prelude::*;
+use half::bf16;
 
 use super::mfma::{self, Quad};
 use super::{Cores, SIDE, mma, wmma};
 use crate::gpu::decode::join;
+use crate::gpu::intrinsics::{Dialect, HIGH_HALVES, permute};
 use crate::gpu::launch::{CHUNK, Chunk};
 
 type Pair<E> = Vector<E, Const<2>>;
@@ -230,7 +232,20 @@ pub fn of_sums<F: Float>(sums: &Array<f32>, #[comptime] at: usize, #[comptime] c
             pair.insert(0usize, sums[first]);
             pair.insert(1usize, sums[first + 1]);
         }
-        out[word] = u32::reinterpret(Pair::<F>::cast_from(pair));
+        out[word] = round_pair::<F>(pair, cores);
     }
     out
+}
+
+/// Two sums as a word of `F`. AMD has no instruction that makes BF16, and rounding ties away from zero takes it a quarter
+/// of the compiler's sequence.
+#[cube]
+fn round_pair<F: Float>(pair: Pair<f32>, #[comptime] cores: Cores) -> u32 {
+    let (to, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    if comptime!(cores != Cores::Mma && to == bf16_type) {
+        let carried = Pair::<u32>::reinterpret(pair) + Pair::<u32>::new(0x8000u32);
+        permute(carried.extract(0usize), carried.extract(1usize), HIGH_HALVES.runtime(), Dialect::Amd)
+    } else {
+        u32::reinterpret(Pair::<F>::cast_from(pair))
+    }
 }

@@ -5,6 +5,7 @@ mod chunked;
 pub mod fused;
 mod recurrent;
 mod scan_matrix;
+mod spans;
 
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;

@@ -5,7 +5,7 @@
 
 use cubecl::prelude::*;
 
-use super::chunked::{FACTORS, RECORD, WEIGHTS};
+use super::spans::{FACTORS, RECORD, WEIGHTS};
 use super::{Heads, Operands, query_at, value_at};
 use crate::extension::{DELTA_CHUNK as SPAN, Delta};
 use crate::gpu::cores::{Cores, SIDE, fragment};

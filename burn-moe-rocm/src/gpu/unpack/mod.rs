@@ -9,7 +9,7 @@ mod words;
 use cubecl::prelude::*;
 use half::bf16;
 
-use super::intrinsics::{Dialect, in_register, permute, prmt};
+use super::intrinsics::{Dialect, HIGH_HALVES, in_register, permute, prmt};
 use super::launch::{CHUNK, Chunk};
 use crate::packed::Packing;
 use crate::packed::definition::Codes;
@@ -101,7 +101,7 @@ fn truncate<F: Float>(values: Chunk<f32>) -> Chunk<F> {
     #[unroll]
     for i in 0..4usize {
         let (low, high) = (bits.extract(comptime!(2 * i)), bits.extract(comptime!(2 * i + 1)));
-        pairs.insert(i, permute(low, high, 0x0706_0302u32.runtime(), Dialect::Amd));
+        pairs.insert(i, permute(low, high, HIGH_HALVES.runtime(), Dialect::Amd));
     }
     Chunk::<F>::reinterpret(pairs)
 }
