@@ -337,7 +337,8 @@ fn a_prompt_takes_few_vector_instructions() {
     let launches = launches_of(&on, || {
         let (gates, rates) =
             ([(); 2].map(|()| unwritten(&on, [tokens, heads], BF16)), [(); 2].map(|()| unwritten(&on, [heads], F32)));
-        let (qkv, mut memory) = (unwritten(&on, [tokens, 512], BF16), Cache::new([1, heads, 128, 128], F32, &on.device));
+        let (qkv, mut memory) =
+            (unwritten(&on, [tokens, 512], BF16), Cache::new([1, heads, 128, 128], F32, &on.device));
         on.ops.delta_rule(qkv, gates, rates, KeySharing::Cycled, &mut memory, &on.places(&prompt(0, 0..tokens)))
     });
     let per_head = operations(&launches, "delta") / (tokens * heads) as f64;
@@ -345,9 +346,11 @@ fn a_prompt_takes_few_vector_instructions() {
     let target = launches[0].target.as_str();
     println!("{target}: {per_weight:.2} vector operations a weight, and {per_head:.0} a token and head");
     let limits = match target {
-        // Its products are vector operations too.
-        "gfx1030" => return,
-        _ => [100.0, 1e9],
+        // It has no matrix cores, so the products count too.
+        "gfx1030" => [29.0, 135_000.0],
+        // Two lanes of RDNA 3 supply each value of an operand.
+        "gfx1100" => [4.1, 19_000.0],
+        _ => [4.1, 12_500.0],
     };
     assert!(per_weight <= limits[0] && per_head <= limits[1], "{per_weight} and {per_head} are over {limits:?}");
 }

@@ -1,6 +1,7 @@
 //! From a plane's sums to the tile's results.
 
 use cubecl::prelude::*;
+use half::bf16;
 
 use super::tile::Tile;
 use super::work::{Work, block_origin};
@@ -8,7 +9,6 @@ use crate::gpu::cores::{SIDE, fragment, position};
 use crate::gpu::gemm::{Problem, swiglu};
 use crate::gpu::intrinsics::quick_silu;
 use crate::gpu::launch::{CHUNK, Chunk};
-use crate::gpu::rounding::widen;
 use crate::gpu::warpgroups::store_fragment;
 
 /// Applies route weights and any SwiGLU to this plane's sums, and rounds them into `shared`, or straight
@@ -124,8 +124,19 @@ pub fn finish_fragments<F: Float>(
     }
 }
 
-/// Rounding goes in pairs, which NVIDIA does several times as fast as single values.
+/// Rounds to `F`, a 16-bit type, in pairs. NVIDIA takes eight times as long for each single value.
 #[cube]
+#[allow(unused_assignments, reason = "the assembly writes it")]
 fn rounded<F: Float>(values: Chunk<f32>) -> Chunk<f32> {
-    widen::<F, Const<CHUNK>>(Chunk::<F>::cast_from(values))
+    let (own, bf16_type) = (elem_type_of::<F>(), elem_type_of::<bf16>());
+    let dtype = comptime!(if own == bf16_type { "bf16x2" } else { "f16x2" });
+    let mut pairs = Vector::<u32, Const<4>>::empty();
+    #[unroll]
+    for i in 0..4usize {
+        let (low, high) = (values.extract(comptime!(2 * i)), values.extract(comptime!(2 * i + 1)));
+        let mut pair = 0u32;
+        gpu_asm!("cvt.rn.{dtype}.f32 {}, {}, {};", out(_) pair, in(_) high, in(_) low, options(pure, nomem));
+        pairs.insert(i, pair);
+    }
+    Chunk::<f32>::cast_from(Chunk::<F>::reinterpret(pairs))
 }
