@@ -131,20 +131,25 @@ fn merge_early<F: Float>(
     }
     let (thread, first, teams) = (UNIT_POS as usize, CUBE_POS * splits, comptime!(THREADS / chunks));
     let mut peak = f32::MIN.runtime();
+    // A sequence that is short for its cache leaves the later splits empty.
+    let mut used = 1u32;
     for split in range_stepped(thread % plane, splits, plane) {
-        peak = max(peak, stats[first + split].extract(0usize));
+        let own = stats[first + split];
+        peak = max(peak, own.extract(0usize));
+        used = select(own.extract(1usize) == 0.0, used, split as u32 + 1);
     }
     peak = team_max::<f32>(peak, plane);
+    let used = team_max::<u32>(used, plane) as usize;
 
     let mut total = 0.0f32;
     let mut mixed = Chunk::<f32>::new(0.0);
-    for round in range_stepped(thread / chunks, splits, comptime!(4 * teams)) {
+    for round in range_stepped(thread / chunks, used, comptime!(4 * teams)) {
         #[unroll]
         for i in 0..4usize {
             let split = round + comptime!(i * teams);
-            let row = first + min(split, splits - 1);
+            let row = first + min(split, used - 1);
             let share = stats[row].extract(1usize) * (stats[row].extract(0usize) - peak).exp();
-            let share = select(split < splits, share, 0.0f32);
+            let share = select(split < used, share, 0.0f32);
             total += share;
             mixed = fma(Chunk::<f32>::new(share), parts[row * chunks + thread % chunks], mixed);
         }

@@ -144,9 +144,10 @@ impl Plan {
         whole && self.norm_rounds() <= 2 && self.halves() / self.norm_team() <= 32
     }
 
-    /// Whether a lane loads its activations with its weights, and keeps them in registers meanwhile.
+    /// Whether a lane loads its activations with its weights, and keeps them in registers meanwhile. NVIDIA's compiler
+    /// would give each 16-bit value a register of its own.
     pub fn holds_inputs(&self) -> bool {
-        !self.int16 && !self.normed && self.tokens == 1
+        !self.int16 && !self.normed && self.tokens == 1 && !self.copies
     }
 
     /// This plan with its split-K doubled, if there are enough teams and pieces for that.
