@@ -100,6 +100,14 @@ pub enum HeadNorms<B: Backend> {
     Both(FloatTensor<B>, FloatTensor<B>, f32),
 }
 
+/// The norm of a latent key: its F32 gain, and epsilon.
+#[derive(ExtensionType)]
+#[extension_type(fusion: cfg(feature = "gpu"))]
+pub enum LatentNorm<B: Backend> {
+    Absent,
+    Present(FloatTensor<B>, f32),
+}
+
 /// A weight that an op may be given.
 #[derive(ExtensionType)]
 #[extension_type(fusion: cfg(feature = "gpu"))]
@@ -398,12 +406,13 @@ pub trait MoeOps: Backend {
         call: Attend,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
 
-    #[fusion(meta = |q, _, _, _, cache, _, _, _| (q.clone(), cache.clone()))]
+    #[fusion(meta = |q, _, _, _, _, cache, _, _, _| (q.clone(), cache.clone()))]
     fn latent_attention(
         q: FloatTensor<Self>,
         q_rotated: FloatTensor<Self>,
         k: FloatTensor<Self>,
         k_rotated: FloatTensor<Self>,
+        #[extension_type] norm: LatentNorm<Self>,
         cache: FloatTensor<Self>,
         places: IntTensor<Self>,
         turns: FloatTensor<Self>,

@@ -28,8 +28,8 @@ use burn_flex::{Flex, FlexTensor};
 use rayon::prelude::*;
 
 use crate::extension::{
-    Attend, Bias, Block, Delta, DeltaLayer, Further, HeadNorms, MoeOps, Operand, PassShape, Prologue, Region, Routed,
-    Shared,
+    Attend, Bias, Block, Delta, DeltaLayer, Further, HeadNorms, LatentNorm, MoeOps, Operand, PassShape, Prologue,
+    Region, Routed, Shared,
 };
 use crate::{Ops, Router};
 use gemm::Routing;
@@ -277,11 +277,16 @@ impl MoeOps for Flex {
         q_rotated: FlexTensor,
         k: FlexTensor,
         k_rotated: FlexTensor,
+        norm: LatentNorm<Self>,
         mut cache: FlexTensor,
         places: FlexTensor,
         turns: FlexTensor,
         call: Attend,
     ) -> (FlexTensor, FlexTensor) {
+        let k = match norm {
+            LatentNorm::Present(gain, epsilon) => Self::rms_norm(k, gain, epsilon),
+            LatentNorm::Absent => k,
+        };
         (attention::Pass::new(call, places, &floats(&turns)).latent([q, q_rotated], [k, k_rotated], &mut cache), cache)
     }
 

@@ -54,8 +54,8 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
 
 use crate::extension::{
-    Attend, Bias, Block, Delta, DeltaLayer, Further, HeadNorms, MoeOps, Operand, PassShape, Prologue, Region, Routed,
-    Shared,
+    Attend, Bias, Block, Delta, DeltaLayer, Further, HeadNorms, LatentNorm, MoeOps, Operand, PassShape, Prologue,
+    Region, Routed, Shared,
 };
 use crate::{Ops, Router};
 use attention::Past;
@@ -227,12 +227,13 @@ impl MoeOps for CubeBackend {
         q_rotated: CubeTensor,
         k: CubeTensor,
         k_rotated: CubeTensor,
+        norm: LatentNorm<Self>,
         cache: CubeTensor,
         places: CubeTensor,
         turns: CubeTensor,
         call: Attend,
     ) -> (CubeTensor, CubeTensor) {
-        Past { cache, places, turns, call }.latent([q, q_rotated], [k, k_rotated])
+        Past { cache, places, turns, call }.latent([q, q_rotated], [k, k_rotated], norm)
     }
 
     fn causal_conv(

@@ -3,7 +3,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use rayon::prelude::*;
 
 use crate::error::require;
-use crate::extension::{Attend, HeadNorms, MoeOps};
+use crate::extension::{Attend, HeadNorms, LatentNorm, MoeOps};
 use crate::{Cache, Op, Ops, Places, Result, composable};
 
 /// Rotary position embedding (RoPE): pair `i` of a head's elements turns by `position · frequencies[i]`.
@@ -87,8 +87,7 @@ impl Ops {
         let inputs = [("q", &q, [heads, width]), ("k", &k, [kv_heads, width]), ("v", &v, [kv_heads, width])];
         let (call, mut native) = self.check_attention(op, &inputs, [2 * kv_heads, width], cache, places, rotary)?;
         for gain in norms.iter().flat_map(|(gains, _)| gains) {
-            require!(op, gain.dims() == [width], "heads are {width} wide, but a gain has {} values", gain.dims()[0]);
-            native &= self.runs_native(op, None, q.dtype(), &[q.device(), gain.device()])?;
+            native &= self.check_gain(op, gain, &q)?;
         }
 
         let call = Attend { scale, ..call };
@@ -131,6 +130,32 @@ impl Ops {
         rotary: &Rotary,
         scale: f32,
     ) -> Result<Tensor<3>> {
+        self.attend_latent([q, key], None, cache, places, rotary, scale)
+    }
+
+    /// [`latent_attention`](Self::latent_attention) of `[q, key]`, after an [`rms_norm`](Self::rms_norm) of the key's
+    /// first part. `norm` holds its gain and epsilon.
+    pub fn normed_latent_attention(
+        &self,
+        q_and_key: [[Tensor<3>; 2]; 2],
+        norm: (Tensor<1>, f32),
+        cache: &mut Cache,
+        places: &Places,
+        rotary: &Rotary,
+        scale: f32,
+    ) -> Result<Tensor<3>> {
+        self.attend_latent(q_and_key, Some(norm), cache, places, rotary, scale)
+    }
+
+    fn attend_latent(
+        &self,
+        [q, mut key]: [[Tensor<3>; 2]; 2],
+        norm: Option<(Tensor<1>, f32)>,
+        cache: &mut Cache,
+        places: &Places,
+        rotary: &Rotary,
+        scale: f32,
+    ) -> Result<Tensor<3>> {
         let [tokens, heads, latent] = q[0].dims();
         let rotated = 2 * rotary.pairs;
         let op = Op::LatentAttention(latent, rotated);
@@ -141,7 +166,10 @@ impl Ops {
             ("the latent key", &key[0], [1, latent]),
             ("the rotated key", &key[1], [1, rotated]),
         ];
-        let (call, native) = self.check_attention(op, &inputs, [1, latent + rotated], cache, places, rotary)?;
+        let (call, mut native) = self.check_attention(op, &inputs, [1, latent + rotated], cache, places, rotary)?;
+        if let Some((gain, _)) = &norm {
+            native &= self.check_gain(op, gain, &key[0])?;
+        }
 
         let call = Attend { scale, ..call };
         Ok(if tokens == 0 {
@@ -151,10 +179,23 @@ impl Ops {
             let places = places.table.tensor().into_dispatch();
             let turns = rotary.turns.clone().into_dispatch();
             let past = cache.take(&rotary.turns);
-            cache.keep(Dispatch::latent_attention(q, q_rotated, k, k_rotated, past, places, turns, call))
+            let norm = norm.map_or(LatentNorm::Absent, |(gain, epsilon)| {
+                LatentNorm::Present(gain.cast(DType::F32).into_dispatch(), epsilon)
+            });
+            cache.keep(Dispatch::latent_attention(q, q_rotated, k, k_rotated, norm, past, places, turns, call))
         } else {
+            if let Some((gain, epsilon)) = norm {
+                key[0] = composable::rms_norm(key[0].clone().flatten(0, 1), gain, epsilon).unsqueeze_dim(1);
+            }
             composable::latent_attention(q, key, cache, places, rotary, call)
         })
+    }
+
+    /// Checks the gain of a norm of `heads`, and returns whether native code can take it.
+    fn check_gain(&self, op: Op, gain: &Tensor<1>, heads: &Tensor<3>) -> Result<bool> {
+        let width = heads.dims()[2];
+        require!(op, gain.dims() == [width], "heads are {width} wide, but a gain has {} values", gain.dims()[0]);
+        self.runs_native(op, None, heads.dtype(), &[heads.device(), gain.device()])
     }
 
     /// Checks each named input and the cache against their heads and widths. Returns the call, with a scale of 1,

@@ -178,7 +178,8 @@ fn latent_attention_matches(on: &On) {
     cases.into_iter().for_each(|case| check_latent(on, case, &passes));
 }
 
-/// Against the form that latent attention is defined by: one key head, whose value is the start of its key.
+/// Against the form that latent attention is defined by: one key head, whose value is the start of its key. The
+/// second pass normalises that start.
 pub fn check_latent(on: &On, case: (usize, usize, usize, usize, DType, Storage), passes: &[Vec<(usize, usize)>]) {
     let (heads, latent, rotated, context, dtype, storage) = case;
     let frequencies: Vec<f32> = (0..rotated / 2).map(|i| 0.75f32.powi(i as i32)).collect();
@@ -192,9 +193,14 @@ pub fn check_latent(on: &On, case: (usize, usize, usize, usize, DType, Storage),
     let mut cache = storage.cache(on, [1, context, latent + rotated], dtype);
     let (rotary, mut random, mut written) =
         (Rotary::new(&frequencies, 1.25, context, &on.device), Random::new(24), [vec![], vec![], vec![]]);
-    for pass in passes {
-        let [q, k] = [heads, 1]
+    for (index, pass) in passes.iter().enumerate() {
+        let [q, key] = [heads, 1]
             .map(|heads| [latent, rotated].map(|width| random.floats(pass.len() * heads * width, 1.0, dtype)));
+        let gain = (index == 1).then(|| random.floats(latent, 1.5, F32));
+        let mut k = key.clone();
+        if let Some(gain) = &gain {
+            k[0] = k[0].chunks(latent).flat_map(|row| rms_norm(row, gain, 0.125, dtype)).collect();
+        }
         let mut expected = Vec::new();
         for (token, &(slot, position)) in pass.iter().enumerate() {
             let row = |parts: &[Vec<f64>; 2], row: usize| {
@@ -215,14 +221,11 @@ pub fn check_latent(on: &On, case: (usize, usize, usize, usize, DType, Storage),
                 on.tensor(pairs, [pass.len(), heads, rotated], dtype),
             ]
         };
-        let found = on.ops.latent_attention(
-            upload(&q, heads),
-            upload(&k, 1),
-            &mut cache,
-            &storage.places(on, pass, context),
-            &rotary,
-            0.25,
-        );
+        let (q, key, places) = (upload(&q, heads), upload(&key, 1), storage.places(on, pass, context));
+        let found = match gain.map(|gain| (on.tensor(&gain, [latent], F32), 0.125)) {
+            Some(norm) => on.ops.normed_latent_attention([q, key], norm, &mut cache, &places, &rotary, 0.25),
+            None => on.ops.latent_attention(q, key, &mut cache, &places, &rotary, 0.25),
+        };
         on.assert_close(found.unwrap(), &expected, &format!("latent {latent}, {} tokens", pass.len()));
     }
 }

@@ -164,7 +164,9 @@ fn other_ops(on: &On, tokens: usize, dtype: DType) -> Vec<Tensor<2>> {
         [16, 1].map(|heads| on.ops.split_heads(unwritten(on, [tokens, heads * 576], dtype), [512, 64]).unwrap());
     let (mut cache, rotary) =
         (Cache::new([1, 1, 8192, 576], dtype, &on.device), Rotary::new(&[1.0; 32], 1.0, 8192, &on.device));
-    results.push(on.ops.latent_attention(q, key, &mut cache, &places, &rotary, 1.0).unwrap().flatten(1, 2));
+    let norm = (unwritten(on, [512], F32), 1e-6);
+    let mixed = on.ops.normed_latent_attention([q, key], norm, &mut cache, &places, &rotary, 1.0);
+    results.push(mixed.unwrap().flatten(1, 2));
     // Qwen3.5's DeltaNet, on a copied state.
     let (mut window, memory) =
         (Cache::new([1, 1, 3, 8192], dtype, &on.device), Cache::new([1, 32, 128, 128], F32, &on.device));

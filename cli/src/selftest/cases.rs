@@ -345,9 +345,10 @@ fn latent_attention(inputs: &mut Inputs) -> Call {
     let [q, key] = [heads, 1].map(|heads| inputs.activations([tokens, heads * 576]));
     let mut cache = inputs.cache([slots, 1, context, 576], inputs.dtype);
     let rotary = Rotary::new(&[0.3; 32], 1.0, context, &inputs.device);
+    let norm = (inputs.floats([512], 2.0, DType::F32), 1e-6);
     Box::new(move |ops| {
-        let (q, key) = (ops.split_heads(q.clone(), [512, 64])?, ops.split_heads(key.clone(), [512, 64])?);
-        Ok(ops.latent_attention(q, key, &mut cache, &places, &rotary, 0.1)?.flatten(1, 2))
+        let parts = [ops.split_heads(q.clone(), [512, 64])?, ops.split_heads(key.clone(), [512, 64])?];
+        Ok(ops.normed_latent_attention(parts, norm.clone(), &mut cache, &places, &rotary, 0.1)?.flatten(1, 2))
     })
 }
 

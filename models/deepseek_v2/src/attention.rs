@@ -55,12 +55,12 @@ impl LatentAttention {
             q = self.q_proj.forward(norm.forward(q)?)?;
         }
         let (q, q_rotated) = self.ops.split_heads_flat(q, [qk_nope_head_dim, qk_rope_head_dim])?;
-        let [latent, k_rotated] = self.ops.split_heads(key, [kv_lora_rank, qk_rope_head_dim])?;
+        let key = self.ops.split_heads(key, [kv_lora_rank, qk_rope_head_dim])?;
 
         let q = [self.each_head(q, &self.k_b_proj, &self.taps[0])?, q_rotated];
-        let key = [self.kv_a_layernorm.forward_heads(latent)?, k_rotated];
+        let norm = self.kv_a_layernorm.parts();
         let ([cache], rotary) = state.layer(self.layer)?;
-        let mixed = self.ops.latent_attention(q, key, cache, places, rotary, self.scale)?;
+        let mixed = self.ops.normed_latent_attention([q, key], norm, cache, places, rotary, self.scale)?;
         self.o_proj.forward(self.each_head(mixed.flatten(0, 1), &self.v_b_proj, &self.taps[1])?.flatten(1, 2))
     }
 

@@ -12,7 +12,7 @@ use burn::backend::TensorMetadata;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 
-use crate::extension::{Attend, HeadNorms};
+use crate::extension::{Attend, HeadNorms, LatentNorm};
 use crate::gpu::launch::empty;
 use attend::Values;
 use rows::Held;
@@ -45,9 +45,14 @@ impl Past {
     }
 
     /// Latent attention. Returns the result and the KV cache.
-    pub fn latent(self, q: [CubeTensor; 2], key: [CubeTensor; 2]) -> (CubeTensor, CubeTensor) {
+    pub fn latent(
+        self,
+        q: [CubeTensor; 2],
+        key: [CubeTensor; 2],
+        norm: LatentNorm<CubeBackend>,
+    ) -> (CubeTensor, CubeTensor) {
         let values = Values::InKeys(q[0].shape()[2]);
-        let q = latent::launch(q, key, &self);
+        let q = latent::launch(q, key, norm, &self);
         (attend::launch(q, &self, values), self.cache)
     }
 }

@@ -31,12 +31,6 @@ impl RmsNorm {
         Ok(Self { weight, epsilon, ops: loader.ops() })
     }
 
-    /// Normalises each head of `[tokens, heads, width]`.
-    pub fn forward_heads(&self, x: Tensor<3>) -> Result<Tensor<3>> {
-        let shape = x.dims();
-        Ok(self.forward(x.flatten(0, 1))?.reshape(shape))
-    }
-
     /// Its F32 gain and its epsilon, for an op that has a norm inside.
     pub fn parts(&self) -> (Tensor<1>, f32) {
         (self.weight.val(), self.epsilon)
