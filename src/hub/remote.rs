@@ -11,7 +11,7 @@ use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 
 use super::listing::Listing;
 use super::name::Name;
-use super::retry::{Backoff, Failure, check_status};
+use super::retry::{Failure, check_status, retried};
 use super::{CONFIG_FILE, Fallible, environment, is_plain_name};
 
 /// The read timeout. It is long, since a mirror may be fetching the file itself.
@@ -102,13 +102,7 @@ impl Remote {
     }
 
     async fn listing(&mut self, revision: &str) -> Fallible<Option<Listing>> {
-        let mut backoff = Backoff::default();
-        loop {
-            match self.list(revision).await {
-                Ok(listing) => return Ok(listing),
-                Err(failure) => backoff.wait(failure)?,
-            }
-        }
+        retried(async || self.list(revision).await).await
     }
 
     async fn list(&mut self, revision: &str) -> Result<Option<Listing>, Failure> {
@@ -129,13 +123,7 @@ impl Remote {
 
     /// Asks the hub for a file's commit, ETag and size, with retries. `None` if the hub has no such file.
     pub async fn metadata(&mut self, file: &str) -> Fallible<Option<Metadata>> {
-        let mut backoff = Backoff::default();
-        loop {
-            match self.head(file).await {
-                Ok(metadata) => return Ok(metadata),
-                Err(failure) => backoff.wait(failure)?,
-            }
-        }
+        retried(async || self.head(file).await).await
     }
 
     async fn head(&mut self, file: &str) -> Result<Option<Metadata>, Failure> {

@@ -57,6 +57,17 @@ fn retry_after(response: &Response) -> Option<Duration> {
     value.parse().ok().map(Duration::from_secs).or_else(until_date)
 }
 
+/// Tries `request` until it succeeds, or fails for good.
+pub async fn retried<T>(mut request: impl AsyncFnMut() -> Result<T, Failure>) -> Fallible<T> {
+    let mut backoff = Backoff::default();
+    loop {
+        match request().await {
+            Ok(answer) => return Ok(answer),
+            Err(failure) => backoff.wait(failure)?,
+        }
+    }
+}
+
 /// Counts the tries that have failed in a row.
 #[derive(Default)]
 pub struct Backoff {

@@ -2,32 +2,38 @@
 
 use burn::tensor::DType::F32;
 use burn::tensor::Device;
-use burn_moe::GenerateOptions;
+use burn_moe::{GenerateOptions, Model};
 
 use super::{Harness, MODELS, scored, tiny_pool};
 use crate::support::{On, Reference, fixture};
 
+/// Reuses, evicts and batches sequences on `model`, which is the fixture `name`. Returns whether it decodes as a graph.
+pub fn reuse_evict_and_batch(model: &Model, name: &str) -> bool {
+    let ids = Reference::of(&fixture(name)).ids;
+    let mut harness = Harness::new(model, name, &tiny_pool(3, 24));
+
+    // The next turn goes on from inside a page.
+    let first = harness.submit(&ids[..9], scored(2));
+    harness.drain();
+    let next_turn = [harness.text(first), ids[20..22].to_vec()].concat();
+    assert_eq!(harness.run(&next_turn, scored(2)), 10, "{name}");
+
+    // Prompts join a sequence that is decoding. The three start in 7 pages, and outgrow them.
+    harness.submit(&ids[10..17], scored(8));
+    harness.step();
+    harness.submit(&ids[22..29], scored(4));
+    harness.submit(&ids[30..37], scored(4));
+    harness.drain();
+    assert!(harness.preemptions > 0, "{name}");
+    let as_graph = harness.scheduler.decodes_as_graph();
+    harness.check();
+    as_graph
+}
+
 fn reused_evicted_and_batched_sequences_equal_cold_ones(on: &On) {
     for name in MODELS {
-        let model = on.load(&fixture(name), F32);
-        let ids = Reference::of(&fixture(name)).ids;
-        let mut harness = Harness::new(&model, name, &tiny_pool(3, 24));
-
-        // The next turn goes on from inside a page.
-        let first = harness.submit(&ids[..9], scored(2));
-        harness.drain();
-        let next_turn = [harness.text(first), ids[20..22].to_vec()].concat();
-        assert_eq!(harness.run(&next_turn, scored(2)), 10, "{name}");
-
-        // Prompts join a sequence that is decoding. The three start in 7 pages, and outgrow them.
-        harness.submit(&ids[10..17], scored(8));
-        harness.step();
-        harness.submit(&ids[22..29], scored(4));
-        harness.submit(&ids[30..37], scored(4));
-        harness.drain();
-        assert!(harness.preemptions > 0, "{name}");
-        assert_eq!(harness.scheduler.decodes_as_graph(), on.device != Device::flex());
-        harness.check();
+        let as_graph = reuse_evict_and_batch(&on.load(&fixture(name), F32), name);
+        assert_eq!(as_graph, on.device != Device::flex());
     }
 }
 

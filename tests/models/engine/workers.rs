@@ -6,6 +6,7 @@ use burn::tensor::DType::F32;
 use burn_moe::remote::Worker;
 use burn_moe::{Drafts, LoadOptions, Logits, Model, Session};
 
+use super::prefixes::reuse_evict_and_batch;
 use super::{Harness, MODELS, scored, tiny_pool};
 use crate::support::{Copy, On, Reference, assert_close, fixture};
 
@@ -57,20 +58,7 @@ tests!(a_client_with_layers_gives_the_reference_logits on [cpu_native | gpu_nati
 
 fn prefixes_and_pages_work_across_workers(on: &On) {
     for name in MODELS {
-        let (model, ids) = (over_two_workers(on, name), Reference::of(&fixture(name)).ids);
-        let mut harness = Harness::new(&model, name, &tiny_pool(3, 24));
-        let first = harness.submit(&ids[..9], scored(2));
-        harness.drain();
-        let next_turn = [harness.text(first), ids[20..22].to_vec()].concat();
-        assert_eq!(harness.run(&next_turn, scored(2)), 10, "{name}");
-
-        harness.submit(&ids[10..17], scored(8));
-        harness.step();
-        harness.submit(&ids[22..29], scored(4));
-        harness.submit(&ids[30..37], scored(4));
-        harness.drain();
-        assert!(harness.preemptions > 0, "{name}");
-        harness.check();
+        reuse_evict_and_batch(&over_two_workers(on, name), name);
     }
 }
 
