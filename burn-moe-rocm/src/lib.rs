@@ -52,6 +52,7 @@ mod extension;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod gpus;
+mod instructions;
 pub mod nn;
 mod ops;
 mod packed;

@@ -39,7 +39,7 @@ pub fn quantise(values: &[f32], width: usize) -> Vec<f32> {
 /// Dequantises whole rows of `width` values into `values`, which takes their length.
 pub fn dequantise(words: &[f32], width: usize, values: &mut Vec<f32>) {
     values.resize(words.len() / row_words(width) * width, 0.0);
-    pulp::Arch::new().dispatch(
+    crate::instructions::best().dispatch(
         #[inline(always)]
         || {
             for (row, values) in words.chunks(row_words(width)).zip(values.chunks_mut(width)) {

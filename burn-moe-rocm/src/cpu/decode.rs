@@ -154,7 +154,7 @@ mod tests {
     }
 
     fn exhaust<D: Decoder<Word = u16>>(expected: fn(u16) -> f32) {
-        pulp::Arch::new().dispatch(Exhaust::<D>(expected, PhantomData));
+        crate::instructions::best().dispatch(Exhaust::<D>(expected, PhantomData));
         pulp::Scalar::new().vectorize(Exhaust::<D>(expected, PhantomData));
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = pulp::x86::V3::try_new() {

@@ -3,9 +3,9 @@
 use rayon::prelude::*;
 
 use super::simd;
-use super::stack::Stack;
+use super::stack::{Activations, Stack};
 use super::threads::share;
-use crate::{Ops, pages};
+use crate::pages;
 
 /// Weight rows in one task: few enough to stay in the L2 cache while all its inputs pass over them.
 const ROWS: usize = 64;
@@ -13,27 +13,42 @@ const ROWS: usize = 64;
 const ROW_WORK: usize = 2048;
 /// Where memory sets the pace, tasks grow until each thread has this many. Every task starts with nothing prefetched.
 const TASKS_PER_THREAD: usize = 12;
+/// The same for packed rows with many inputs. Such rows are read once, so they need not stay in the cache, but the
+/// tasks are long, and a thread may have to wait for another's last.
+const PACKED_TASKS_PER_THREAD: usize = 64;
+const MOST_PACKED_ROWS: usize = 256;
 
 /// The routes that each expert serves. A route is a token's index times `top_k`, plus its top-k rank.
 pub struct Routing {
-    relaxed: bool,
     pub routes: usize,
     pub by_expert: Vec<Vec<usize>>,
 }
 
 impl Routing {
-    pub fn dense(tokens: usize, ops: Ops) -> Self {
-        Self { relaxed: ops.relaxed, routes: tokens, by_expert: vec![(0..tokens).collect()] }
+    pub fn dense(tokens: usize) -> Self {
+        Self { routes: tokens, by_expert: vec![(0..tokens).collect()] }
     }
 
-    pub fn sorted(ids: &[i32], experts: usize, ops: Ops) -> Self {
+    pub fn sorted(ids: &[i32], experts: usize) -> Self {
         let mut by_expert = vec![Vec::new(); experts];
         for (route, &id) in ids.iter().enumerate() {
             if let Some(routes) = usize::try_from(id).ok().and_then(|id| by_expert.get_mut(id)) {
                 routes.push(route);
             }
         }
-        Self { relaxed: ops.relaxed, routes: ids.len(), by_expert }
+        Self { routes: ids.len(), by_expert }
+    }
+
+    fn rows_per_task(&self, weight: &Stack) -> usize {
+        let most_routes = self.by_expert.iter().map(Vec::len).fold(1, usize::max);
+        let experts = self.by_expert.iter().filter(|routes| !routes.is_empty()).count();
+        let blocks_per_thread = experts * weight.rows.count / ROWS / rayon::current_num_threads();
+        let grown = match most_routes {
+            1 => blocks_per_thread / TASKS_PER_THREAD,
+            _ if weight.is_packed() => (blocks_per_thread / PACKED_TASKS_PER_THREAD).min(MOST_PACKED_ROWS / ROWS),
+            _ => 0,
+        };
+        ROWS * (ROW_WORK / (weight.depth * most_routes)).max(grown).max(1)
     }
 
     /// Fills `[routes, rows]` by running `work` on every task. Routes without an expert stay zero.
@@ -44,9 +59,7 @@ impl Routing {
         let routes_per_row = self.routes / (x.len() / depth);
         let inputs: Vec<Vec<usize>> =
             self.by_expert.iter().map(|routes| routes.iter().map(|route| route / routes_per_row).collect()).collect();
-        let most_routes = self.by_expert.iter().map(Vec::len).fold(1, usize::max);
-        let streamed = if most_routes == 1 { self.routes * rows / rayon::current_num_threads() } else { 0 };
-        let step = ROWS * (ROW_WORK / (depth * most_routes)).max(streamed / TASKS_PER_THREAD / ROWS).max(1);
+        let step = self.rows_per_task(weight);
 
         let mut out = pages::zeroed(self.routes * rows);
         let mut blocks: Vec<_> = out.chunks_mut(rows).map(|row| row.chunks_mut(step)).collect();
@@ -73,9 +86,9 @@ struct Task<'a> {
 }
 
 /// `r((x·Wᵀ)·scale)` for every route.
-pub fn project(x: &[f32], weight: &Stack, routing: &Routing, scales: Option<&[f32]>) -> Vec<f32> {
-    let inputs = weight.inputs(x, routing.relaxed);
-    routing.run(x, weight, |mut task| {
+pub fn project(x: &Activations, weight: &Stack, routing: &Routing, scales: Option<&[f32]>) -> Vec<f32> {
+    let inputs = x.for_weight(weight);
+    routing.run(x.values, weight, |mut task| {
         inputs.multiply(task.x, task.expert, task.first_row, &mut task.out);
         for (out, &route) in task.out.into_iter().zip(task.routes) {
             simd::scale(out, scales.map_or(1.0, |scales| scales[route]), weight.dtype);
@@ -84,9 +97,9 @@ pub fn project(x: &[f32], weight: &Stack, routing: &Routing, scales: Option<&[f3
 }
 
 /// Gate, up and SwiGLU for every route, with `scales` applied to both products.
-pub fn swiglu(x: &[f32], gate: &Stack, up: &Stack, routing: &Routing, scales: Option<&[f32]>) -> Vec<f32> {
-    let [for_gate, for_up] = [gate, up].map(|weight| weight.inputs(x, routing.relaxed));
-    routing.run(x, gate, |mut task| {
+pub fn swiglu(x: &Activations, gate: &Stack, up: &Stack, routing: &Routing, scales: Option<&[f32]>) -> Vec<f32> {
+    let [for_gate, for_up] = [gate, up].map(|weight| x.for_weight(weight));
+    routing.run(x.values, gate, |mut task| {
         let mut ups = vec![0.0; task.out.len() * task.out[0].len()];
         let mut ups: Vec<_> = ups.chunks_mut(task.out[0].len()).collect();
         for_up.multiply(task.x, task.expert, task.first_row, &mut ups);

@@ -21,7 +21,12 @@ pub fn with_widened(rows: PackedRows, count: usize, work: impl FnOnce(PackedRows
     WIDENED.with_borrow_mut(|words| {
         // With a spare row, since a product may read past the last.
         words.resize(words.len().max((count + 1) * packing.row_words), 0);
-        pulp::Arch::new().dispatch(Widen { rows, grid, wide: packing, out: &mut words[..count * packing.row_words] });
+        crate::instructions::best().dispatch(Widen {
+            rows,
+            grid,
+            wide: packing,
+            out: &mut words[..count * packing.row_words],
+        });
         work(PackedRows { packing, words, first: 0, dtype: rows.dtype });
     });
 }

@@ -33,16 +33,17 @@ use crate::extension::{
 };
 use crate::{Ops, Router};
 use gemm::Routing;
-use stack::Stack;
+use stack::{Activations, Stack};
 use tensor::{floats, integers, store, store_at};
 
 fn linears(x: &FlexTensor, weights: impl IntoIterator<Item = Operand<Flex>>, ops: Ops) -> Vec<FlexTensor> {
     let tokens = x.shape()[0];
     let dtype = x.dtype();
     let values = floats(x);
+    let x = Activations::new(&values, ops);
     let product = |weight| {
         let weight = Stack::new(weight, dtype);
-        store(gemm::project(&values, &weight, &Routing::dense(tokens, ops), None), [tokens, weight.rows.count], dtype)
+        store(gemm::project(&x, &weight, &Routing::dense(tokens), None), [tokens, weight.rows.count], dtype)
     };
     weights.into_iter().map(product).collect()
 }
@@ -73,16 +74,17 @@ impl MoeOps for Flex {
         let tokens = x.shape()[0];
         let dtype = x.dtype();
         let [gate, up, down] = [gate, up, down].map(|weight| Stack::new(weight, dtype));
-        let routing = Routing::dense(tokens, ops);
-        let inner = gemm::swiglu(&floats(&x), &gate, &up, &routing, None);
-        store(gemm::project(&inner, &down, &routing, None), [tokens, out], dtype)
+        let routing = Routing::dense(tokens);
+        let inner = gemm::swiglu(&Activations::new(&floats(&x), ops), &gate, &up, &routing, None);
+        store(gemm::project(&Activations::new(&inner, ops), &down, &routing, None), [tokens, out], dtype)
     }
 
     fn grouped_gemm(x: FlexTensor, weight: Operand<Self>, ids: FlexTensor, out: usize, ops: Ops) -> FlexTensor {
         let [tokens, top_k] = ids.shape().dims();
         let dtype = x.dtype();
         let weight = Stack::new(weight, dtype);
-        let values = gemm::project(&floats(&x), &weight, &Routing::sorted(&integers(ids), weight.experts, ops), None);
+        let routing = Routing::sorted(&integers(ids), weight.experts);
+        let values = gemm::project(&Activations::new(&floats(&x), ops), &weight, &routing, None);
         store(values, [tokens, top_k, out], dtype)
     }
 
@@ -99,10 +101,11 @@ impl MoeOps for Flex {
         let dtype = x.dtype();
         let Routed::Resident(Block { gate, up, down }) = experts else { unreachable!("only a GPU has a cache") };
         let [gate, up, down] = [gate, up, down].map(|weight| Stack::new(weight, dtype));
-        let routing = Routing::sorted(&integers(ids), down.experts, ops);
+        let routing = Routing::sorted(&integers(ids), down.experts);
         let weights = floats(&route_weights);
-        let inner = gemm::swiglu(&floats(&x), &gate, &up, &routing, on_input.then_some(&weights));
-        let results = gemm::project(&inner, &down, &routing, (!on_input).then_some(&weights));
+        let inner =
+            gemm::swiglu(&Activations::new(&floats(&x), ops), &gate, &up, &routing, on_input.then_some(&weights));
+        let results = gemm::project(&Activations::new(&inner, ops), &down, &routing, (!on_input).then_some(&weights));
         store(gemm::combine(&results, top_k, out), [tokens, out], dtype)
     }
 
@@ -116,8 +119,9 @@ impl MoeOps for Flex {
     ) -> FlexTensor {
         let [tokens, top_k] = ids.shape().dims();
         let weight = Stack::new(weight, x.dtype());
-        let routing = Routing::sorted(&integers(ids), weight.experts, ops);
-        let results = gemm::project(&floats(&x), &weight, &routing, Some(&floats(&route_weights)));
+        let routing = Routing::sorted(&integers(ids), weight.experts);
+        let results =
+            gemm::project(&Activations::new(&floats(&x), ops), &weight, &routing, Some(&floats(&route_weights)));
         store(gemm::combine(&results, top_k, out), [tokens, out], x.dtype())
     }
 
@@ -143,7 +147,7 @@ impl MoeOps for Flex {
 
     fn input_gradient(upstream: FlexTensor, weight: Operand<Self>, ids: FlexTensor, shape: [usize; 2]) -> FlexTensor {
         let weight = Stack::new(weight, upstream.dtype());
-        let routing = Routing::sorted(&integers(ids), weight.experts, Ops::default());
+        let routing = Routing::sorted(&integers(ids), weight.experts);
         let rows = backward::input_gradient(&floats(&upstream), &weight, &routing);
         let summed = routing.routes / shape[0];
         store(if summed > 1 { gemm::combine(&rows, summed, shape[1]) } else { rows }, shape, upstream.dtype())
@@ -157,7 +161,7 @@ impl MoeOps for Flex {
         stored: DType,
     ) -> FlexTensor {
         let [rows, depth] = [upstream.shape()[1], x.shape()[1]];
-        let routing = Routing::sorted(&integers(ids), experts, Ops::default());
+        let routing = Routing::sorted(&integers(ids), experts);
         let values = backward::weight_gradient(&floats(&upstream), &floats(&x), [rows, depth], &routing);
         store(values, [experts, rows, depth], stored)
     }
@@ -223,9 +227,7 @@ impl MoeOps for Flex {
     }
 
     fn gated_rms_norm(x: FlexTensor, gate: FlexTensor, gain: FlexTensor, epsilon: f32) -> FlexTensor {
-        let mut gated = floats(&gate).into_owned();
-        simd::silu(&mut gated);
-        simd::scale_by(&mut gated, 1.0, &floats(&Self::rms_norm(x, gain, epsilon)));
+        let gated = rows::gated_rms_norm(&floats(&x), &floats(&gate), &floats(&gain), epsilon, x.dtype());
         store(gated, gate.shape(), gate.dtype())
     }
 

@@ -28,7 +28,7 @@ pub fn product(x: &[&[f32]], matrix: Matrix, out: &mut [&mut [f32]]) {
 
 fn run<D: Decoder>(x: &[&[f32]], matrix: Matrix, out: &mut [&mut [f32]]) {
     let words = &bytemuck::cast_slice(matrix.bytes)[matrix.start..];
-    pulp::Arch::new().dispatch(Product::<D> { x, words, matrix, out });
+    crate::instructions::best().dispatch(Product::<D> { x, words, matrix, out });
 }
 
 struct Product<'a, 'b, D: Decoder> {

@@ -7,29 +7,32 @@ use burn_flex::FlexTensor;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::decode::{Decoder, F32};
 use super::simd;
 use super::tensor::{floats, store_at, window};
 use crate::extension::{Delta, Run};
+use crate::pages;
+
+/// Rows of a state that are multiplied together. Their eight sums keep a core's multipliers busy.
+const ROWS: usize = 4;
 
 /// The causal depthwise convolution and SiLU of `x`, `[tokens, channels]`. `taps` and each slot of `state` are rows of
 /// `channels` values, and a slot has one row fewer.
 pub fn causal_conv(x: &[f32], taps: &[f32], state: &mut FlexTensor, runs: &[Run], channels: usize) -> Vec<f32> {
     let size = taps.len() - channels;
-    let mut out = vec![0.0; x.len()];
+    let mut out = pages::zeroed(x.len());
     for run in runs {
         let rows = run.first * channels..(run.first + run.count) * channels;
-        let mut inputs =
+        let before: Vec<f32> =
             if run.position == 0 { vec![0.0; size] } else { floats(&window(state, run.slot * size, size)).into() };
-        inputs.extend_from_slice(&x[rows.clone()]);
+        let inputs: Vec<_> = before.chunks(channels).chain(x[rows.clone()].chunks(channels)).collect();
         out[rows].par_chunks_mut(channels).enumerate().with_min_len(8).for_each(|(token, out)| {
-            for (tap, input) in taps.chunks(channels).zip(inputs[token * channels..].chunks(channels)) {
-                out.iter_mut().zip(tap.iter().zip(input)).for_each(|(out, (tap, input))| *out += tap * input);
+            for (tap, input) in taps.chunks(channels).zip(&inputs[token..]) {
+                out.iter_mut().zip(tap.iter().zip(*input)).for_each(|(out, (tap, input))| *out += tap * input);
             }
             simd::silu(out);
         });
         if run.kept > 0 {
-            store_at(state, run.slot * size, &inputs[inputs.len() - size..]);
+            store_at(state, run.slot * size, &inputs[run.count..].concat());
         }
     }
     out
@@ -47,7 +50,7 @@ pub struct DeltaInputs<'a> {
 pub fn delta_rule(inputs: &DeltaInputs, state: &mut FlexTensor, runs: &[Run], call: Delta) -> Vec<f32> {
     let [_, heads, width, key_width] = call.state;
     let channels = inputs.qkv.len() / call.pass.tokens;
-    let mut out = vec![0.0; call.pass.tokens * heads * width];
+    let mut out = pages::zeroed(call.pass.tokens * heads * width);
     let mut outs: Vec<_> = out.chunks_mut(width).map(Some).collect();
     let mut states: Vec<_> = state.storage_mut::<f32>().chunks_mut(width * key_width).map(Some).collect();
     let mut tasks = Vec::new();
@@ -70,7 +73,7 @@ pub fn delta_rule(inputs: &DeltaInputs, state: &mut FlexTensor, runs: &[Run], ca
             let [q, k] = [0, keys].map(|start| &row[start + key_head * key_width..][..key_width]);
             let inverse_norm = |x| (simd::sum_of_squares(x) + 1e-6).sqrt().recip();
             let shifted = inputs.a[token * heads + head] + inputs.bias[head];
-            pulp::Arch::new().dispatch(Step {
+            crate::instructions::best().dispatch(Step {
                 state,
                 q,
                 k,
@@ -99,33 +102,71 @@ struct Step<'a> {
     out: &'a mut [f32],
 }
 
+/// The products of `R` rows, which lie one after the other, with both of two vectors.
 #[inline(always)]
-fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (S::as_simd_f32s(a), S::as_simd_f32s(b));
-    let mut sum = simd.splat_f32s(0.0);
-    if !a_rest.is_empty() {
-        sum = simd.mul_f32s(F32::decode_partial(simd, a_rest), F32::decode_partial(simd, b_rest));
+#[expect(clippy::needless_range_loop)]
+fn dots<S: Simd, const R: usize>(simd: S, rows: &[f32], [a, b]: [&[f32]; 2]) -> [[f32; 2]; R] {
+    let width = a.len();
+    let ((a, a_rest), (b, b_rest)) = (S::as_simd_f32s(a), S::as_simd_f32s(&b[..width]));
+    let mut sums = [[simd.splat_f32s(0.0); 2]; R];
+    let mut whole = [a; R];
+    for r in 0..R {
+        let (row, rest) = S::as_simd_f32s(&rows[r * width..][..width]);
+        whole[r] = row;
+        if !rest.is_empty() {
+            let rest = simd.partial_load_f32s(rest);
+            sums[r][0] = simd.mul_f32s(rest, simd.partial_load_f32s(a_rest));
+            sums[r][1] = simd.mul_f32s(rest, simd.partial_load_f32s(b_rest));
+        }
     }
-    for (&a, &b) in a.iter().zip(b) {
-        sum = simd.mul_add_e_f32s(a, b, sum);
+    for at in 0..a.len() {
+        for r in 0..R {
+            sums[r][0] = simd.mul_add_e_f32s(whole[r][at], a[at], sums[r][0]);
+            sums[r][1] = simd.mul_add_e_f32s(whole[r][at], b[at], sums[r][1]);
+        }
     }
-    simd.reduce_sum_f32s(sum)
+    let mut totals = [[0.0; 2]; R];
+    for r in 0..R {
+        totals[r] = [simd.reduce_sum_f32s(sums[r][0]), simd.reduce_sum_f32s(sums[r][1])];
+    }
+    totals
+}
+
+impl Step<'_> {
+    /// Recalls and updates `R` rows of the state from `first` on. `overlap` is the query times the key.
+    #[inline(always)]
+    fn rows<S: Simd, const R: usize>(&mut self, simd: S, first: usize, overlap: f32) {
+        let &mut Self { q, k, v, q_scale, k_scale, decay, beta, .. } = self;
+        let rows = &mut self.state[first * k.len()..][..R * k.len()];
+        // Both products are with the state before the update, so that neither waits for the other.
+        let products = dots::<S, R>(simd, rows, [k, q]);
+        let (k_whole, k_rest) = S::as_simd_f32s(k);
+        for (r, [of_key, of_query]) in products.into_iter().enumerate() {
+            let delta = beta * (v[first + r] - decay * k_scale * of_key) * k_scale;
+            self.out[first + r] = (decay * of_query + delta * overlap) * q_scale;
+            let (whole, rest) = S::as_mut_simd_f32s(&mut rows[r * k.len()..][..k.len()]);
+            for (s, &k) in whole.iter_mut().zip(k_whole) {
+                *s = simd.mul_add_e_f32s(k, simd.splat_f32s(delta), simd.mul_f32s(*s, simd.splat_f32s(decay)));
+            }
+            for (s, &k) in rest.iter_mut().zip(k_rest) {
+                *s = *s * decay + k * delta;
+            }
+        }
+    }
 }
 
 impl WithSimd for Step<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { state, q, k, v, q_scale, k_scale, decay, beta, out } = self;
-        // Both products are with the state before the update, so that neither waits for the other.
-        let overlap = dot(simd, q, k);
-        for ((row, &v), out) in state.chunks_exact_mut(k.len()).zip(v).zip(out) {
-            let delta = beta * (v - decay * k_scale * dot(simd, row, k)) * k_scale;
-            *out = (decay * dot(simd, row, q) + delta * overlap) * q_scale;
-            for (s, &k) in row.iter_mut().zip(k) {
-                *s = *s * decay + k * delta;
-            }
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let [[overlap, _]] = dots::<S, 1>(simd, self.q, [self.k; 2]);
+        let together = self.v.len() / ROWS * ROWS;
+        for first in (0..together).step_by(ROWS) {
+            self.rows::<S, ROWS>(simd, first, overlap);
+        }
+        for row in together..self.v.len() {
+            self.rows::<S, 1>(simd, row, overlap);
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Ops that treat each row alone: the router, the norm and argmax.
 
+use burn::tensor::DType;
 use rayon::prelude::*;
 
 use super::simd;
-use crate::Router;
+use crate::{Router, pages};
 
 /// Rows that are worth waking another thread for.
 const ROWS_PER_THREAD: usize = 32;
@@ -72,10 +73,23 @@ pub fn route(logits: &[f32], bias: Option<&[f32]>, experts: usize, router: Route
 }
 
 pub fn rms_norm(x: &[f32], gain: &[f32], epsilon: f32) -> Vec<f32> {
-    let mut out = x.to_vec();
-    out.par_chunks_mut(gain.len()).with_min_len(ROWS_PER_THREAD).for_each(|row| {
+    normalise(x, gain, epsilon, |_, _| ())
+}
+
+/// `r(norm(x)) · silu(gate)`, where `r` rounds to `dtype`.
+pub fn gated_rms_norm(x: &[f32], gate: &[f32], gain: &[f32], epsilon: f32, dtype: DType) -> Vec<f32> {
+    normalise(x, gain, epsilon, |index, row| simd::gate(row, &gate[index * gain.len()..][..gain.len()], dtype))
+}
+
+/// The RMS norm of each row, which `finish` gets with its index while it is in the cache.
+fn normalise(x: &[f32], gain: &[f32], epsilon: f32, finish: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
+    let mut out = pages::zeroed(x.len());
+    let rows = out.par_chunks_mut(gain.len()).zip(x.par_chunks(gain.len())).enumerate();
+    rows.with_min_len(ROWS_PER_THREAD).for_each(|(index, (row, x))| {
+        row.copy_from_slice(x);
         let mean_square = simd::sum_of_squares(row) / gain.len() as f32;
         simd::scale_by(row, (mean_square + epsilon).sqrt().recip(), gain);
+        finish(index, row);
     });
     out
 }

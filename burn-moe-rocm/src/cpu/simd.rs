@@ -33,7 +33,7 @@ fn update(a: &mut [f32], b: Option<&[f32]>, f: impl Lanewise) {
         }
     }
 
-    pulp::Arch::new().dispatch(Update(a, b, f));
+    crate::instructions::best().dispatch(Update(a, b, f));
 }
 
 /// Defines `fn name(simd, a, b)` with some parameters as a [`Lanewise`] value, and applies it.
@@ -134,6 +134,11 @@ pub fn swiglu(gate: &mut [f32], up: &[f32], factor: f32, dtype: DType) {
         let u = round(simd, simd.mul_f32s(up, simd.splat_f32s(factor)), dtype);
         round(simd, simd.mul_f32s(round(simd, silu_of(simd, g), dtype), u), dtype)
     });
+}
+
+/// `x = r(x) · silu(gate)`.
+pub fn gate(x: &mut [f32], gate: &[f32], dtype: DType) {
+    update!(x, Some(gate), [dtype: DType], |simd, x, gate| simd.mul_f32s(round(simd, x, dtype), silu_of(simd, gate)));
 }
 
 /// `x = softmax(x · factor)`.

@@ -1,6 +1,8 @@
 //! A weight argument: some rows of each expert's matrix, plain or packed.
 
 use std::cell::RefCell;
+#[cfg(target_arch = "x86_64")]
+use std::sync::Arc;
 
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;
@@ -8,13 +10,13 @@ use burn_flex::{Flex, FlexTensor};
 
 use super::grid::with_widened;
 #[cfg(target_arch = "x86_64")]
-use super::int16::{self, Int16Rows};
+use super::int16::{self, Int16Rows, Layout};
 use super::matrix::Matrix;
 use super::product::product;
 use super::unpack::PackedRows;
-use crate::Encoding;
 use crate::extension::{Operand, Rows};
 use crate::packed::{Packing, blocks};
+use crate::{Encoding, Ops};
 
 /// Up to this many inputs, dequantising a row again for each is faster than storing it.
 const FEW_INPUTS: usize = 2;
@@ -25,12 +27,53 @@ thread_local! {
     static REPACKED: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) };
 }
 
+/// Rows of F32 activations. Relaxed products quantise them once for all the weights that take the same layout.
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 has relaxed products"))]
+pub struct Activations<'a> {
+    pub values: &'a [f32],
+    relaxed: bool,
+    #[cfg(target_arch = "x86_64")]
+    quantised: RefCell<Vec<(Layout, Arc<Int16Rows>)>>,
+}
+
+impl<'a> Activations<'a> {
+    pub fn new(values: &'a [f32], ops: Ops) -> Self {
+        Self {
+            values,
+            relaxed: ops.relaxed,
+            #[cfg(target_arch = "x86_64")]
+            quantised: RefCell::default(),
+        }
+    }
+
+    pub fn for_weight<'b>(&'b self, weight: &'b Stack) -> Inputs<'b> {
+        Inputs {
+            weight,
+            values: self.values,
+            #[cfg(target_arch = "x86_64")]
+            quantised: weight.packing.filter(|_| self.relaxed).and_then(|packing| self.quantised(&packing)),
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn quantised(&self, packing: &Packing) -> Option<Arc<Int16Rows>> {
+        let layout = Layout::of(&packing.widened())?;
+        let mut all = self.quantised.borrow_mut();
+        if let Some((_, rows)) = all.iter().find(|(other, _)| *other == layout) {
+            return Some(rows.clone());
+        }
+        let rows = Arc::new(Int16Rows::new(self.values, layout)?);
+        all.push((layout, rows.clone()));
+        Some(rows)
+    }
+}
+
 /// Rows of F32 activations for one weight, with their int16 copy if the product is relaxed and can use one.
 pub struct Inputs<'a> {
     weight: &'a Stack,
     values: &'a [f32],
     #[cfg(target_arch = "x86_64")]
-    quantised: Option<Int16Rows>,
+    quantised: Option<Arc<Int16Rows>>,
 }
 
 impl Inputs<'_> {
@@ -109,6 +152,10 @@ impl Stack {
         Self { tensor, packing, blocks, experts, rows, depth, dtype }
     }
 
+    pub fn is_packed(&self) -> bool {
+        self.packing.is_some()
+    }
+
     /// One row of the first expert, not always rounded to the value dtype yet.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         match &self.packing {
@@ -123,16 +170,6 @@ impl Stack {
         panel.resize(count * self.depth, 0.0);
         self.with_packed(packing, expert, first, count, |packed| packed.unpack(0, panel));
         Matrix::of_values(panel, self.depth)
-    }
-
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has relaxed products"))]
-    pub fn inputs<'a>(&'a self, values: &'a [f32], relaxed: bool) -> Inputs<'a> {
-        Inputs {
-            weight: self,
-            values,
-            #[cfg(target_arch = "x86_64")]
-            quantised: self.packing.filter(|_| relaxed).and_then(|packing| Int16Rows::new(values, &packing.widened())),
-        }
     }
 
     /// Gives `work` `count` rows of an expert. Blocks are repacked for it and grids looked up, into memory that stays in

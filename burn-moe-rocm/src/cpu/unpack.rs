@@ -25,12 +25,16 @@ pub struct PackedRows<'a> {
 impl PackedRows<'_> {
     /// Dequantises whole rows from `row` on into `out`, rounded to the value dtype.
     pub fn unpack(self, row: usize, out: &mut [f32]) {
-        pulp::Arch::new().dispatch(Unpack::<false> { rows: Self { first: self.first + row, ..self }, x: &[], out });
+        crate::instructions::best().dispatch(Unpack::<false> {
+            rows: Self { first: self.first + row, ..self },
+            x: &[],
+            out,
+        });
     }
 
     /// Fills `out` with the dot products of `x` and the first rows.
     pub fn dot(self, x: &[f32], out: &mut [f32]) {
-        pulp::Arch::new().dispatch(Unpack::<true> { rows: self, x, out });
+        crate::instructions::best().dispatch(Unpack::<true> { rows: self, x, out });
     }
 }
 

@@ -18,7 +18,7 @@ pub fn row_bytes(encoding: Encoding, packing: &Packing) -> Option<usize> {
 
 /// Repacks whole rows of GGML's `blocks` into `words`, in the layout of `packing`.
 pub fn repack_rows(encoding: Encoding, packing: &Packing, blocks: &[u8], words: &mut [u32]) {
-    pulp::Arch::new().dispatch(Rows { encoding, packing, blocks, words });
+    crate::instructions::best().dispatch(Rows { encoding, packing, blocks, words });
 }
 
 struct Rows<'a> {

@@ -86,6 +86,12 @@ fn the_delta_rule_carries_its_state_between_passes(on: &On) {
 
 tests!(everywhere for the_delta_rule_carries_its_state_between_passes);
 
+/// The CPU takes four rows of a state at a time, each in whole vectors.
+#[test]
+fn the_cpus_delta_rule_takes_widths_that_leave_a_rest() {
+    check_delta_rule(&On::cpu_native(), [2, 4, 19, 7], Grouped, F32);
+}
+
 /// Only BF16 takes the matrix cores.
 fn the_relaxed_delta_rule_is_as_close(on: &On) {
     let relaxed = On { device: on.device.clone(), ops: on.ops.relaxed(), may_round_f32: on.may_round_f32 };

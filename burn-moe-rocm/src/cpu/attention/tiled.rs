@@ -26,7 +26,7 @@ type Lanes<S> = [<S as Simd>::f32s; VECTORS];
 /// Writes each query's attention result to its `out`. `queries` are in the order of their positions. The keys and
 /// values have each position up to the last query's.
 pub fn attend(queries: &mut [Query], keys: Past, values: Past, scale: f32) {
-    pulp::Arch::new().dispatch(Task { queries, keys, values, scale });
+    crate::instructions::best().dispatch(Task { queries, keys, values, scale });
 }
 
 struct Task<'a, 'b> {

@@ -12,7 +12,28 @@ use crate::pages;
 /// word's scale, and one of what the packing's zero takes from that word's product.
 pub const GROUP: usize = 6;
 
-/// Rows of activations quantised to int16, laid out for one packing and instruction set. Each row holds its groups, the
+/// All that quantised activations depend on in a weight's packing.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Layout {
+    depth: usize,
+    scales_halves: bool,
+    has_pairs: bool,
+    zero: u8,
+}
+
+impl Layout {
+    /// `None` if the codes cannot be multiplied as integers.
+    pub fn of(packing: &Packing) -> Option<Self> {
+        packing.has_integer_products().then(|| Self {
+            depth: packing.shape[2],
+            scales_halves: packing.scales_halves(),
+            has_pairs: packing.scales == Scales::Nested(Fine::ScaleAndMinimum),
+            zero: packing.zero,
+        })
+    }
+}
+
+/// Rows of activations quantised to int16, for one [`Layout`] and instruction set. Each row holds its groups, the
 /// sum of the values that each scale of a weight applies to, and its [`pairs`](Self::pairs).
 ///
 /// If each half of a sub-block has a scale of its own, its second and third eights change places, in codes and
@@ -29,15 +50,15 @@ pub struct Inputs<B: Bytes> {
 
 impl<B: Bytes> Inputs<B> {
     /// Quantises `x`, F32 `[rows, in]`, with a scale for each sub-block.
-    pub fn new(bytes: B, x: &[f32], packing: &Packing) -> Self {
-        let depth = packing.shape[2];
-        let groups = packing.sub_blocks().div_ceil(B::SUB_BLOCKS);
-        let sums = groups.div_ceil(if packing.scales_halves() { 2 } else { 4 });
-        let pairs = if packing.scales == Scales::Nested(Fine::ScaleAndMinimum) { groups } else { 0 };
+    pub fn new(bytes: B, x: &[f32], layout: Layout) -> Self {
+        let depth = layout.depth;
+        let groups = (depth / SUB_BLOCK).div_ceil(B::SUB_BLOCKS);
+        let sums = groups.div_ceil(if layout.scales_halves { 2 } else { 4 });
+        let pairs = if layout.has_pairs { groups } else { 0 };
         let pitch = GROUP * groups + sums + pairs;
         let mut vectors = pages::zeroed(x.len() / depth * pitch);
         let rows = vectors.par_chunks_mut(pitch).zip(x.par_chunks(depth)).with_min_len(16);
-        rows.for_each(|(out, x)| bytes.run(Quantise { x, out, groups, sums, packing }));
+        rows.for_each(|(out, x)| bytes.run(Quantise { x, out, groups, sums, layout }));
         Self { bytes, vectors, groups, sums, pitch }
     }
 
@@ -61,7 +82,7 @@ struct Quantise<'a, V> {
     out: &'a mut [V],
     groups: usize,
     sums: usize,
-    packing: &'a Packing,
+    layout: Layout,
 }
 
 impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
@@ -83,7 +104,7 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
                 // Adding 1.5·2²³ rounds to an integer in the low bits.
                 whole[i] = values[i].mul_add(factor, 12_582_912.0).to_bits().wrapping_sub(0x4b40_0000).cast_signed();
             }
-            if self.packing.scales_halves() {
+            if self.layout.scales_halves {
                 whole.as_chunks_mut::<8>().0.swap(1, 2);
             }
             let mut taken = [0.0f32; 4];
@@ -92,7 +113,7 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
                 *taken = own.fold(0i32, |sum, &value| sum.wrapping_add(value)) as f32 * scale;
             }
             let halves = [taken[0] + taken[1], taken[2] + taken[3]];
-            if self.packing.scales_halves() {
+            if self.layout.scales_halves {
                 sums[2 * sub_block..][..2].copy_from_slice(&halves);
             } else {
                 sums[sub_block] = halves[0] + halves[1];
@@ -103,7 +124,7 @@ impl<B: Bytes> Work<B> for Quantise<'_, B::Vector> {
                 (pairs[at], pairs[at + B::LANES / 2]) = ([scale, 0.0], [0.0, -sums[sub_block]]);
             }
             let [a, b, c, d] = B::arrange(&whole);
-            let taken = taken.map(|sum| sum * -f32::from(self.packing.zero));
+            let taken = taken.map(|sum| sum * -f32::from(self.layout.zero));
             let own = [a, b, c, d, bytemuck::cast([scale; 4]), bytemuck::cast(taken)];
             for (vector, run) in own.into_iter().enumerate() {
                 runs[(sub_block / B::SUB_BLOCKS * GROUP + vector) * B::SUB_BLOCKS + sub_block % B::SUB_BLOCKS] = run;

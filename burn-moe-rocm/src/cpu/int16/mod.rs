@@ -5,6 +5,7 @@
 
 mod blocks;
 mod inputs;
+mod many;
 mod nested;
 mod panel;
 mod product;
@@ -14,9 +15,9 @@ mod vectors;
 
 use super::unpack::PackedRows;
 use crate::Encoding;
-use crate::packed::Packing;
 pub use blocks::reads;
 use inputs::Inputs;
+pub use inputs::Layout;
 use product::Product;
 use vectors::{Avx2, Bytes, Vnni};
 
@@ -27,14 +28,10 @@ pub enum Int16Rows {
 }
 
 impl Int16Rows {
-    /// Quantises `x`, F32 `[rows, in]`, for weights of `packing`. `None` if their codes cannot be multiplied as
-    /// integers, or the processor lacks AVX2.
-    pub fn new(x: &[f32], packing: &Packing) -> Option<Self> {
-        if !packing.has_integer_products() {
-            return None;
-        }
-        let best = Vnni::try_new().map(|bytes| Self::Vnni(Inputs::new(bytes, x, packing)));
-        best.or_else(|| Some(Self::Avx2(Inputs::new(Avx2::try_new()?, x, packing))))
+    /// Quantises `x`, F32 `[rows, in]`. `None` if the processor lacks AVX2.
+    pub fn new(x: &[f32], layout: Layout) -> Option<Self> {
+        let best = Vnni::try_new().map(|bytes| Self::Vnni(Inputs::new(bytes, x, layout)));
+        best.or_else(|| Some(Self::Avx2(Inputs::new(Avx2::try_new()?, x, layout))))
     }
 
     /// `out[t][r]` is the input `chosen[t]` times the row `r`.
@@ -57,8 +54,8 @@ impl Int16Rows {
 
 fn multiply<B: Bytes>(inputs: &Inputs<B>, chosen: &[usize], rows: PackedRows, out: &mut [&mut [f32]]) {
     let product = Product { rows, inputs, chosen, out };
-    if chosen.len() >= panel::FEWEST_INPUTS {
-        inputs.bytes.run(panel::ByPanels(product));
+    if chosen.len() >= many::FEWEST_INPUTS {
+        inputs.bytes.run(many::ByPanels(product));
     } else {
         inputs.bytes.run(product);
     }
@@ -72,10 +69,11 @@ mod tests {
 
     use super::*;
     use crate::cpu::grid::with_widened;
-    use crate::packed::{Packed, expand, row_bytes};
+    use crate::packed::{Packed, Packing, expand, row_bytes};
 
     fn avx2(x: &[f32], packing: &Packing) -> Int16Rows {
-        Int16Rows::Avx2(Inputs::new(Avx2::try_new().expect("an x86 processor of the last decade"), x, packing))
+        let bytes = Avx2::try_new().expect("an x86 processor of the last decade");
+        Int16Rows::Avx2(Inputs::new(bytes, x, Layout::of(packing).unwrap()))
     }
 
     #[track_caller]
@@ -114,7 +112,8 @@ mod tests {
             let packing = &Packing::new(encoding, [1, 35, depth]).unwrap();
             let words = &random_words(packing);
             let x = (0..11 * depth).map(|at| (at as f32).sin()).collect::<Vec<_>>();
-            let sets = [avx2(&x, &packing.widened()), Int16Rows::new(&x, &packing.widened()).unwrap()];
+            let widened = &packing.widened();
+            let sets = [avx2(&x, widened), Int16Rows::new(&x, Layout::of(widened).unwrap()).unwrap()];
             for (quantised, count) in sets.iter().flat_map(|set| (1..=11).map(move |count| (set, count))) {
                 let (chosen, mut found): (Vec<_>, _) = ((11 - count..11).rev().collect(), vec![0.0; 35 * count]);
                 let rows = PackedRows { packing, words, first: 0, dtype: DType::F32 };

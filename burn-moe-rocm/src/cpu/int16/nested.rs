@@ -30,7 +30,7 @@ pub trait Block<B: Bytes> {
 }
 
 /// Scales are looked up into the top byte of a word, which keeps their signs.
-const TOP_BYTE: f32 = (1 << 24) as f32;
+pub const TOP_BYTE: f32 = (1 << 24) as f32;
 /// Indices of bytes that exchange the words of each 64 bits.
 const NEIGHBOURS: u128 = 0x0b0a_0908_0f0e_0d0c_0302_0100_0706_0504;
 
@@ -125,7 +125,7 @@ fn by_halves<B: Bytes, K: Block<B>, const N: usize>(
 }
 
 /// Indices that put this byte of a table at the top of a word, above zeros.
-const fn on_top(byte: usize) -> u32 {
+pub const fn on_top(byte: usize) -> u32 {
     (byte as u32) << 24 | 0x0080_8080
 }
 

@@ -164,6 +164,10 @@ fn bits<B: Bytes, const N: usize, const UP: usize>(bytes: B, words: &[u32]) -> [
     }
     let mask = simd.splat_u32s(quad_mask(N) << UP);
     let first = simd.wrapping_dyn_shl_u32s(cast(loaded), simd.splat_u32s(UP as u32));
-    let second = simd.wrapping_dyn_shr_u32s(cast(loaded), simd.splat_u32s(4 - UP as u32));
+    let second = match N {
+        // The mask hides how wide the shift was. With 16 bits, widening the top code then takes no more than a shift.
+        4 => cast(bytes.drop_nibbles(loaded)),
+        _ => simd.wrapping_dyn_shr_u32s(cast(loaded), simd.splat_u32s(4 - UP as u32)),
+    };
     [cast(simd.and_u32s(first, mask)), cast(simd.and_u32s(second, mask))]
 }

@@ -1,6 +1,8 @@
 //! GEMV of the commonest packings with int16 activations, which is most of decode. Scales are decoded between the
 //! codes, and two rows are read side by side. Everything here must be inlined into [`Bytes::run`].
 
+use std::hint::black_box;
+
 use bytemuck::{cast, cast_slice};
 use pulp::Simd;
 
@@ -22,11 +24,13 @@ pub fn by_blocks<B: Bytes, const HIGH: usize>(Product { rows, inputs, chosen, ou
     let packing = *rows.packing;
     let stored = &*padded(rows, out[0].len());
     let blocks = packing.sub_blocks() / BLOCK;
-    let zero = Sum::new(bytes, inputs, chosen[0]);
+    // If LLVM sees that both rows meet the same activations, it loads those once. With 16 registers it then spills them.
+    let again = if B::Simd::REGISTER_COUNT < 32 { black_box(inputs) } else { inputs };
+    let zeros = [Sum::new(bytes, inputs, chosen[0]), Sum::new(bytes, again, chosen[0])];
     for [a, b] in side_by_side(out[0].len()) {
         let first = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, a, blocks);
         let second = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, b, blocks);
-        let mut sums = [zero; 2];
+        let mut sums = zeros;
         for at in 0..blocks {
             sums[0].add(at, &first.block(at));
             sums[1].add(at, &second.block(at));

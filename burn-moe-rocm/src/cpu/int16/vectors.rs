@@ -4,8 +4,8 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::{Pod, cast, pod_read_unaligned};
-use pulp::Simd;
 use pulp::x86::{V3, V4};
+use pulp::{Arch, Simd};
 
 use super::inputs::GROUP;
 use crate::packed::packing::SUB_BLOCK;
@@ -35,6 +35,8 @@ pub trait Bytes: Copy + Send + Sync {
     fn permute_words(self, words: Self::Vector, indices: Self::Vector) -> Self::Vector;
     /// `pshufb`: the bytes of `table` that `indices` name, within each 128 bits.
     fn look_up(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
+    /// Shifts each 16 bits down by four.
+    fn drop_nibbles(self, words: Self::Vector) -> Self::Vector;
     /// The even and the odd runs of 128 bits in two vectors.
     fn deal(self, vectors: [Self::Vector; 2]) -> [Self::Vector; 2];
     /// Within each 128 bits: the low 64 of both, and the high 64 of both.
@@ -52,7 +54,9 @@ pub trait Bytes: Copy + Send + Sync {
     /// Codes as they meet vectors of int16 activations, in the first `OPERANDS / 2` places. If `SIGNED`, they are less
     /// `zero`.
     fn operands(self, codes: Self::Vector, zero: u8) -> [Self::Vector; 2];
-    /// Adds to each word the products of that word's operands and int16 activations.
+    /// For each word, the sum of the products of its operands and int16 activations.
+    fn products(self, operands: Self::Vector, quantised: Self::Vector) -> Self::Vector;
+    /// Adds the [`products`](Self::products) to `sums`.
     fn add_products(self, sums: Self::Vector, operands: Self::Vector, quantised: Self::Vector) -> Self::Vector;
     fn to_floats(self, words: Self::Vector) -> Floats<Self>;
     /// Broadcasts `bytes` to every 128 bits of a vector.
@@ -73,13 +77,18 @@ pub trait Bytes: Copy + Send + Sync {
         cast(self.simd().splat_u32s(bytemuck::cast_slice(std::slice::from_ref(vector))[word]))
     }
 
+    /// Transposes the 4 × 4 words within each 128 bits.
+    #[inline(always)]
+    fn transpose_fours(self, [a, b, c, d]: [Self::Vector; 4]) -> [Self::Vector; 4] {
+        let ([a, b], [c, d]) = (self.interleave_words([a, b]), self.interleave_words([c, d]));
+        cast([self.interleave([a, c]), self.interleave([b, d])])
+    }
+
     /// Transposes the `LANES` × `LANES` words in the first `LANES` vectors.
     #[inline(always)]
     fn transpose(self, mut words: [Self::Vector; MOST_LANES]) -> [Self::Vector; MOST_LANES] {
         for four in &mut words.as_chunks_mut().0[..Self::SUB_BLOCKS] {
-            let [a, b, c, d] = *four;
-            let ([a, b], [c, d]) = (self.interleave_words([a, b]), self.interleave_words([c, d]));
-            *four = cast([self.interleave([a, c]), self.interleave([b, d])]);
+            *four = self.transpose_fours(*four);
         }
         for _ in 0..Self::SUB_BLOCKS.ilog2() {
             let old = words;
@@ -149,6 +158,11 @@ impl Bytes for Avx2 {
     }
 
     #[inline(always)]
+    fn drop_nibbles(self, words: __m256i) -> __m256i {
+        self.0.avx2._mm256_srli_epi16::<4>(words)
+    }
+
+    #[inline(always)]
     fn deal(self, vectors: [__m256i; 2]) -> [__m256i; 2] {
         let [a, b, c, d]: [__m128i; 4] = cast(vectors);
         cast([a, c, b, d])
@@ -194,6 +208,11 @@ impl Bytes for Avx2 {
         let [even, odd] = self.widen(codes);
         let zero = cast([i16::from(zero); 16]);
         [self.0.avx2._mm256_sub_epi16(even, zero), self.0.avx2._mm256_sub_epi16(odd, zero)]
+    }
+
+    #[inline(always)]
+    fn products(self, operands: __m256i, quantised: __m256i) -> __m256i {
+        self.0.avx2._mm256_madd_epi16(operands, quantised)
     }
 
     #[inline(always)]
@@ -251,7 +270,10 @@ pub struct Vnni(V4, Avx2);
 
 impl Vnni {
     pub fn try_new() -> Option<Self> {
-        Some(Self(V4::try_new().filter(|_| is_x86_feature_detected!("avx512vnni"))?, Avx2::try_new()?))
+        match crate::instructions::best() {
+            Arch::V4(wide) if is_x86_feature_detected!("avx512vnni") => Some(Self(wide, Avx2::try_new()?)),
+            _ => None,
+        }
     }
 }
 
@@ -286,6 +308,11 @@ impl Bytes for Vnni {
     }
 
     #[inline(always)]
+    fn drop_nibbles(self, words: __m512i) -> __m512i {
+        self.0.avx512bw._mm512_srli_epi16::<4>(words)
+    }
+
+    #[inline(always)]
     fn deal(self, [a, b]: [__m512i; 2]) -> [__m512i; 2] {
         [self.0.avx512f._mm512_shuffle_i64x2::<0x88>(a, b), self.0.avx512f._mm512_shuffle_i64x2::<0xdd>(a, b)]
     }
@@ -316,13 +343,18 @@ impl Bytes for Vnni {
 
     #[inline(always)]
     fn dot(self, [a, b]: [__m512i; 2], [w, x, y, z]: [__m512i; 4]) -> __m512i {
-        let high = self.add_products(self.add_products(cast([0; 16]), a, w), b, x);
+        let high = self.add_products(self.products(a, w), b, x);
         self.add_products(self.add_products(self.0.avx512f._mm512_slli_epi32::<8>(high), a, y), b, z)
     }
 
     #[inline(always)]
     fn operands(self, codes: __m512i, _: u8) -> [__m512i; 2] {
         [codes; 2]
+    }
+
+    #[inline(always)]
+    fn products(self, operands: __m512i, quantised: __m512i) -> __m512i {
+        self.add_products(cast([0; 16]), operands, quantised)
     }
 
     #[inline(always)]
