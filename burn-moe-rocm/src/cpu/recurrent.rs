@@ -104,7 +104,6 @@ struct Step<'a> {
 
 /// The products of `R` rows, which lie one after the other, with both of two vectors.
 #[inline(always)]
-#[expect(clippy::needless_range_loop)]
 fn dots<S: Simd, const R: usize>(simd: S, rows: &[f32], [a, b]: [&[f32]; 2]) -> [[f32; 2]; R] {
     let width = a.len();
     let ((a, a_rest), (b, b_rest)) = (S::as_simd_f32s(a), S::as_simd_f32s(&b[..width]));
