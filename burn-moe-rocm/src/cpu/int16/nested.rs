@@ -60,7 +60,7 @@ impl<'a, B: Bytes> Sum<'a, B> {
         let bytes = self.bytes;
         let simd = self.bytes.simd();
         let per_block = BLOCK / B::SUB_BLOCKS;
-        let x = &self.quantised[at * per_block..][..per_block];
+        let x = nth_run(self.quantised, at, per_block);
         let (scales, factors) = block.scales();
         let scales = bytes.repeat(scales);
         if matches!(K::ORDER, Order::Halves) {
@@ -72,7 +72,7 @@ impl<'a, B: Bytes> Sum<'a, B> {
             }
             self.total = simd.mul_add_e_f32s(sum, bytes.alternate_halves([factors[0]; 2]), self.total);
         } else {
-            let pairs = &self.pairs[at * per_block / 2..][..per_block / 2];
+            let pairs = nth_run(self.pairs, at, per_block / 2);
             let factors = bytes.alternate_halves(factors);
             self.add_pair::<K, 0, 1>(block, scales, factors, x, pairs);
             if per_block > 2 {
@@ -105,10 +105,26 @@ impl<'a, B: Bytes> Sum<'a, B> {
         self.total = simd.mul_add_e_f32s(values, simd.mul_f32s(bytes.to_floats(small), factors), self.total);
     }
 
+    /// How many blocks the activations cover. Checking a loop's bound against this spares the checks within it.
+    #[inline(always)]
+    pub fn blocks(&self, order: Order) -> usize {
+        let per_block = BLOCK / B::SUB_BLOCKS;
+        let blocks = self.quantised.len() / per_block;
+        if matches!(order, Order::Halves) { blocks } else { blocks.min(self.pairs.len() / (per_block / 2)) }
+    }
+
     #[inline(always)]
     pub fn total(self) -> f32 {
         self.bytes.simd().reduce_sum_f32s(self.total) / TOP_BYTE
     }
+}
+
+/// The run number `at` of `length` values. Its one bounds check is on `at`, which LLVM can take out of a loop.
+#[inline(always)]
+fn nth_run<T>(values: &[T], at: usize, length: usize) -> &[T] {
+    assert!(at < values.len() / length);
+    // SAFETY: `values` has more than `at` whole runs.
+    unsafe { values.get_unchecked(at * length..(at + 1) * length) }
 }
 
 /// Adds the products of a block's group of sub-blocks number `N`, each times its scale.

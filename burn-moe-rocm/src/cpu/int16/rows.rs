@@ -8,7 +8,7 @@ use pulp::Simd;
 use super::vectors::Bytes;
 use crate::cpu::scales::{OFFSET, RowScales};
 use crate::cpu::unpack::PackedRows;
-use crate::packed::packing::{Packing, quad_mask};
+use crate::packed::packing::{BLOCK, Packing, quad_mask};
 
 /// Words that a group may read from its start, and so past a row's end.
 const OVERHANG: usize = 32;
@@ -58,29 +58,26 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
     pub fn new(bytes: B, packing: &Packing, words: &'a [u32]) -> Self {
         let sub_blocks = packing.sub_blocks();
         let table = bytes.repeat(u128::from_le_bytes(packing.table().unwrap_or_default()));
-        Self {
-            lows: words,
-            highs: &words[sub_blocks * LOW..],
-            sub_blocks,
-            table,
-            scales_halves: packing.scales_halves(),
-        }
-        .narrow(0, sub_blocks)
+        let lows = &words[..sub_blocks * LOW + OVERHANG];
+        let highs = if HIGH > 0 { &words[sub_blocks * LOW..][..sub_blocks * HIGH + OVERHANG] } else { lows };
+        Self { lows, highs, sub_blocks, table, scales_halves: packing.scales_halves() }
     }
 
-    /// The codes of `sub_blocks` sub-blocks, from `first` on.
+    /// The codes of the block number `at`.
     #[inline(always)]
-    pub fn narrow(self, first: usize, sub_blocks: usize) -> Self {
-        let lows = &self.lows[first * LOW..][..sub_blocks * LOW + OVERHANG];
-        let highs = if HIGH > 0 { &self.highs[first * HIGH..][..sub_blocks * HIGH + OVERHANG] } else { lows };
-        Self { lows, highs, sub_blocks, ..self }
+    pub fn block(self, at: usize) -> Self {
+        assert!(at < self.sub_blocks / BLOCK);
+        // SAFETY: both have the words of every sub-block.
+        let [lows, highs] =
+            unsafe { [self.lows.get_unchecked(at * BLOCK * LOW..), self.highs.get_unchecked(at * BLOCK * HIGH..)] };
+        Self { lows, highs, sub_blocks: BLOCK, ..self }
     }
 
     /// The codes of the group that starts at `sub_block`, as [`Bytes::dot`] takes them.
     #[inline(always)]
     pub fn read(&self, bytes: B, sub_block: usize) -> [B::Vector; 2] {
         assert!(sub_block < self.sub_blocks);
-        // SAFETY: `narrow` has cut both to at least `OVERHANG` words past the last sub-block.
+        // SAFETY: both reach at least `OVERHANG` words past the last sub-block.
         let [lows, highs] = unsafe {
             let (low, high) = (sub_block * LOW, sub_block * HIGH);
             [self.lows.get_unchecked(low..low + OVERHANG), self.highs.get_unchecked(high..high + OVERHANG)]

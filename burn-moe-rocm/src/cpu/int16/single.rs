@@ -27,9 +27,11 @@ pub fn by_blocks<B: Bytes, const HIGH: usize>(Product { rows, inputs, chosen, ou
     // If LLVM sees that both rows meet the same activations, it loads those once. With 16 registers it then spills them.
     let again = if B::Simd::REGISTER_COUNT < 32 { black_box(inputs) } else { inputs };
     let zeros = [Sum::new(bytes, inputs, chosen[0]), Sum::new(bytes, again, chosen[0])];
+    assert!(zeros.iter().all(|sum| sum.blocks(PackedBlock::<B, HIGH>::ORDER) >= blocks));
     for [a, b] in side_by_side(out[0].len()) {
         let first = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, a, blocks);
         let second = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, b, blocks);
+        let (first, second) = (first.cut(blocks), second.cut(blocks));
         let mut sums = zeros;
         for at in 0..blocks {
             sums[0].add(at, &first.block(at));
@@ -92,12 +94,19 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Row<'
 }
 
 impl<'a, B: Bytes, const HIGH: usize> Row<'a, B, 4, HIGH, false> {
+    /// Cuts the scales to those of `blocks` blocks, so that a loop over them needs no bounds checks.
+    #[inline(always)]
+    fn cut(self, blocks: usize) -> Self {
+        let [factors, scales] = self.fields;
+        Self { fields: [&factors[..blocks], scales.as_chunks::<4>().0[..blocks].as_flattened()], ..self }
+    }
+
     #[inline(always)]
     fn block(&self, at: usize) -> PackedBlock<'a, B, HIGH> {
         // A block's codes, and at most eight words of scales and padding.
         prefetch(self.next, AHEAD + at * self.share, BLOCK * (4 + HIGH) + 8);
         let (factors, scales) = (self.fields[0][at], self.fields[1].as_chunks().0[at]);
-        PackedBlock { codes: self.codes.narrow(at * BLOCK, BLOCK), scales, factors }
+        PackedBlock { codes: self.codes.block(at), scales, factors }
     }
 }
 
