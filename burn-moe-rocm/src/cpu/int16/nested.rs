@@ -105,7 +105,7 @@ impl<'a, B: Bytes> Sum<'a, B> {
         self.total = simd.mul_add_e_f32s(values, simd.mul_f32s(bytes.to_floats(small), factors), self.total);
     }
 
-    /// How many blocks the activations cover. Checking a loop's bound against this spares the checks within it.
+    /// How many weight blocks the activations cover, if the blocks' scales are in this `order`.
     #[inline(always)]
     pub fn blocks(&self, order: Order) -> usize {
         let per_block = BLOCK / B::SUB_BLOCKS;
@@ -119,7 +119,7 @@ impl<'a, B: Bytes> Sum<'a, B> {
     }
 }
 
-/// The run number `at` of `length` values. Its one bounds check is on `at`, which LLVM can take out of a loop.
+/// The same as `&values[at * length..][..length]`, with a single bounds check that LLVM can hoist out of a loop.
 #[inline(always)]
 fn nth_run<T>(values: &[T], at: usize, length: usize) -> &[T] {
     assert!(at < values.len() / length);

@@ -67,7 +67,7 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
     #[inline(always)]
     pub fn block(self, at: usize) -> Self {
         assert!(at < self.sub_blocks / BLOCK);
-        // SAFETY: both have the words of every sub-block.
+        // SAFETY: `lows` and `highs` hold `sub_blocks` sub-blocks, and the block lies within those.
         let [lows, highs] =
             unsafe { [self.lows.get_unchecked(at * BLOCK * LOW..), self.highs.get_unchecked(at * BLOCK * HIGH..)] };
         Self { lows, highs, sub_blocks: BLOCK, ..self }
@@ -77,7 +77,7 @@ impl<'a, B: Bytes, const LOW: usize, const HIGH: usize, const TABLE: bool> Codes
     #[inline(always)]
     pub fn read(&self, bytes: B, sub_block: usize) -> [B::Vector; 2] {
         assert!(sub_block < self.sub_blocks);
-        // SAFETY: both reach at least `OVERHANG` words past the last sub-block.
+        // SAFETY: `new` and `block` leave `lows` and `highs` at least `OVERHANG` words past the last sub-block.
         let [lows, highs] = unsafe {
             let (low, high) = (sub_block * LOW, sub_block * HIGH);
             [self.lows.get_unchecked(low..low + OVERHANG), self.highs.get_unchecked(high..high + OVERHANG)]

@@ -27,6 +27,7 @@ pub fn by_blocks<B: Bytes, const HIGH: usize>(Product { rows, inputs, chosen, ou
     // If LLVM sees that both rows meet the same activations, it loads those once. With 16 registers it then spills them.
     let again = if B::Simd::REGISTER_COUNT < 32 { black_box(inputs) } else { inputs };
     let zeros = [Sum::new(bytes, inputs, chosen[0]), Sum::new(bytes, again, chosen[0])];
+    // Checked once here, so that LLVM drops the bounds checks in `Sum::add`.
     assert!(zeros.iter().all(|sum| sum.blocks(PackedBlock::<B, HIGH>::ORDER) >= blocks));
     for [a, b] in side_by_side(out[0].len()) {
         let first = Row::<B, 4, HIGH, false>::new(bytes, &packing, stored, a, blocks);
